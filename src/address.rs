@@ -1,0 +1,148 @@
+//! The addresses that the connection manager understands.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::str::FromStr;
+
+use crate::{Error, ErrorKind, Result};
+
+/// An IP socket address, or a native InfiniBand one (`AF_IB`).
+///
+/// It parses from `192.0.2.1:7471`, `[2001:db8::1]:7471` and `[fe80::1%eth0]:7471`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Address(pub(crate) Family);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Family {
+    Ip(SocketAddr),
+    InfiniBand(IbAddress),
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct IbAddress {
+    pub gid: [u8; 16],
+    pub pkey: u16,
+    pub flow_info: u32,
+    pub service_id: u64,
+    pub service_id_mask: u64,
+    pub scope_id: u64,
+}
+
+impl Address {
+    /// A native InfiniBand address. Bits 16 to 31 of the service id are the number of a
+    /// [`PortSpace`](crate::cm::PortSpace), and the low 16 are the port.
+    #[doc(alias = "AF_IB", alias = "sockaddr_ib")]
+    pub fn infiniband(gid: [u8; 16], pkey: u16, service_id: u64) -> Self {
+        let service_id_mask = u64::MAX;
+        Self(Family::InfiniBand(IbAddress { gid, pkey, service_id, service_id_mask, ..IbAddress::default() }))
+    }
+
+    /// The IP address and port, unless this is an InfiniBand address.
+    pub fn as_socket_addr(&self) -> Option<SocketAddr> {
+        match self.0 {
+            Family::Ip(address) => Some(address),
+            Family::InfiniBand(_) => None,
+        }
+    }
+
+    /// The GID, partition key and service id, if this is an InfiniBand address.
+    pub fn as_infiniband(&self) -> Option<([u8; 16], u16, u64)> {
+        match self.0 {
+            Family::Ip(_) => None,
+            Family::InfiniBand(ib) => Some((ib.gid, ib.pkey, ib.service_id)),
+        }
+    }
+
+    /// The port.
+    #[doc(alias = "rdma_get_src_port", alias = "rdma_get_dst_port")]
+    pub fn port(&self) -> u16 {
+        match self.0 {
+            Family::Ip(address) => address.port(),
+            Family::InfiniBand(ib) => (ib.service_id & ib.service_id_mask) as u16,
+        }
+    }
+
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        self.as_socket_addr().map(|address| address.ip())
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self(Family::Ip(address))
+    }
+}
+
+impl<I: Into<IpAddr>> From<(I, u16)> for Address {
+    fn from(parts: (I, u16)) -> Self {
+        SocketAddr::from(parts).into()
+    }
+}
+
+impl PartialEq<SocketAddr> for Address {
+    fn eq(&self, other: &SocketAddr) -> bool {
+        self.as_socket_addr() == Some(*other)
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if let Ok(address) = text.parse::<SocketAddr>() {
+            return Ok(address.into());
+        }
+        let invalid = |cause: String| Error::new(ErrorKind::InvalidInput, "parse the address", cause);
+        let (ip, zone, port) = split_zoned(text).ok_or_else(|| {
+            invalid(format!("{text:?} is not of the form 192.0.2.1:7471 or [2001:db8::1]:7471"))
+        })?;
+        let scope = nix::net::if_::if_nametoindex(zone)
+            .map_err(|_| invalid(format!("there is no network interface named {zone:?}")))?;
+        Ok(SocketAddr::V6(SocketAddrV6::new(ip, port, 0, scope)).into())
+    }
+}
+
+/// Splits `[fe80::1%eth0]:7471`. The standard library takes only numbers as zones.
+fn split_zoned(text: &str) -> Option<(Ipv6Addr, &str, u16)> {
+    let (host, port) = text.strip_prefix('[')?.rsplit_once("]:")?;
+    let (ip, zone) = host.split_once('%')?;
+    Some((ip.parse().ok()?, zone, port.parse().ok()?))
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Family::Ip(address) => address.fmt(f),
+            Family::InfiniBand(ib) => {
+                write!(f, "GID {} service {:#x}", Ipv6Addr::from(ib.gid), ib.service_id)
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zone_may_be_a_name_or_a_number() {
+        assert_eq!("[fe80::1%lo]:7".parse::<Address>().unwrap(), "[fe80::1%1]:7".parse::<Address>().unwrap());
+    }
+
+    #[test]
+    fn a_malformed_address_is_quoted_in_the_error() {
+        for text in ["", "192.0.2.1", "192.0.2.1:65536", "::1:7", "[::1]", "[fe80::1%lo]:x", "host:7"] {
+            let error = text.parse::<Address>().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+            assert!(error.to_string().contains(&format!("{text:?}")), "{error}");
+        }
+        let error = "[fe80::1%nowhere0]:7".parse::<Address>().unwrap_err();
+        assert!(error.to_string().contains("no network interface named \"nowhere0\""), "{error}");
+    }
+}

@@ -1,0 +1,70 @@
+//! State that a forked child must not share with its parent.
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that made an object. Unlike a process id, it is checked without a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Epoch(u32);
+
+impl Epoch {
+    /// The calling process.
+    pub fn current() -> Self {
+        // Not a `Once`: a fork in the middle of one would hang the child. Two racing threads may
+        // both register, which only makes the count advance by two.
+        static WATCHING: AtomicBool = AtomicBool::new(false);
+        extern "C" fn count_fork() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        if !WATCHING.load(Ordering::Acquire) {
+            // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
+            let failed = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+            WATCHING.fetch_or(failed == 0, Ordering::Release);
+        }
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Whether the object came through a fork. If so, its kernel resources are the parent's, and
+    /// its locks may be held by threads that do not exist here.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A lazily built static that a forked child builds anew. Values are never freed.
+#[derive(Debug)]
+pub struct ProcessLocal<T> {
+    current: AtomicPtr<(Epoch, T)>,
+    shares: PhantomData<T>,
+}
+
+impl<T: Default + Send + Sync + 'static> ProcessLocal<T> {
+    /// A static with no value yet.
+    #[expect(clippy::new_without_default, reason = "only made in statics")]
+    pub const fn new() -> Self {
+        Self { current: AtomicPtr::new(ptr::null_mut()), shares: PhantomData }
+    }
+
+    /// This process's value.
+    pub fn get(&self) -> &'static T {
+        loop {
+            let seen = self.current.load(Ordering::Acquire);
+            // SAFETY: a published pointer comes from a box that is never freed or changed.
+            if let Some((epoch, value)) = unsafe { seen.as_ref() }
+                && !epoch.is_inherited()
+            {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((Epoch::current(), T::default())));
+            let swap = self.current.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
+            if swap.is_err() {
+                // SAFETY: the box was never published, so it is still ours alone.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
