@@ -62,6 +62,15 @@ impl Address {
         }
     }
 
+    /// Whether it has neither a host nor a port.
+    pub(crate) fn is_unspecified(&self) -> bool {
+        self.port() == 0
+            && match self.0 {
+                Family::Ip(address) => address.ip().is_unspecified(),
+                Family::InfiniBand(ib) => ib.gid == [0; 16],
+            }
+    }
+
     pub(crate) fn ip(&self) -> Option<IpAddr> {
         self.as_socket_addr().map(|address| address.ip())
     }

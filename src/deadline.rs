@@ -1,0 +1,34 @@
+//! Timeouts that never overflow.
+
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, ppoll};
+
+/// When a wait ends. A timeout too long for the clock means never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Deadline(pub Option<Instant>);
+
+impl Deadline {
+    pub fn after(timeout: impl Into<Option<Duration>>) -> Self {
+        Self(timeout.into().and_then(|timeout| Instant::now().checked_add(timeout)))
+    }
+
+    /// The time left; `None` if there is no end.
+    pub fn remaining(self) -> Option<Duration> {
+        self.0.map(|end| end.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
+    }
+}
+
+/// One `poll`. It may return early, after a signal or a day, so callers loop.
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<(), i32> {
+    const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
+    match ppoll(fds, timeout.map(|timeout| timeout.min(LONGEST).into()), None) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Err(errno) => Err(errno as i32),
+    }
+}

@@ -1,0 +1,155 @@
+//! How a command is framed, and the seam through which it reaches a kernel.
+
+use std::fmt::Debug;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+/// A raw error number.
+pub type Errno = i32;
+
+/// The most calls in one batch.
+pub const MAX_BATCH: usize = 64;
+
+/// A request struct, tied to its command number and its reply.
+///
+/// # Safety
+///
+/// If the kernel takes a pointer from the request of command `CODE`, `POINTER` is its offset.
+/// Otherwise the kernel would write to an address that safe code chose.
+pub unsafe trait Command: FromBytes + IntoBytes + Immutable {
+    const CODE: u32;
+    const NAME: &'static str;
+    const POINTER: Option<usize>;
+    type Reply: FromBytes + IntoBytes;
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    pub cmd: u32,
+    pub r#in: u16,
+    pub out: u16,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C, packed)]
+struct Message<C> {
+    header: Header,
+    body: C,
+}
+
+/// A framed command and the room for its reply.
+pub struct Exchange<C: Command> {
+    message: Message<C>,
+    pub reply: C::Reply,
+}
+
+impl<C: Command> Exchange<C> {
+    pub fn new(body: C) -> Self {
+        let header = Header { cmd: C::CODE, r#in: size_of::<C>() as u16, out: size_of::<C::Reply>() as u16 };
+        Self { message: Message { header, body }, reply: FromZeros::new_zeroed() }
+    }
+
+    pub fn call(&mut self) -> Call<'_> {
+        Call {
+            name: C::NAME,
+            message: self.message.as_mut_bytes(),
+            reply: self.reply.as_mut_bytes(),
+            payload: None,
+            pointer: C::POINTER,
+            linked_handle: None,
+        }
+    }
+}
+
+impl<C: Command> Debug for Exchange<C> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(C::NAME)
+    }
+}
+
+/// One command on its way to a kernel. It holds slices; only [`Device`](super::Device) makes
+/// pointers of them.
+#[derive(Debug)]
+pub struct Call<'a> {
+    pub(super) name: &'static str,
+    pub(super) message: &'a mut [u8],
+    pub(super) reply: &'a mut [u8],
+    pub(super) payload: Option<&'a [u8]>,
+    pub(super) pointer: Option<usize>,
+    pub(super) linked_handle: Option<usize>,
+}
+
+impl<'a> Call<'a> {
+    /// Bytes that the request points at and the kernel reads.
+    pub(crate) fn with_payload(self, payload: &'a [u8]) -> Self {
+        debug_assert!(self.reply.is_empty());
+        Self { payload: Some(payload), ..self }
+    }
+
+    /// In a batch, the field at `offset` takes the handle that the call before this one creates.
+    pub(crate) fn with_previous_handle(self, offset: usize) -> Self {
+        Self { linked_handle: Some(offset), ..self }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// The command's number.
+    pub fn code(&self) -> u32 {
+        u32::read_from_prefix(self.message).map_or(u32::MAX, |(code, _)| code)
+    }
+
+    /// The request, without its header.
+    pub fn request(&self) -> &[u8] {
+        &self.message[size_of::<Header>()..]
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        self.payload.unwrap_or_default()
+    }
+
+    pub fn reply(&mut self) -> &mut [u8] {
+        self.reply
+    }
+
+    pub(super) fn field<T>(&mut self, offset: usize) -> &mut [u8] {
+        &mut self.message[size_of::<Header>() + offset..][..size_of::<T>()]
+    }
+}
+
+/// One open descriptor of the device, or a model of one.
+pub trait Kernel: AsFd + Debug + Send + Sync {
+    fn execute(&self, call: &mut Call<'_>) -> Result<(), Errno>;
+
+    /// Runs calls in order until one fails, and counts those that succeeded. As with `writev`,
+    /// only a failure in first place reports its errno.
+    fn execute_batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+        one_by_one(self, calls)
+    }
+
+    /// Returns once an event is queued, after [`wake`](Self::wake), at the timeout, or spuriously.
+    fn wait(&self, timeout: Option<Duration>) -> Result<(), Errno>;
+
+    /// Ends every wait, now and in future.
+    fn wake(&self);
+}
+
+pub(super) fn one_by_one(kernel: &(impl Kernel + ?Sized), calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+    let mut previous: &[u8] = &[];
+    let count = calls.len();
+    for (done, call) in calls.iter_mut().enumerate() {
+        if let Some(offset) = call.linked_handle {
+            call.field::<u32>(offset).copy_from_slice(previous);
+        }
+        match kernel.execute(call) {
+            Ok(()) => previous = call.reply,
+            Err(errno) if done == 0 => return Err(errno),
+            Err(_) => return Ok(done),
+        }
+    }
+    Ok(count)
+}

@@ -1,0 +1,161 @@
+//! The real kernel behind the seam.
+
+use std::fs::File;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::call::one_by_one;
+use super::{Call, CreateId, DestroyId, Errno, Exchange, Kernel, MAX_BATCH, NO_HANDLE, discovery};
+use crate::{Error, Result};
+
+/// How the device is opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Fetches never block. Waits are on the device and an eventfd, so they can be ended.
+    Nonblocking,
+    /// The same, but never with `writev`, as on a kernel that fails the probe.
+    Unbatched,
+    /// As librdmacm opens it: a fetch blocks in the write, and there is no eventfd.
+    Blocking,
+}
+
+/// One open descriptor of the device.
+#[derive(Debug)]
+pub struct Device {
+    file: File,
+    wakeup: Option<EventFd>,
+    batches: bool,
+}
+
+impl Device {
+    pub fn open(mode: Mode) -> Result<Self> {
+        // Only success is remembered, so a probe that failed for lack of memory is repeated.
+        static BATCHES: AtomicBool = AtomicBool::new(false);
+
+        let file = discovery::open(mode != Mode::Blocking)?;
+        let wakeup = (mode != Mode::Blocking)
+            .then(|| EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK))
+            .transpose()
+            .map_err(|errno| Error::os(discovery::OPERATION, errno as i32))?;
+        let mut device = Self { file, wakeup, batches: false };
+        if mode != Mode::Unbatched && (BATCHES.load(Ordering::Relaxed) || device.probe_batching()) {
+            BATCHES.store(true, Ordering::Relaxed);
+            device.batches = true;
+        }
+        Ok(device)
+    }
+
+    /// Whether a batch is one system call.
+    pub fn batches(&self) -> bool {
+        self.batches
+    }
+
+    /// `writev` runs one command per iovec, and reads each only in its turn, because the driver has
+    /// no vectored write of its own. Nothing promises that, so try it on a throwaway id.
+    fn probe_batching(&self) -> bool {
+        const UNTOUCHED: u32 = u32::MAX;
+        let mut create =
+            Exchange::new(CreateId { ps: crate::cm::PortSpace::Tcp.as_raw(), ..FromZeros::new_zeroed() });
+        let mut destroy = Exchange::new(DestroyId { id: NO_HANDLE, ..FromZeros::new_zeroed() });
+        destroy.reply = UNTOUCHED;
+        let linked = destroy.call().with_previous_handle(offset_of!(DestroyId, id));
+        let outcome = self.write_vectored(&mut [create.call(), linked]);
+        let works = outcome == Ok(2) && destroy.reply != UNTOUCHED;
+        if !works && outcome.is_ok() {
+            let mut destroy = Exchange::new(DestroyId { id: create.reply, ..FromZeros::new_zeroed() });
+            let _ = self.execute(&mut destroy.call());
+        }
+        works
+    }
+
+    fn write_vectored(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+        let mut vectors = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; MAX_BATCH];
+        let vectors = &mut vectors[..calls.len()];
+        // Backwards, so that each message is complete before any pointer into it is taken.
+        let mut next_handle = None;
+        for (call, vector) in calls.iter_mut().zip(&mut *vectors).rev() {
+            set_pointer(call, next_handle);
+            let message = call.message.as_mut_ptr();
+            next_handle = call.linked_handle.map(|at| message.wrapping_add(size_of::<super::Header>() + at));
+            *vector = libc::iovec { iov_base: message.cast(), iov_len: call.message.len() };
+        }
+        // SAFETY: the vectors cover the messages. Each pointer in a message leads to memory that
+        // `calls` borrows exclusively, of the size that the header or the request declares.
+        let written = unsafe { libc::writev(self.file.as_raw_fd(), vectors.as_ptr(), vectors.len() as i32) };
+        let mut written = usize::try_from(written).map_err(|_| nix::errno::Errno::last_raw())?;
+
+        let whole =
+            |vector: &&libc::iovec| written.checked_sub(vector.iov_len).map(|rest| written = rest).is_some();
+        let done = vectors.iter().take_while(whole).count();
+        for next in 1..calls.len().min(done + 1) {
+            if let [.., call, linked] = &mut calls[..=next]
+                && let Some(at) = linked.linked_handle
+            {
+                call.reply.copy_from_slice(linked.field::<u32>(at));
+            }
+        }
+        Ok(done)
+    }
+}
+
+/// Points the request at its payload, or at where its reply goes: `handle`, or its own buffer.
+fn set_pointer(call: &mut Call<'_>, handle: Option<*mut u8>) {
+    let Some(offset) = call.pointer else { return };
+    let target = match (call.payload, handle) {
+        (Some(payload), _) => payload.as_ptr(),
+        (None, Some(handle)) => {
+            assert_eq!(call.reply.len(), size_of::<u32>(), "only a handle can be linked");
+            handle
+        }
+        (None, None) => call.reply.as_mut_ptr(),
+    };
+    call.field::<u64>(offset).copy_from_slice((target.expose_provenance() as u64).as_bytes());
+}
+
+impl Kernel for Device {
+    fn execute(&self, call: &mut Call<'_>) -> Result<(), Errno> {
+        set_pointer(call, None);
+        // SAFETY: the message is readable, and its pointer leads to memory that `call` borrows, of
+        // the size that the header or the request declares.
+        let written =
+            unsafe { libc::write(self.file.as_raw_fd(), call.message.as_ptr().cast(), call.message.len()) };
+        match usize::try_from(written) {
+            Ok(written) if written == call.message.len() => Ok(()),
+            Ok(_) => Err(libc::ENODATA),
+            Err(_) => Err(nix::errno::Errno::last_raw()),
+        }
+    }
+
+    fn execute_batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+        match calls.len() {
+            2..=MAX_BATCH if self.batches => self.write_vectored(calls),
+            _ => one_by_one(self, calls),
+        }
+    }
+
+    fn wait(&self, timeout: Option<Duration>) -> Result<(), Errno> {
+        let wakeup = self.wakeup.as_ref().map_or(self.file.as_fd(), AsFd::as_fd);
+        let mut fds = [self.file.as_fd(), wakeup].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        crate::deadline::poll(&mut fds, timeout)
+    }
+
+    fn wake(&self) {
+        if let Some(wakeup) = &self.wakeup {
+            // It can only fail when the counter is full, and then it is readable already.
+            let _ = wakeup.write(1);
+        }
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,26 @@
+//! The write() ABI of `/dev/infiniband/rdma_cm`: layouts, framing and the device. No policy.
+//!
+//! Names follow `<rdma/rdma_user_cm.h>`, which documents the fields.
+#![allow(missing_docs)]
+#![allow(missing_debug_implementations, reason = "zerocopy derives marker types for the fields")]
+
+mod call;
+mod commands;
+mod device;
+mod discovery;
+mod layouts;
+mod sockaddr;
+
+pub use call::{Call, Command, Errno, Exchange, Header, Kernel, MAX_BATCH};
+pub use commands::*;
+pub use device::{Device, Mode};
+pub use discovery::{NODE, SYSFS};
+pub use layouts::*;
+pub(crate) use sockaddr::is_infiniband;
+pub use sockaddr::{SockaddrIb, SockaddrIn, SockaddrIn6, SockaddrStorage, decode_sockaddr, encode_sockaddr};
+
+/// The only version there has been since 2006. New commands and longer structs do not change it.
+pub const ABI_VERSION: u32 = 4;
+
+/// A handle that the kernel never issues.
+pub const NO_HANDLE: u32 = u32::MAX;
