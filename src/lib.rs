@@ -1,9 +1,31 @@
 //! The RDMA connection manager for Rust.
 
+/// A `tracing` event, or nothing without that feature.
+macro_rules! trace {
+    ($($fields:tt)*) => {
+        #[cfg(feature = "tracing")]
+        tracing::trace!(target: "ucma", $($fields)*);
+    };
+}
+
 mod address;
 pub mod cm;
+mod deadline;
 mod error;
 mod process;
+mod sync;
+mod ucma_abi;
 
 pub use address::Address;
 pub use error::{Error, ErrorKind, Result};
+
+/// For this project's other crates only. Anything here may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::cm::unstable::*;
+    pub use crate::process::{Epoch, ProcessLocal};
+
+    pub mod abi {
+        pub use crate::ucma_abi::*;
+    }
+}

@@ -5,6 +5,8 @@ use std::io;
 use super::QpAttributes;
 
 /// A queue pair that the connection manager can drive, from this crate or any other.
+///
+/// Calls take it by reference: `&qp` for this crate's, `&mut qp` for any.
 pub trait QueuePair {
     /// The queue pair's number.
     fn number(&self) -> u32;
@@ -32,6 +34,32 @@ pub trait QueuePair {
     fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
         let _ = peer;
         Ok(())
+    }
+}
+
+impl<Q: QueuePair + ?Sized> QueuePair for &mut Q {
+    fn number(&self) -> u32 {
+        (**self).number()
+    }
+
+    fn modify(&mut self, attributes: &QpAttributes) -> io::Result<()> {
+        (**self).modify(attributes)
+    }
+
+    fn has_shared_receive_queue(&self) -> bool {
+        (**self).has_shared_receive_queue()
+    }
+
+    fn max_read_depths(&self) -> ReadDepths {
+        (**self).max_read_depths()
+    }
+
+    fn ece(&self) -> Option<Ece> {
+        (**self).ece()
+    }
+
+    fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
+        (**self).set_ece(peer)
     }
 }
 

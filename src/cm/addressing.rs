@@ -1,0 +1,143 @@
+//! Binding, listening, and finding the way to a peer.
+
+use std::time::Duration;
+
+use super::identifier::Operation;
+use super::names::route_query;
+use super::record::Phase;
+use super::transitions::attribute_query;
+use super::{Identifier, QpState, diagnosis};
+use crate::ucma_abi::{Bind, Exchange, Listen, ResolveAddr, ResolveRoute, encode_sockaddr};
+use crate::{Address, Error, ErrorKind, Result};
+
+const BIND: Operation =
+    Operation { name: "bind", needs: "a new id, and a zone if the address is link-local" };
+const LISTEN: Operation = Operation { name: "listen", needs: "a new or bound id" };
+const RESOLVE_ADDR: Operation =
+    Operation { name: "resolve the address", needs: "a new or bound id, and addresses of one family" };
+const RESOLVE_ROUTE: Operation = Operation { name: "resolve the route", needs: "a resolved address" };
+
+impl Identifier {
+    /// Takes a local address. With port 0 the kernel picks one; see [`local_addr`](Self::local_addr).
+    ///
+    /// A specific address also binds the id to its device. A wildcard serves all devices, including
+    /// those added later.
+    #[doc(alias = "rdma_bind_addr")]
+    pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
+        let address = address.into();
+        let (addr, addr_size) = encode_sockaddr(address);
+        self.execute(BIND, Bind { id: self.handle.number, addr_size, reserved: 0, addr })
+            .map_err(|error| self.explain_bind(error, address))?;
+        self.update(|state| {
+            state.names.local.get_or_insert(address);
+            state.advance(Phase::Bound);
+        });
+        Ok(())
+    }
+
+    /// Starts to take connect requests. An unbound id first gets 0.0.0.0 and a free port.
+    ///
+    /// `backlog` limits the requests that are not fetched yet; fetched ones do not count. 0, or more
+    /// than `net.rdma_ucm.max_backlog` (1024), means that maximum.
+    #[doc(alias = "rdma_listen")]
+    pub fn listen(&self, backlog: u32) -> Result<()> {
+        self.execute(LISTEN, Listen { id: self.handle.number, backlog })?;
+        self.advance(Phase::Listening);
+        Ok(())
+    }
+
+    /// Starts to find the local device that leads to `peer`, binding to `source` if given.
+    ///
+    /// The outcome is [`AddressResolved`](super::EventKind::AddressResolved) or
+    /// [`AddressError`](super::EventKind::AddressError).
+    #[doc(alias = "rdma_resolve_addr")]
+    pub fn resolve_addr(
+        &self,
+        source: Option<Address>,
+        peer: impl Into<Address>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let peer = peer.into();
+        // Before the command, because its failure event names the peer.
+        self.update(|state| {
+            if state.phase <= Phase::Bound {
+                state.names.peer = Some(peer);
+            }
+        });
+        let command = resolve_command(self.handle.number, source, peer, timeout);
+        self.execute(RESOLVE_ADDR, command).map_err(|error| match (error.raw_os_error(), source) {
+            (Some(libc::ENETUNREACH), _) => {
+                error.because(ErrorKind::Unreachable, "this host has no route to it")
+            }
+            (_, Some(source)) => self.explain_bind(error, source),
+            (Some(libc::ENODEV), None) => diagnosis::no_device_towards(error, Some(peer)),
+            _ => error,
+        })?;
+        self.advance(Phase::ResolvingAddress);
+        Ok(())
+    }
+
+    /// Starts to find the path to the resolved address.
+    ///
+    /// The outcome is [`RouteResolved`](super::EventKind::RouteResolved) or
+    /// [`RouteError`](super::EventKind::RouteError). The same system call learns the id's addresses
+    /// and device, so asking for them afterwards costs nothing.
+    #[doc(alias = "rdma_resolve_route")]
+    pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        let id = self.handle.number;
+        let mut resolve = Exchange::new(ResolveRoute { id, timeout_ms: milliseconds(timeout).max(1) });
+        let (mut initial, mut route) = (attribute_query(id, QpState::Init), route_query(id));
+        let (has_initial, has_names) =
+            self.update(|state| (state.initial.is_some(), state.names_are_settled));
+        let wanted = if !has_names {
+            3
+        } else if !has_initial {
+            2
+        } else {
+            1
+        };
+        let done = self
+            .link(RESOLVE_ROUTE)?
+            .batch(&mut [resolve.call(), initial.call(), route.call()][..wanted])
+            .map_err(|errno| match self.error(RESOLVE_ROUTE, errno) {
+                error if errno == libc::ENODEV => diagnosis::no_device_towards(error, self.peer_addr().ok()),
+                error => error,
+            })?;
+        self.advance(Phase::ResolvingRoute);
+        if done > 1 {
+            self.learn_initial(&initial.reply);
+        }
+        if done > 2 {
+            // A failure here only means that the next getter asks again.
+            let _ = self.learn_names(&route.reply, true);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn explain_bind(&self, error: Error, address: Address) -> Error {
+        let error = error.with_local(address);
+        // EACCES also stands for changed credentials, but then no command works.
+        if error.raw_os_error() == Some(libc::EACCES) && self.query_route().is_ok() {
+            let cause = "a port below 1024 needs the capability CAP_NET_BIND_SERVICE";
+            return error.because(ErrorKind::PermissionDenied, cause);
+        }
+        diagnosis::cannot_bind(error, address)
+    }
+}
+
+pub(super) fn resolve_command(
+    id: u32,
+    source: Option<Address>,
+    peer: Address,
+    timeout: Duration,
+) -> ResolveAddr {
+    let (src_addr, src_size) = source.map_or(([0; 128], 0), encode_sockaddr);
+    let (dst_addr, dst_size) = encode_sockaddr(peer);
+    ResolveAddr { id, timeout_ms: milliseconds(timeout), src_size, dst_size, reserved: 0, src_addr, dst_addr }
+}
+
+/// Rounded up, and capped where the kernel's conversion to jiffies would see a negative number.
+fn milliseconds(timeout: Duration) -> u32 {
+    timeout.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as u32
+}

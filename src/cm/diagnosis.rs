@@ -1,0 +1,77 @@
+//! Finding the cause behind the errnos of binding and resolving. It runs only after a failure.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use super::interfaces::{interface_with, interfaces};
+use crate::{Address, Error, ErrorKind};
+
+pub(super) fn cannot_bind(error: Error, address: Address) -> Error {
+    let in_use = |error: Error| error.because(ErrorKind::AddrInUse, "address in use");
+    let Some(ip) = address.ip() else { return error };
+    match error.raw_os_error() {
+        Some(libc::EADDRINUSE) => in_use(error),
+        // The kernel says this too when either of two clashing addresses is a wildcard.
+        Some(libc::EADDRNOTAVAIL)
+            if ip.is_unspecified() || ip.is_loopback() || interface_with(ip).is_some() =>
+        {
+            in_use(error)
+        }
+        Some(libc::EADDRNOTAVAIL) => error.because(
+            ErrorKind::AddrNotAvailable,
+            format!("{ip} is not an address of this host; {}", advice(ip)),
+        ),
+        Some(libc::ENODEV) => {
+            let cause = match interface_with(ip) {
+                Some(name) => format!("interface {name} has no RDMA device; {}", advice(ip)),
+                None => format!("no RDMA device has the address {ip}; {}", advice(ip)),
+            };
+            error.because(ErrorKind::NoDevice, cause)
+        }
+        _ => error,
+    }
+}
+
+pub(super) fn no_device_towards(error: Error, peer: Option<Address>) -> Error {
+    let Some(peer) = peer.and_then(|peer| peer.as_socket_addr()) else {
+        return error.because(ErrorKind::NoDevice, "no RDMA device leads there");
+    };
+    let (ip, advice) = (peer.ip(), advice(peer.ip()));
+    let cause = match outgoing_interface(peer) {
+        _ if ip.is_loopback() || ip.is_unspecified() => {
+            format!("{ip} is on interface lo, which has no RDMA device; {advice}")
+        }
+        Some(name) => format!("the route goes through interface {name}, which has no RDMA device; {advice}"),
+        None => format!("no RDMA device leads there; {advice}"),
+    };
+    error.because(ErrorKind::NoDevice, cause)
+}
+
+/// Connecting a UDP socket looks up the route and sends nothing.
+fn outgoing_interface(mut peer: SocketAddr) -> Option<String> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    peer.set_port(peer.port().max(1));
+    socket.connect(peer).ok()?;
+    interface_with(socket.local_addr().ok()?.ip())
+}
+
+/// The addresses that would work, those most like `tried` first.
+fn advice(tried: IpAddr) -> String {
+    let mut usable = interfaces().unwrap_or_default();
+    usable.sort_by_key(|interface| {
+        let is_link_local = matches!(interface.address, SocketAddr::V6(v6) if v6.scope_id() != 0);
+        (is_link_local, interface.address.is_ipv4() != tried.is_ipv4())
+    });
+    let examples: Vec<_> = usable
+        .iter()
+        .take(2)
+        .map(|interface| format!("{} ({})", interface.address.ip(), interface.name))
+        .collect();
+    if examples.is_empty() {
+        return "no interface here has both an address and an RDMA device: see `rdma link`, or add a software \
+                device with `rdma link add rxe0 type rxe netdev INTERFACE`"
+            .to_owned();
+    }
+    format!("use an address on the network of {} instead", examples.join(" or "))
+}

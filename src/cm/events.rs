@@ -1,0 +1,82 @@
+//! Batches of events.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Event;
+use super::link::Link;
+use crate::ucma_abi::{Errno, Exchange, GetEvent, MAX_BATCH};
+
+/// A reusable buffer for [`EventChannel::fetch`](super::EventChannel::fetch), read by iterating.
+///
+/// Each event is matched to its id only as it is read, so after you drop an id, the rest of the
+/// batch has nothing for it. Dropping the buffer rejects the connect requests left in it.
+pub struct Events {
+    slots: Box<[Exchange<GetEvent>; MAX_BATCH]>,
+    read: usize,
+    fetched: usize,
+    /// Held while events are unread: the children of requests live on this descriptor.
+    source: Option<Arc<Link>>,
+}
+
+impl Events {
+    /// An empty buffer.
+    pub fn new() -> Self {
+        let slots = Box::new(std::array::from_fn(|_| Exchange::new(GetEvent { response: 0 })));
+        Self { slots, read: 0, fetched: 0, source: None }
+    }
+
+    pub(super) fn has_unread(&self) -> bool {
+        self.source.is_some()
+    }
+
+    pub(super) fn emptied_the_queue(&self) -> bool {
+        self.fetched < MAX_BATCH
+    }
+
+    pub(super) fn refill(&mut self, link: &Arc<Link>) -> Result<(), Errno> {
+        debug_assert!(!self.has_unread());
+        (self.read, self.fetched) = (0, 0);
+        match link.batch(&mut self.slots.each_mut().map(Exchange::call)) {
+            Ok(fetched) => (self.fetched, self.source) = (fetched, Some(Arc::clone(link))),
+            Err(libc::EAGAIN) => {}
+            Err(errno) => return Err(errno),
+        }
+        Ok(())
+    }
+}
+
+impl Iterator for Events {
+    type Item = Event;
+
+    fn next(&mut self) -> Option<Event> {
+        let link = self.source.as_ref()?;
+        let mut event = None;
+        while event.is_none() && self.read < self.fetched && !link.is_inherited() {
+            self.read += 1;
+            event = Event::deliver(link, &self.slots[self.read - 1].reply);
+        }
+        if event.is_none() || self.read == self.fetched {
+            self.source = None;
+        }
+        event
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        self.for_each(drop);
+    }
+}
+
+impl Default for Events {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").field("unread", &(self.fetched - self.read)).finish()
+    }
+}

@@ -1,0 +1,262 @@
+//! Connecting, accepting, rejecting and disconnecting.
+
+use zerocopy::FromZeros;
+
+use super::event_error::{CLIENT_LEFT, CONSUMER_DEFINED, VENDOR_OPTION_NOT_SUPPORTED};
+use super::identifier::Operation;
+use super::record::Phase;
+use super::{Ece, Identifier, Params, QpAttributes, QpState, QpType, QueuePair, Transport};
+use crate::ucma_abi::{Accept, Connect, Disconnect, Notify, Reject};
+use crate::{Error, ErrorKind, Result};
+
+const CONNECT: Operation =
+    Operation { name: "connect", needs: "a resolved route and an id that never connected" };
+const ESTABLISH: Operation = Operation { name: "establish the connection", needs: "the server's response" };
+const ACCEPT: Operation = Operation { name: "accept", needs: "an unanswered connect request" };
+const REJECT: Operation = Operation { name: "reject", needs: "an unanswered request or response" };
+const DISCONNECT: Operation = Operation { name: "disconnect", needs: "a connection" };
+const NOTIFY: Operation =
+    Operation { name: "report early data", needs: "an accepted request on InfiniBand or RoCE" };
+
+/// The messages that carry private data.
+#[derive(Clone, Copy)]
+pub(super) enum Message {
+    Request,
+    Response,
+    Rejection,
+}
+
+impl Identifier {
+    /// Asks the peer for a connection, or looks up its datagram service.
+    ///
+    /// A connection's outcome is [`ConnectResponse`](super::EventKind::ConnectResponse), a lookup's
+    /// [`Established`](super::EventKind::Established), or else an event with an
+    /// [`error`](super::Event::error). There is no deadline: a server may hold a request for many minutes.
+    ///
+    /// On iWARP this call itself makes the TCP connection. It blocks for that long, and reports a
+    /// refusal directly.
+    #[doc(alias = "rdma_connect")]
+    pub fn connect(&self, mut qp: impl QueuePair, params: &Params<'_>) -> Result<()> {
+        self.check_connect(params)?;
+        self.ensure_prepared(&mut qp)?;
+        let mut params = params.for_queue_pair(&qp);
+        params.ece = params.ece.or_else(|| qp.ece());
+        self.send_request(qp.number(), &params)
+    }
+
+    /// [`connect`](Self::connect), for a caller who moves the queue pair with
+    /// [`qp_attributes`](Self::qp_attributes), and keeps the read depths within its device's limits.
+    pub fn connect_manual(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
+        self.check_connect(params)?;
+        self.send_request(qp_number, params)
+    }
+
+    fn check_connect(&self, params: &Params<'_>) -> Result<()> {
+        // The event that would say "resolved" may simply not be fetched yet.
+        if !(Phase::ResolvingRoute..=Phase::RouteResolved).contains(&self.phase()) {
+            return Err(self.wrong_state(CONNECT));
+        }
+        self.check_private_data(Message::Request, params.private_data)
+    }
+
+    fn send_request(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
+        let (conn_param, ece) = params.encode(qp_number);
+        self.update(|state| state.rnr_timer = params.rnr_timer);
+        self.execute(CONNECT, Connect { conn_param, id: self.handle.number, reserved: 0, ece })?;
+        self.advance(Phase::Connecting);
+        Ok(())
+    }
+
+    /// Finishes a client's handshake after [`ConnectResponse`](super::EventKind::ConnectResponse).
+    /// When it returns, the queue pair is ready to send.
+    #[doc(alias = "rdma_establish")]
+    pub fn establish(&self, mut qp: impl QueuePair) -> Result<()> {
+        if self.needs_confirmation()? {
+            let mut plan = self.plan().map_err(server_left)?;
+            if let Some(timer) = self.update(|state| state.rnr_timer) {
+                plan.receive.min_rnr_timer = timer;
+            }
+            self.make_ready(&mut qp, plan)?;
+            self.confirm()?;
+        }
+        self.advance(Phase::Connected);
+        Ok(())
+    }
+
+    /// [`establish`](Self::establish), for a caller who has moved the queue pair to RTS. On iWARP,
+    /// the driver has.
+    pub fn establish_manual(&self) -> Result<()> {
+        if self.needs_confirmation()? {
+            self.confirm()?;
+        }
+        self.advance(Phase::Connected);
+        Ok(())
+    }
+
+    /// In any other phase, the kernel would answer a confirmation by rejecting the peer.
+    fn needs_confirmation(&self) -> Result<bool> {
+        match self.update(|state| (state.phase, state.has_response)) {
+            (Phase::Responded, _) => Ok(self.transport()? == Transport::InfiniBand),
+            // Another thread has already fetched the event that ended the handshake.
+            (Phase::Ended, true) => Err(server_left(self.wrong_state(ESTABLISH))),
+            _ => Err(self.wrong_state(ESTABLISH)),
+        }
+    }
+
+    fn confirm(&self) -> Result<()> {
+        self.execute(ESTABLISH, Accept { id: self.handle.number, ..FromZeros::new_zeroed() })
+            .map_err(server_left)
+    }
+
+    /// Everything before the ACCEPT command. After an error here, the request can still be answered.
+    pub(super) fn ready_to_accept<'a>(
+        &self,
+        qp: &mut impl QueuePair,
+        params: Params<'a>,
+    ) -> Result<Params<'a>> {
+        self.check_accept(&params)?;
+        let mut params = params.for_queue_pair(qp);
+        if self.qp_type() == QpType::UnreliableDatagram {
+            self.ensure_prepared(qp)?;
+            return Ok(params);
+        }
+        // The kernel's attributes hold what the client asked for, not what it is granted.
+        let mut plan = self.plan().map_err(|error| self.request_error(error))?;
+        plan.receive.max_dest_rd_atomic = params.read_depths.responder;
+        plan.receive.min_rnr_timer = params.rnr_timer.unwrap_or(plan.receive.min_rnr_timer);
+        plan.send.max_rd_atomic = params.read_depths.initiator;
+        self.make_ready(qp, plan)?;
+        if let (None, Some(peer)) = (params.ece, self.update(|state| state.peer_ece)) {
+            params.ece = qp.ece().map(|agreed| Ece::new(peer.vendor_id, agreed.options));
+        }
+        Ok(params)
+    }
+
+    /// The kernel answers a failed ACCEPT by rejecting the client, so whatever can be is checked first.
+    pub(super) fn check_accept(&self, params: &Params<'_>) -> Result<()> {
+        if self.phase() != Phase::Requested {
+            return Err(self.wrong_state(ACCEPT));
+        }
+        self.check_private_data(Message::Response, params.private_data)
+    }
+
+    pub(super) fn send_response(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
+        let (conn_param, ece) = params.encode(qp_number);
+        let command = Accept { uid: self.key().0, conn_param, id: self.handle.number, reserved: 0, ece };
+        let outcome = self.execute(ACCEPT, command).map_err(|error| self.request_error(error));
+        self.update(|state| {
+            state.advance(if outcome.is_ok() { Phase::Connecting } else { Phase::Ended });
+            state.plan = None;
+        });
+        outcome
+    }
+
+    /// Turns down the server's response, in place of [`establish`](Self::establish). iWARP cannot:
+    /// its connection stands by then. A server rejects with [`Request::reject`](super::Request::reject).
+    #[doc(alias = "rdma_reject")]
+    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        self.send_rejection(CONSUMER_DEFINED, private_data)
+    }
+
+    /// [`reject`](Self::reject), giving the peer's vendor options as the reason.
+    #[doc(alias = "rdma_reject_ece")]
+    pub fn reject_ece(&self, private_data: &[u8]) -> Result<()> {
+        self.send_rejection(VENDOR_OPTION_NOT_SUPPORTED, private_data)
+    }
+
+    fn send_rejection(&self, reason: i32, private_data: &[u8]) -> Result<()> {
+        self.check_private_data(Message::Rejection, private_data)?;
+        let (id, private_data_len, reason) = (self.handle.number, private_data.len() as u8, reason as u8);
+        let mut command = Reject { id, private_data_len, reason, ..FromZeros::new_zeroed() };
+        command.private_data[..private_data.len()].copy_from_slice(private_data);
+        self.execute(REJECT, command).map_err(|error| self.request_error(error))?;
+        self.advance(Phase::Ended);
+        Ok(())
+    }
+
+    /// Ends the connection, or answers the peer's ending it, and flushes the queue pair's work.
+    /// Repeating it does no harm.
+    ///
+    /// The peer gets [`Disconnected`](super::EventKind::Disconnected) at once. On InfiniBand and RoCE
+    /// this end gets its own only when the peer answers, or after more than a minute. There is no need
+    /// to wait for it: dropping the id disconnects too.
+    #[doc(alias = "rdma_disconnect")]
+    pub fn disconnect(&self, mut qp: impl QueuePair) -> Result<()> {
+        if self.phase() < Phase::Requested {
+            return Err(self.wrong_state(DISCONNECT));
+        }
+        // An iWARP driver moves the queue pair itself, and an error state would reset the connection.
+        let flushed = match self.transport() {
+            Ok(Transport::Iwarp) => Ok(()),
+            _ => self.modify(&mut qp, &QpAttributes::state_only(QpState::Error)),
+        };
+        self.disconnect_manual().and(flushed)
+    }
+
+    /// [`disconnect`](Self::disconnect), leaving the queue pair alone. On InfiniBand and RoCE, nothing
+    /// is flushed until the caller moves it to the error state.
+    pub fn disconnect_manual(&self) -> Result<()> {
+        self.execute(DISCONNECT, Disconnect { id: self.handle.number })
+    }
+
+    /// Reports that data arrived on an accepted connection before the client's confirmation did.
+    /// [`Established`](super::EventKind::Established) then comes at once, unless it already has.
+    #[doc(alias = "rdma_notify")]
+    pub fn notify_established(&self) -> Result<()> {
+        const COMMUNICATION_ESTABLISHED: u32 = 4;
+        match self.execute(NOTIFY, Notify { id: self.handle.number, event: COMMUNICATION_ESTABLISHED }) {
+            Err(error) if error.raw_os_error() == Some(libc::EISCONN) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn check_private_data(&self, message: Message, data: &[u8]) -> Result<()> {
+        /// Fits everywhere, so there is no need to find out the transport.
+        const SMALLEST_LIMIT: usize = 56;
+        /// The addresses that a request carries in front of the caller's bytes.
+        const IP_HEADER: usize = 36;
+        if data.len() <= SMALLEST_LIMIT {
+            return Ok(());
+        }
+        let is_datagram = self.qp_type() == QpType::UnreliableDatagram;
+        let header = || self.peer_addr().map(|peer| if peer.ip().is_some() { IP_HEADER } else { 0 });
+        let (limit, transport) = match (self.transport()?, message) {
+            // siw takes 252 to 255 as well, and then corrupts the handshake.
+            (Transport::Iwarp, _) => (251, "iWARP"),
+            (_, Message::Request) => (if is_datagram { 216 } else { 92 } - header()?, "InfiniBand and RoCE"),
+            (_, _) if is_datagram => (136, "InfiniBand and RoCE"),
+            (_, Message::Response) => (196, "InfiniBand and RoCE"),
+            (_, Message::Rejection) => (148, "InfiniBand and RoCE"),
+        };
+        if data.len() <= limit {
+            return Ok(());
+        }
+        let operation = match message {
+            Message::Request => CONNECT,
+            Message::Response => ACCEPT,
+            Message::Rejection => REJECT,
+        };
+        let cause =
+            format!("the private data is {} bytes, and the limit on {transport} is {limit}", data.len());
+        Err(self.addressed(Error::new(ErrorKind::TooLarge, operation.name, cause).with_errno(libc::EINVAL)))
+    }
+
+    /// No event tells a server that the client of an unanswered request has left; commands just fail.
+    pub(super) fn request_error(&self, error: Error) -> Error {
+        match error.raw_os_error() {
+            Some(libc::EINVAL | libc::ECONNRESET | libc::EPIPE) if self.phase() == Phase::Requested => {
+                error.because(ErrorKind::ConnectionAborted, CLIENT_LEFT)
+            }
+            _ => error,
+        }
+    }
+}
+
+fn server_left(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::InvalidState => {
+            error.because(ErrorKind::ConnectionAborted, "the server left before the handshake ended")
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,93 @@
+//! A channel's descriptor, as its ids share it.
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use super::table::Table;
+use crate::process::Epoch;
+use crate::sync::Mutex;
+use crate::ucma_abi::{Call, Command, Errno, Exchange, Kernel, MigrateId};
+use crate::{Error, ErrorKind, Result};
+
+/// The descriptor closes when the channel, its ids and its unread batches are all gone.
+#[derive(Debug)]
+pub(super) struct Link {
+    pub kernel: Arc<dyn Kernel>,
+    pub table: Arc<Table>,
+    epoch: Epoch,
+    /// Descriptors that listeners have migrated from. Requests that were queued then came along,
+    /// but their children stayed behind, and would die if the old descriptor closed.
+    donors: Mutex<Vec<Arc<dyn Kernel>>>,
+}
+
+impl Link {
+    pub fn new(kernel: Arc<dyn Kernel>, table: Arc<Table>) -> Arc<Self> {
+        Arc::new(Self { kernel, table, epoch: Epoch::current(), donors: Mutex::default() })
+    }
+
+    /// After a fork, the ids are the parent's, and a lock may be held by a thread that is not here.
+    pub fn is_inherited(&self) -> bool {
+        self.epoch.is_inherited()
+    }
+
+    pub fn check(&self, operation: &'static str) -> Result<()> {
+        if self.is_inherited() { Err(Error::inherited(operation)) } else { Ok(()) }
+    }
+
+    pub fn execute<C: Command>(&self, command: C) -> Result<C::Reply, Errno> {
+        let mut exchange = Exchange::new(command);
+        self.call(exchange.call())?;
+        Ok(exchange.reply)
+    }
+
+    pub fn call(&self, mut call: Call<'_>) -> Result<(), Errno> {
+        let outcome = self.kernel.execute(&mut call);
+        trace!(command = call.name(), errno = outcome.err(), "command");
+        outcome
+    }
+
+    /// The count of calls that succeeded, or the errno of the first.
+    pub fn batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+        let outcome = self.kernel.execute_batch(calls);
+        #[cfg(feature = "tracing")]
+        for call in &calls[..outcome.unwrap_or(1)] {
+            trace!(command = call.name(), errno = outcome.err(), batched = true, "command");
+        }
+        outcome
+    }
+
+    /// Moves an id here from `old`.
+    pub fn take_from(&self, old: &dyn Kernel, handle: u32) -> Result<(), Errno> {
+        self.execute(MigrateId { response: 0, id: handle, fd: old.as_fd().as_raw_fd() as u32 }).map(drop)
+    }
+
+    /// Must come before a listener migrates here from `old`.
+    pub fn expect_children_of(&self, old: &Self) {
+        let mut theirs = old.donors.lock().clone();
+        theirs.push(Arc::clone(&old.kernel));
+        let mut donors = self.donors.lock();
+        for donor in &theirs {
+            if !donors.iter().chain([&self.kernel]).any(|known| Arc::ptr_eq(known, donor)) {
+                donors.push(Arc::clone(donor));
+            }
+        }
+    }
+
+    /// Fetches a request's child from wherever its listener left it.
+    pub fn adopt(&self, child: u32) {
+        let donors = self.donors.lock().clone();
+        let _ = donors.iter().any(|donor| self.take_from(&**donor, child).is_ok());
+    }
+}
+
+/// The meaning of an errno that any command can give.
+pub(super) fn command_error(operation: &'static str, errno: Errno) -> Error {
+    let error = Error::os(operation, errno);
+    match errno {
+        libc::EACCES => error.because(
+            ErrorKind::ProcessChanged,
+            "the channel was opened before a fork or a change of credentials such as setuid; open a new one",
+        ),
+        _ => error,
+    }
+}

@@ -1,0 +1,221 @@
+//! Moving a queue pair through its states, with three modifies a side.
+
+use super::attributes::mask;
+use super::identifier::Operation;
+use super::record::Phase;
+use super::{
+    AddressVector, Ece, GlobalRoute, Identifier, QpAttributes, QpState, QpType, QueuePair, Transport,
+};
+use crate::ucma_abi::{AhAttr, Exchange, InitQpAttr, QpAttr};
+use crate::{Error, Result};
+
+const ATTRIBUTES: Operation = Operation {
+    name: "get the queue pair's attributes",
+    needs: "a device, and past INIT a handshake in progress",
+};
+
+/// The move to INIT before there is a handshake. It never changes, so it is kept, in few bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Initial {
+    mask: u32,
+    qkey: u32,
+    pkey_index: u16,
+    port_num: u8,
+}
+
+/// The queue pair that [`Identifier::prepare`] moved, and the access that it granted.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Prepared {
+    number: u32,
+    access_flags: u32,
+}
+
+/// All three moves of a connected queue pair.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    pub init: QpAttributes,
+    pub receive: QpAttributes,
+    pub send: QpAttributes,
+}
+
+impl Plan {
+    pub fn new(steps: &[Exchange<InitQpAttr>; 3]) -> Self {
+        let [init, receive, send] = steps.each_ref().map(|step| attributes(&step.reply));
+        Self { init, receive, send }
+    }
+}
+
+pub(super) fn attribute_query(id: u32, state: QpState) -> Exchange<InitQpAttr> {
+    Exchange::new(InitQpAttr { response: 0, id, qp_state: state.as_raw() })
+}
+
+impl Identifier {
+    /// Whether the id's device is InfiniBand or RoCE, or iWARP.
+    pub fn transport(&self) -> Result<Transport> {
+        // Only InfiniBand has partitions.
+        Ok(if self.initial()?.mask & mask::PKEY_INDEX != 0 {
+            Transport::InfiniBand
+        } else {
+            Transport::Iwarp
+        })
+    }
+
+    /// What to give `ibv_modify_qp` to reach `state`, for those who move their queue pair themselves.
+    ///
+    /// Before a client has its response, INIT grants the peer no access: apply INIT again afterwards.
+    #[doc(alias = "rdma_init_qp_attr")]
+    pub fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
+        let command = InitQpAttr { response: 0, id: self.handle.number, qp_state: state.as_raw() };
+        self.execute(ATTRIBUTES, command).map(|reply| attributes(&reply))
+    }
+
+    /// Makes a new queue pair ready for receives to be posted, so that the peer's first message
+    /// finds one. A datagram queue pair becomes ready to send as well.
+    ///
+    /// Connecting and accepting do this themselves if it was not done.
+    #[doc(alias = "rdma_create_qp")]
+    pub fn prepare(&self, mut qp: impl QueuePair) -> Result<()> {
+        let init = match self.update(|state| (state.phase, state.plan.as_ref().map(|plan| plan.init))) {
+            (_, Some(init)) => init,
+            (Phase::Requested, None) if self.qp_type() != QpType::UnreliableDatagram => {
+                self.qp_attributes(QpState::Init).map_err(|error| self.request_error(error))?
+            }
+            _ => {
+                let Initial { mask, qkey, pkey_index, port_num } = self.initial()?;
+                QpAttributes { mask, qkey, pkey_index, port_num, ..QpAttributes::state_only(QpState::Init) }
+            }
+        };
+        self.initialise(&mut qp, &init)
+    }
+
+    fn initialise(&self, qp: &mut impl QueuePair, init: &QpAttributes) -> Result<()> {
+        self.apply_peer_ece(qp)?;
+        self.modify(qp, init)?;
+        if self.qp_type() == QpType::UnreliableDatagram {
+            self.modify(qp, &QpAttributes::state_only(QpState::ReadyToReceive))?;
+            let send = QpAttributes::state_only(QpState::ReadyToSend);
+            self.modify(qp, &QpAttributes { mask: send.mask | mask::SQ_PSN, ..send })?;
+        }
+        let prepared = Prepared { number: qp.number(), access_flags: init.access_flags };
+        self.update(|state| state.prepared = Some(prepared));
+        Ok(())
+    }
+
+    fn prepared(&self, qp: &impl QueuePair) -> Option<Prepared> {
+        self.update(|state| state.prepared).filter(|prepared| prepared.number == qp.number())
+    }
+
+    pub(super) fn ensure_prepared(&self, qp: &mut impl QueuePair) -> Result<()> {
+        if self.prepared(qp).is_some() { Ok(()) } else { self.prepare(qp) }
+    }
+
+    /// The moves that the handshake has settled, with one system call or none.
+    pub(super) fn plan(&self) -> Result<Plan> {
+        if let Some(plan) = self.update(|state| state.plan.take()) {
+            return Ok(*plan);
+        }
+        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+        let mut steps = states.map(|state| attribute_query(self.handle.number, state));
+        match self.link(ATTRIBUTES)?.batch(&mut steps.each_mut().map(Exchange::call)) {
+            Ok(3) => {
+                self.learn_initial(&steps[0].reply);
+                Ok(Plan::new(&steps))
+            }
+            // The handshake died between two of the commands.
+            Ok(_) => Err(self.wrong_state(ATTRIBUTES)),
+            Err(errno) => Err(self.error(ATTRIBUTES, errno)),
+        }
+    }
+
+    /// Takes a connected queue pair to RTS.
+    pub(super) fn make_ready(&self, qp: &mut impl QueuePair, mut plan: Plan) -> Result<()> {
+        match self.prepared(qp) {
+            None => self.initialise(qp, &plan.init)?,
+            Some(prepared) => {
+                if !self.record.is_child {
+                    self.apply_peer_ece(qp)?;
+                }
+                // The move to RTR may set access too, which saves librdmacm's second INIT.
+                if prepared.access_flags != plan.init.access_flags {
+                    plan.receive.mask |= mask::ACCESS_FLAGS;
+                    plan.receive.access_flags = plan.init.access_flags;
+                }
+            }
+        }
+        self.modify(qp, &plan.receive)?;
+        self.modify(qp, &plan.send)
+    }
+
+    /// Options only mean something between devices of one vendor; otherwise they are cleared.
+    fn apply_peer_ece(&self, qp: &mut impl QueuePair) -> Result<()> {
+        let Some(peer) = self.update(|state| state.peer_ece) else { return Ok(()) };
+        let Some(local) = qp.ece() else { return Ok(()) };
+        let agreed = if peer.vendor_id == local.vendor_id { peer } else { Ece::new(local.vendor_id, 0) };
+        qp.set_ece(agreed)
+            .map_err(|error| self.addressed(Error::io("set the queue pair's vendor options", error)))
+    }
+
+    pub(super) fn modify(&self, qp: &mut impl QueuePair, attributes: &QpAttributes) -> Result<()> {
+        trace!(id = self.key().0, qp = qp.number(), state = ?attributes.state, "modify");
+        qp.modify(attributes).map_err(|error| self.addressed(Error::io("modify the queue pair", error)))
+    }
+
+    fn initial(&self) -> Result<Initial> {
+        if let Some(initial) = self.update(|state| state.initial) {
+            return Ok(initial);
+        }
+        let command = InitQpAttr { response: 0, id: self.handle.number, qp_state: QpState::Init.as_raw() };
+        let reply = self.execute(ATTRIBUTES, command).map_err(|error| self.request_error(error))?;
+        Ok(self.learn_initial(&reply))
+    }
+
+    pub(super) fn learn_initial(&self, reply: &QpAttr) -> Initial {
+        let QpAttributes { mask, qkey, pkey_index, port_num, .. } = attributes(reply);
+        self.update(|state| *state.initial.insert(Initial { mask, qkey, pkey_index, port_num }))
+    }
+}
+
+fn attributes(raw: &QpAttr) -> QpAttributes {
+    QpAttributes {
+        mask: raw.qp_attr_mask & mask::PUBLIC,
+        state: QpState::from_raw(raw.qp_state).unwrap_or(QpState::Error),
+        path_mtu: raw.path_mtu,
+        path_mig_state: raw.path_mig_state,
+        qkey: raw.qkey,
+        rq_psn: raw.rq_psn,
+        sq_psn: raw.sq_psn,
+        dest_qp_num: raw.dest_qp_num,
+        access_flags: raw.qp_access_flags,
+        address: address_vector(&raw.ah_attr),
+        alt_address: address_vector(&raw.alt_ah_attr),
+        pkey_index: raw.pkey_index,
+        alt_pkey_index: raw.alt_pkey_index,
+        max_rd_atomic: raw.max_rd_atomic,
+        max_dest_rd_atomic: raw.max_dest_rd_atomic,
+        min_rnr_timer: raw.min_rnr_timer,
+        port_num: raw.port_num,
+        timeout: raw.timeout,
+        retry_cnt: raw.retry_cnt,
+        rnr_retry: raw.rnr_retry,
+        alt_port_num: raw.alt_port_num,
+        alt_timeout: raw.alt_timeout,
+    }
+}
+
+pub(super) fn address_vector(raw: &AhAttr) -> AddressVector {
+    AddressVector {
+        grh: GlobalRoute {
+            dgid: raw.grh.dgid,
+            flow_label: raw.grh.flow_label,
+            sgid_index: raw.grh.sgid_index,
+            hop_limit: raw.grh.hop_limit,
+            traffic_class: raw.grh.traffic_class,
+        },
+        is_global: raw.is_global != 0,
+        dlid: raw.dlid,
+        sl: raw.sl,
+        src_path_bits: raw.src_path_bits,
+        static_rate: raw.static_rate,
+        port_num: raw.port_num,
+    }
+}
