@@ -12,6 +12,8 @@ mod address;
 pub mod cm;
 mod deadline;
 mod error;
+#[cfg(feature = "verbs")]
+pub mod net;
 mod process;
 mod sync;
 mod ucma_abi;
