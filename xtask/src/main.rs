@@ -1,3 +1,50 @@
-//! Development commands.
+//! The project's own commands, run as `cargo xtask COMMAND`. See `docs/contributing.md`.
 
-fn main() {}
+mod cargo;
+mod cc;
+mod demo;
+mod devices;
+mod guest;
+mod packages;
+mod paths;
+mod process;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Builds, tests and demonstrates ucma, in a virtual machine where there is no RDMA device.
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Connect a client to a server and exchange checked data
+    Demo(demo::Args),
+    /// Run a command in a guest that has RDMA devices
+    Guest(guest::Args),
+    /// Install the packages that the tests need
+    Setup,
+    /// Run the tests, those that need an RDMA device included
+    Test(test::Args),
+    /// The half of `demo` that runs where the device is
+    #[command(hide = true)]
+    RunDemo(demo::Programs),
+    /// The half of `test` that runs in the guest
+    #[command(hide = true)]
+    RunTests(test::runner::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo(args) => demo::run(&args),
+        Task::Guest(args) => guest::run(&args),
+        Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),
+        Task::Test(args) => test::run(&args),
+        Task::RunDemo(programs) => demo::exchange(&programs),
+        Task::RunTests(args) => test::runner::run(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        if error.is::<guest::Failure>() { ExitCode::from(guest::Failure::STATUS) } else { ExitCode::FAILURE }
+    })
+}

@@ -1,0 +1,110 @@
+//! Changes to the guest's network and devices that are undone when dropped.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+use std::process::Command;
+
+use crate::{Fabric, Interface, Transport, require_guest, shell};
+
+/// Impairs the packets between the two RoCE devices, in both directions.
+///
+/// A client that binds to its server's own address does not cross that link.
+#[derive(Debug)]
+#[must_use = "the link heals when this is dropped"]
+pub struct Netem(());
+
+impl Netem {
+    /// Applies settings in the words of `tc netem`, such as `loss 100%` or `delay 20ms`.
+    #[track_caller]
+    pub fn new(settings: &str) -> Self {
+        require_guest();
+        let netem = Self(());
+        netem.change(settings);
+        netem
+    }
+
+    /// Replaces the settings.
+    #[track_caller]
+    pub fn change(&self, settings: &str) {
+        shell(&on_both_ends("replace", &format!("netem {settings}")));
+    }
+}
+
+impl Drop for Netem {
+    fn drop(&mut self) {
+        clean_up(&on_both_ends("delete", ""));
+    }
+}
+
+fn on_both_ends(verb: &str, discipline: &str) -> String {
+    let ends = [Fabric::roce(), Fabric::roce_peer()];
+    ends.map(|end| format!("tc qdisc {verb} dev {} root {discipline}\n", end.interface.name)).concat()
+}
+
+/// A soft device on an interface of its own, which a test may remove without harming the others.
+#[derive(Debug)]
+pub struct ScratchDevice(Fabric);
+
+impl ScratchDevice {
+    /// Creates the interface and the device.
+    #[track_caller]
+    pub fn new(transport: Transport) -> Self {
+        require_guest();
+        let is_free = |number: &u8| !Path::new(&format!("/sys/class/net/scratch{number}")).exists();
+        let number = (0..=u8::MAX).find(is_free).expect("a free name");
+        let name = &*format!("scratch{number}").leak();
+        let ipv4 = Ipv4Addr::new(198, 18, number, 1).into();
+        let ipv6 = Ipv6Addr::new(0x2001, 0xdb8, 0x100 + u16::from(number), 0, 0, 0, 0, 1).into();
+        shell(&format!(
+            "ip -batch - <<END\nlink add {name} up type dummy\n\
+             address add {ipv4}/24 dev {name}\naddress add {ipv6}/64 dev {name} nodad\nEND"
+        ));
+        let device = format!("{}_{name}", driver(transport)).leak();
+        let scratch =
+            Self(Fabric { transport, device, interface: Interface { name, ipv4, ipv6: Some(ipv6) } });
+        scratch.add();
+        scratch
+    }
+
+    /// Its names and addresses.
+    pub fn fabric(&self) -> Fabric {
+        self.0
+    }
+
+    /// Runs `rdma link delete`, which may wait until the device's users have closed it.
+    #[track_caller]
+    pub fn delete(&self) {
+        shell(&format!("rdma link delete {}", self.0.device));
+    }
+
+    /// Brings the device back after [`delete`](Self::delete).
+    #[track_caller]
+    pub fn add(&self) {
+        let Fabric { transport, device, interface } = self.0;
+        shell(&format!("rdma link add {device} type {} netdev {}", driver(transport), interface.name));
+    }
+}
+
+impl Drop for ScratchDevice {
+    fn drop(&mut self) {
+        // Removal waits for the device's users, and a failing test may still be one. The limit
+        // cannot interrupt that wait, so the commands are left to finish when the test has exited.
+        let Fabric { device, interface, .. } = self.0;
+        let script = format!("rdma link delete {device} 2>/dev/null; ip link delete {}", interface.name);
+        if let Ok(mut removal) = Command::new("setsid").args(["sh", "-c", &script]).spawn() {
+            crate::wait::poll(std::time::Duration::from_secs(10), || removal.try_wait().transpose());
+        }
+    }
+}
+
+fn driver(transport: Transport) -> &'static str {
+    match transport {
+        Transport::Roce => "rxe",
+        Transport::Iwarp => "siw",
+    }
+}
+
+/// Runs a script from a destructor, where a panic could abort the test and hide its failure.
+fn clean_up(script: &str) {
+    let _ = Command::new("sh").args(["-c", script]).status();
+}

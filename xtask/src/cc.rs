@@ -1,0 +1,43 @@
+//! Compiling the C programs that stand at the other end of tests.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::process::Run;
+
+/// The C compiler, with the project's warnings.
+pub fn compiler() -> Command {
+    let mut command = Command::new(env::var_os("CC").unwrap_or_else(|| "cc".into()));
+    command.args(["-O2", "-g", "-Wall", "-Wextra"]);
+    command
+}
+
+/// Makes a program in `output` of each `NAME.c` in `sources`, unless it is newer than its source and
+/// the headers beside that. A folder that does not exist has no programs.
+pub fn build_folder(sources: &Path, output: &Path) -> Result<()> {
+    if !sources.is_dir() {
+        return Ok(());
+    }
+    fs::create_dir_all(output)?;
+    let modified = |path: &PathBuf| path.metadata().and_then(|metadata| metadata.modified()).ok();
+    let newest_header = files(sources, "h")?.iter().filter_map(modified).max();
+    for source in files(sources, "c")? {
+        let program = output.join(source.file_stem().context("a source without a name")?);
+        if modified(&program) > modified(&source).max(newest_header) {
+            continue;
+        }
+        eprintln!("   Compiling {}", source.display());
+        let libraries = ["-Wl,--as-needed", "-lrdmacm", "-libverbs", "-lpthread", "-ldl"];
+        compiler().arg(&source).arg("-o").arg(&program).args(libraries).run()?;
+    }
+    Ok(())
+}
+
+fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|found| found == extension));
+    Ok(paths)
+}

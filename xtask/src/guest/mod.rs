@@ -1,0 +1,140 @@
+//! `cargo xtask guest`: a virtual machine with Soft-RoCE and Soft-iWARP, and no network card.
+
+mod image;
+mod job;
+mod kernel;
+mod qemu;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+use std::{env, fmt, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use self::image::Image;
+use self::job::Job;
+pub use self::kernel::Kernel;
+use self::qemu::{Engine, Hardware, Snapshot};
+use crate::{packages, paths};
+
+/// The IPv4 address of `rxe0`.
+pub const ROCE_ADDRESS: &str = "192.0.2.1";
+
+const PACKAGES: &[&str] = &["qemu-system-x86", "kmod", "iproute2", "xz-utils"];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// A program and its arguments, or one word that holds a bash script
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+/// How to set up a guest.
+#[derive(Clone, Debug, Parser)]
+pub struct Options {
+    /// The kernel series, such as 6.1 [default: the newest]
+    #[arg(long, value_name = "SERIES")]
+    pub kernel: Option<String>,
+    /// Use one CPU whose clock counts instructions, so that timings repeat
+    #[arg(long, conflicts_with = "cpus")]
+    pub count: bool,
+    /// Stop the guest after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    pub limit: u64,
+    /// The guest's memory
+    #[arg(long, value_name = "MIB", default_value_t = 2048, value_parser = clap::value_parser!(u32).range(256..))]
+    pub memory: u32,
+    /// The number of CPUs
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=64))]
+    pub cpus: u32,
+    /// Print the kernel's warnings and errors afterwards
+    #[arg(long)]
+    pub dmesg: bool,
+    /// The folder that the guest can write to as $OUT [default: target/debug/guest]
+    #[arg(long, value_name = "FOLDER")]
+    pub out: Option<PathBuf>,
+    /// Leaves out `siw0`, whose module may have to be compiled.
+    #[arg(skip)]
+    pub without_iwarp: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::parse_from(["guest"])
+    }
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let mut command = Command::new("bash");
+    match args.command.as_slice() {
+        [script] => command.args(["-c", script]),
+        words => command.args(["-c", r#""$@""#, "bash"]).args(words),
+    };
+    Guest::prepare(args.options.clone())?.run(&command).map(ExitCode::from)
+}
+
+/// A guest that is ready to run commands, each from the same fresh state.
+#[derive(Debug)]
+pub struct Guest {
+    options: Options,
+    image: Image,
+    snapshot: Snapshot,
+}
+
+impl Guest {
+    /// Installs, downloads, builds and boots whatever the cache lacks.
+    pub fn prepare(options: Options) -> Result<Self> {
+        ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs, and only on x86-64");
+        packages::install(&[PACKAGES, packages::VERBS].concat())?;
+        let image = Image::prepare(&Kernel::find(options.kernel.as_deref())?, !options.without_iwarp)?;
+        let mut hardware = Hardware { engine: Engine::Kvm, cpus: options.cpus, memory_mib: options.memory };
+        if options.count {
+            hardware = Hardware { engine: Engine::Counting, cpus: 1, ..hardware };
+        } else if !qemu::kvm_works(&image, hardware)? {
+            hardware.engine = Engine::Emulation;
+        }
+        let snapshot = Snapshot::prepare(&image, hardware)?;
+        Ok(Self { options, image, snapshot })
+    }
+
+    /// Runs `command` with its arguments, variables and folder, prints its output as it comes, and
+    /// returns its exit status. The error is a [`Failure`] if the guest is to blame.
+    pub fn run(&self, command: &Command) -> Result<u8> {
+        let out = self.options.out.clone().unwrap_or(paths::build()?.join("guest"));
+        fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
+        let job = Job::new(command, &self.image, self.options.dmesg)?;
+        let qemu = self.snapshot.resume(&self.image, job.path(), &out)?;
+        job.follow(qemu, Duration::from_secs(self.options.limit))
+    }
+}
+
+/// Why a command has no exit status.
+#[derive(Debug)]
+pub enum Failure {
+    NeverBooted { console: String },
+    Stopped { console: String },
+    TimedOut { limit: Duration, console: String },
+}
+
+impl Failure {
+    /// Our own exit status then, as with `env` and `timeout`.
+    pub const STATUS: u8 = 125;
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, console) = match self {
+            Self::NeverBooted { console } => ("never booted, so nothing ran".into(), console),
+            Self::Stopped { console } => ("stopped before the command ended".into(), console),
+            Self::TimedOut { limit, console } => (format!("reached its limit of {limit:?}"), console),
+        };
+        write!(f, "the guest {what}")?;
+        if console.trim().is_empty() { Ok(()) } else { write!(f, "; its console:\n{console}") }
+    }
+}
+
+impl std::error::Error for Failure {}

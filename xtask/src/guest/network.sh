@@ -1,0 +1,68 @@
+#!/bin/bash
+# Creates the guest's interfaces and RDMA devices, as listed in docs/contributing.md.
+set -euo pipefail
+
+# Addresses are usable at once, on interfaces that tests add too.
+echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
+
+ip -batch - <<END
+link set lo up
+link add v0 type veth peer name v1
+link add d0 type dummy
+link add plain0 type dummy
+END
+
+# Writes the variable that describes an interface, and its device, to the testkit.
+describe() { echo "export UCMA_TEST_$1='$2'"; }
+
+interface() {
+  local name=$1 ipv4=$2 ipv6=$3
+  ip -batch - <<END
+link set $name up
+address add $ipv4/24 dev $name
+address add $ipv6/64 dev $name nodad
+END
+}
+
+device() {
+  local role=$1 name=$2 driver=$3
+  shift 3
+  interface "$@"
+  rdma link add "$name" type "$driver" netdev "$1"
+  describe "$role" "$name $*"
+}
+
+# Both ends of the veth pair are local, so the kernel would take a short cut between them. Instead,
+# a client of either address leaves through the other device, and its packets cross the pair.
+cross() {
+  local family=$1 first=$2 second=$3
+  ip "$family" -batch - <<END
+route add $second dev v0 src $first table 100
+route add $first dev v1 src $second table 100
+rule add pref 10 iif v0 lookup local
+rule add pref 10 iif v1 lookup local
+rule add pref 15 from $first to $first lookup local
+rule add pref 15 from $second to $second lookup local
+rule add pref 20 lookup 100
+rule add pref 30 lookup local
+rule del pref 0
+END
+}
+
+# /dev is the only writable place that is still there when the job starts.
+exec >/dev/.environment
+device ROCE rxe0 rxe v0 192.0.2.1 2001:db8::1
+device ROCE_PEER rxe1 rxe v1 192.0.2.2 2001:db8::2
+if [ -d /sys/module/siw ]; then
+  device IWARP siw0 siw d0 198.51.100.1 2001:db8:1::1
+fi
+interface plain0 203.0.113.1 2001:db8:2::1
+describe PLAIN "none plain0 203.0.113.1 2001:db8:2::1"
+describe GUEST 1
+
+for settings in /proc/sys/net/ipv4/conf/{all,v0,v1}; do
+  echo 1 >"$settings/accept_local"
+  echo 0 >"$settings/rp_filter"
+done
+cross -4 192.0.2.1 192.0.2.2
+cross -6 2001:db8::1 2001:db8::2

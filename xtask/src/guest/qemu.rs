@@ -1,0 +1,171 @@
+//! The virtual machine: its hardware, and saving it once booted so that later runs start at once.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::Failure;
+use super::image::Image;
+use crate::paths::{self, Scratch};
+use crate::process::{Run, Running, step};
+
+const QEMU: &str = "qemu-system-x86_64";
+const TICK: Duration = Duration::from_millis(20);
+
+/// What runs the guest's instructions.
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
+pub enum Engine {
+    Kvm,
+    Emulation,
+    /// Emulation with a clock that advances by a nanosecond for each instruction.
+    Counting,
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Hardware {
+    pub engine: Engine,
+    pub cpus: u32,
+    pub memory_mib: u32,
+}
+
+impl Hardware {
+    /// How long a boot may take. Nested KVM can be present and hang, and is of no use if it is slow.
+    pub fn boot_limit(self) -> Duration {
+        Duration::from_secs(if self.engine == Engine::Kvm { 15 } else { 600 })
+    }
+
+    fn command(self, image: &Image, job: &Path, out: &Path) -> Result<Command> {
+        let mut qemu = Command::new(QEMU);
+        qemu.args(match self.engine {
+            Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
+            Engine::Emulation => &["-accel", "tcg", "-cpu", "max"],
+            Engine::Counting => &["-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=off"],
+        });
+        qemu.args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()]);
+        qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
+        qemu.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(&image.initrd);
+        qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off maxcpus=1 no_timer_check"]);
+        for (tag, folder, access) in
+            [("host", Path::new("/"), ",readonly=on"), ("job", job, ""), ("out", out, "")]
+        {
+            let folder = folder.to_string_lossy().replace(',', ",,");
+            let share =
+                format!("local,path={folder},mount_tag={tag},security_model=none,multidevs=remap{access}");
+            qemu.args(["-virtfs", &share]);
+        }
+        let console = File::options().create(true).append(true).open(job.join("console"))?;
+        qemu.stdin(Stdio::piped()).stdout(console.try_clone()?).stderr(console);
+        Ok(qemu)
+    }
+}
+
+/// A guest that has booted and was saved while it waited for a job.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub hardware: Hardware,
+    state: PathBuf,
+}
+
+impl Snapshot {
+    pub fn prepare(image: &Image, hardware: Hardware) -> Result<Self> {
+        let mut hasher = DefaultHasher::new();
+        (hardware, Command::new(QEMU).arg("--version").read()?).hash(&mut hasher);
+        if hardware.engine == Engine::Kvm {
+            // The saved CPU is this machine's, and the cache may be in a shared home folder.
+            host_boot_id()?.hash(&mut hasher);
+        }
+        let state = paths::cached(&format!("snapshot-{}-{:016x}", image.name, hasher.finish()), |state| {
+            let title = if hardware.engine == Engine::Kvm {
+                "Trying KVM"
+            } else {
+                "Booting the guest for the first time"
+            };
+            step(title, || save(image, hardware, state))
+        })?;
+        Ok(Self { hardware, state })
+    }
+
+    /// Resumes the guest, and returns once it has started the command in `job`.
+    pub fn resume(&self, image: &Image, job: &Path, out: &Path) -> Result<Running> {
+        let source = format!("exec:cat {}", crate::process::quote(&self.state));
+        let mut qemu = self.hardware.command(image, job, out)?.args(["-incoming", &source]).start()?;
+        let mut keyboard = qemu.0.stdin.take().context("QEMU has no input")?;
+        await_boot(&mut qemu, self.hardware, job, || {
+            // A key that arrives before the serial port's state is loaded is lost, so keep pressing.
+            let _ = keyboard.write_all(b"\n");
+            job.join("started").exists()
+        })?;
+        Ok(qemu)
+    }
+}
+
+fn save(image: &Image, hardware: Hardware, state: &Path) -> Result<()> {
+    let scratch = Scratch::new()?;
+    let job = scratch.path();
+    let mut command = hardware.command(image, job, job)?;
+    let mut qemu = command.args(["-monitor", "unix:monitor,server=on,wait=off"]).current_dir(job).start()?;
+    await_boot(&mut qemu, hardware, job, || console(job).contains("waiting for a job"))?;
+    let mut monitor = UnixStream::connect(job.join("monitor"))?;
+    monitor.write_all(
+        b"migrate_set_parameter max-bandwidth 100G\nmigrate \"exec:cat >state && mv state saved\"\n",
+    )?;
+    await_boot(&mut qemu, Hardware { engine: Engine::Emulation, ..hardware }, job, || {
+        job.join("saved").exists()
+    })?;
+    fs::copy(job.join("saved"), state)?;
+    Ok(())
+}
+
+fn await_boot(
+    qemu: &mut Running,
+    hardware: Hardware,
+    job: &Path,
+    mut done: impl FnMut() -> bool,
+) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        let ended = qemu.wait_for(TICK)?.is_some();
+        if done() {
+            return Ok(());
+        }
+        if ended || start.elapsed() > hardware.boot_limit() {
+            return Err(Failure::NeverBooted { console: console(job) }.into());
+        }
+    }
+}
+
+/// The last lines that the guest's kernel and QEMU printed.
+pub fn console(job: &Path) -> String {
+    let bytes = fs::read(job.join("console")).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(60)..].join("\n")
+}
+
+/// Whether a guest boots under KVM. The verdict stands until this machine restarts.
+pub fn kvm_works(image: &Image, hardware: Hardware) -> Result<bool> {
+    if File::options().read(true).write(true).open("/dev/kvm").is_err() {
+        return Ok(false);
+    }
+    let verdict = paths::cached(&format!("kvm-{}", host_boot_id()?), |verdict| {
+        let works = Snapshot::prepare(image, hardware).and_then(|snapshot| {
+            let job = super::job::Job::new(&Command::new("true"), image, false)?;
+            job.follow(snapshot.resume(image, job.path(), job.path())?, hardware.boot_limit())
+        });
+        if works.is_err() {
+            eprintln!("    KVM does not work here, so the guest will be emulated");
+        }
+        Ok(fs::write(verdict, works.is_ok().to_string())?)
+    })?;
+    Ok(fs::read_to_string(verdict)? == "true")
+}
+
+fn host_boot_id() -> Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}

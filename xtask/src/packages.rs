@@ -1,0 +1,104 @@
+//! Installing and downloading the distribution's packages.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Once;
+
+use anyhow::{Context, Result};
+
+use crate::paths::{self, Scratch};
+use crate::process::Run;
+
+/// What the library's data path loads at run time.
+pub const VERBS: &[&str] = &["libibverbs1", "ibverbs-providers"];
+
+/// Whether this is Debian, Ubuntu or one of their kin.
+pub fn have_apt() -> bool {
+    Path::new("/etc/debian_version").exists()
+}
+
+/// Installs those of `packages` that are missing. Without apt it can only name them.
+pub fn install(packages: &[&str]) -> Result<()> {
+    if !have_apt() {
+        eprintln!("note: this needs your distribution's equivalents of Debian's {}", packages.join(" "));
+        return Ok(());
+    }
+    if missing(packages)?.is_empty() {
+        return Ok(());
+    }
+    let _lock = paths::lock("packages")?;
+    let missing = missing(packages)?;
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("==> Installing missing packages with apt-get: {}", missing.join(" "));
+    update();
+    apt_get_as_root()
+        .args(["install", "--yes", "--no-install-recommends", "--no-remove"])
+        .args(&missing)
+        .run()
+        .with_context(|| format!("install these packages as root, then try again: {}", missing.join(" ")))
+}
+
+fn missing<'a>(packages: &[&'a str]) -> Result<Vec<&'a str>> {
+    let format = "--showformat=${db:Status-Status} ${Package}\n";
+    let known = Command::new("dpkg-query").args(["--show", format]).read()?;
+    let installed: Vec<_> = known.lines().filter_map(|line| line.strip_prefix("installed ")).collect();
+    Ok(packages.iter().copied().filter(|package| !installed.contains(package)).collect())
+}
+
+/// Refreshes apt's lists, once in a run.
+pub fn update() {
+    static UPDATED: Once = Once::new();
+    UPDATED.call_once(|| {
+        eprintln!("==> Updating the package lists with apt-get");
+        // One unreachable source fails the command, though the others may have all that we need.
+        if let Err(error) = apt_get_as_root().arg("update").run() {
+            eprintln!("warning: {error:#}");
+        }
+    });
+}
+
+fn apt_get_as_root() -> Command {
+    // SAFETY: the call has no arguments and cannot fail.
+    let root = unsafe { libc::geteuid() } == 0;
+    let mut command = Command::new(if root { "env" } else { "sudo" });
+    if !root {
+        command.arg("env");
+    }
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=300"]);
+    command.env("PATH", paths::search_path()).stdout(std::io::stderr());
+    command
+}
+
+/// The packages whose names match the regular expression `pattern`.
+pub fn search(pattern: &str) -> Result<Vec<String>> {
+    let found = Command::new("apt-cache").args(["search", "--names-only", pattern]).read()?;
+    Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
+}
+
+/// The direct dependencies of `package`.
+pub fn dependencies(package: &str) -> Result<Vec<String>> {
+    let listing = Command::new("apt-cache").args(["depends", package]).env("LC_ALL", "C").read()?;
+    let names =
+        listing.lines().filter_map(|line| line.trim_start_matches([' ', '|']).strip_prefix("Depends: "));
+    Ok(names.map(String::from).collect())
+}
+
+/// Downloads `packages` and unpacks them into `root`, without installing anything.
+pub fn unpack(packages: &[String], root: &Path) -> Result<()> {
+    let downloads = Scratch::new()?;
+    let download =
+        || Command::new("apt-get").arg("download").args(packages).current_dir(downloads.path()).read();
+    // Mirrors drop superseded versions, which stale lists still name.
+    download().or_else(|_| {
+        update();
+        download()
+    })?;
+    fs::create_dir_all(root)?;
+    for archive in fs::read_dir(downloads.path())? {
+        Command::new("dpkg-deb").arg("--extract").arg(archive?.path()).arg(root).run()?;
+    }
+    Ok(())
+}
