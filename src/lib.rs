@@ -17,6 +17,8 @@ pub mod net;
 mod process;
 mod sync;
 mod ucma_abi;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 
 pub use address::Address;
 pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,248 @@
+//! The outcome of one piece of work.
+
+use std::fmt;
+
+use super::ledger::Entry;
+use super::{Buffer, sys};
+use crate::{Error, ErrorKind, Result};
+
+/// The bytes of routing header in front of every received datagram. Its receive needs room for them.
+pub const GRH_LEN: usize = 40;
+
+/// The kind of work that completed. Unlike C's, it is also valid when the work failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "ibv_wc_opcode")]
+pub enum Opcode {
+    /// A send.
+    Send = 0,
+    /// An RDMA write.
+    Write = 1,
+    /// An RDMA read.
+    Read = 2,
+    /// An atomic compare and swap.
+    CompareSwap = 3,
+    /// An atomic fetch and add.
+    FetchAdd = 4,
+    /// A receive.
+    Receive = 128,
+    /// A receive that the peer's write with immediate data took. Its own memory is untouched.
+    ReceiveWrite = 129,
+}
+
+impl Opcode {
+    /// The value of `enum ibv_wc_opcode`.
+    pub fn as_raw(self) -> u32 {
+        self as u32
+    }
+
+    /// Whether the work came from a receive queue.
+    #[inline]
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveWrite)
+    }
+
+    /// Whether the device writes the work's local memory.
+    #[inline]
+    pub(super) fn fills(self) -> bool {
+        !matches!(self, Self::Send | Self::Write)
+    }
+
+    #[inline]
+    pub(super) fn operation(self) -> &'static str {
+        match self {
+            Self::Send => "send",
+            Self::Write => "write the peer's memory",
+            Self::Read => "read the peer's memory",
+            Self::CompareSwap | Self::FetchAdd => "change the peer's memory atomically",
+            Self::Receive | Self::ReceiveWrite => "receive",
+        }
+    }
+}
+
+/// Work that has finished, well or badly, with the [`Buffer`] that it was given.
+#[doc(alias = "ibv_wc")]
+pub struct Completion {
+    pub(super) raw: sys::ibv_wc,
+    token: u64,
+    opcode: Opcode,
+    /// The size of the work as posted.
+    posted_len: u32,
+    buffer: Option<Buffer>,
+}
+
+impl Completion {
+    #[inline]
+    pub(super) fn new(raw: &sys::ibv_wc, entry: Entry) -> Self {
+        let Entry { token, mut opcode, len: posted_len, .. } = entry;
+        let mut raw = *raw;
+        // Of a failure, only the id, the status, the vendor's code and the queue pair are defined.
+        if raw.status != sys::IBV_WC_SUCCESS {
+            (raw.byte_len, raw.wc_flags, raw.src_qp) = (0, 0, 0);
+        } else if opcode != Opcode::Receive {
+            (raw.byte_len, raw.wc_flags, raw.src_qp) = (posted_len, 0, 0);
+        } else if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+            opcode = Opcode::ReceiveWrite;
+        }
+        let mut buffer = entry.into_buffer();
+        if let Some(buffer) = buffer.as_mut().filter(|_| opcode.fills()) {
+            buffer.set_filled(if opcode == Opcode::ReceiveWrite { 0 } else { raw.byte_len });
+        }
+        Self { raw, token, opcode, posted_len, buffer }
+    }
+
+    /// Whether the work succeeded and, if not, why. On a connection, one failure flushes all later work.
+    #[inline]
+    pub fn result(&self) -> Result<()> {
+        if self.is_success() { Ok(()) } else { Err(self.error()) }
+    }
+
+    /// Whether the work succeeded.
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        self.raw.status == sys::IBV_WC_SUCCESS
+    }
+
+    /// Whether the work was abandoned because its queue pair had failed or been disconnected.
+    #[inline]
+    pub fn is_flushed(&self) -> bool {
+        self.raw.status == sys::IBV_WC_WR_FLUSH_ERR
+    }
+
+    /// The value of `enum ibv_wc_status`.
+    pub fn raw_status(&self) -> u32 {
+        self.raw.status
+    }
+
+    /// The kind of work.
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        self.opcode
+    }
+
+    /// The token that the work was posted with.
+    #[inline]
+    pub fn token(&self) -> u64 {
+        self.token
+    }
+
+    /// The bytes moved, or 0 after a failure. For a datagram it includes [`GRH_LEN`].
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        self.raw.byte_len as usize
+    }
+
+    /// The immediate data that came with a message or a write.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        // SAFETY: both arms of the union are a `u32`.
+        let value = unsafe { self.raw.__bindgen_anon_1.imm_data };
+        (self.raw.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(value))
+    }
+
+    /// The number of the local queue pair.
+    #[inline]
+    pub fn qp_number(&self) -> u32 {
+        self.raw.qp_num
+    }
+
+    /// The number of the queue pair that sent a received datagram. It means nothing for other work.
+    #[inline]
+    pub fn source_qp_number(&self) -> u32 {
+        self.raw.src_qp
+    }
+
+    /// The work's buffer. If the work fills it, its length is what arrived; otherwise it is unchanged.
+    #[inline]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        self.buffer.as_ref()
+    }
+
+    /// Takes the buffer, and keeps the rest.
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.buffer.take()
+    }
+
+    /// Takes the buffer.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+
+    #[cold]
+    fn error(&self) -> Error {
+        use ErrorKind::*;
+        let (len, status) = (self.posted_len, self.raw.status);
+        let (kind, cause): (_, std::borrow::Cow<'static, str>) = match (status, self.opcode) {
+            (sys::IBV_WC_WR_FLUSH_ERR, _) => (
+                Disconnected,
+                "the work was flushed: the connection was closed, or earlier work failed".into(),
+            ),
+            // Soft-RoCE reports an overlong message to its receiver with the second or third.
+            (
+                sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_LOC_QP_OP_ERR,
+                Opcode::Receive,
+            ) => (TooLarge, format!("the message is larger than the receive buffer of {len} bytes").into()),
+            (sys::IBV_WC_REM_INV_REQ_ERR, Opcode::Send) => (
+                TooLarge,
+                format!("the message of {len} bytes is larger than the peer's receive buffer").into(),
+            ),
+            (sys::IBV_WC_REM_OP_ERR, Opcode::Send) => (
+                ConnectionReset,
+                format!("the peer could not take the message; its receive buffer may be under {len} bytes")
+                    .into(),
+            ),
+            (sys::IBV_WC_LOC_LEN_ERR, _) => {
+                (TooLarge, format!("the port cannot carry {len} bytes at once").into())
+            }
+            (sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_RESP_TIMEOUT_ERR, _) => {
+                (ConnectionReset, "the peer does not answer: it is gone, or the network is down".into())
+            }
+            (sys::IBV_WC_RNR_RETRY_EXC_ERR, _) => {
+                (ConnectionReset, "the peer had no receive posted, and the retries ran out".into())
+            }
+            (sys::IBV_WC_REM_ACCESS_ERR, _) => (
+                PermissionDenied,
+                "the peer refused access: the key or range is wrong, or its region is gone or forbids this"
+                    .into(),
+            ),
+            (sys::IBV_WC_REM_INV_REQ_ERR, _) => (
+                PermissionDenied,
+                "the peer refused the request: its queue pair forbids this, or serves fewer reads at once"
+                    .into(),
+            ),
+            (sys::IBV_WC_LOC_ACCESS_ERR, _) => (Protocol, "the peer wrote to memory that it may not".into()),
+            (sys::IBV_WC_BAD_RESP_ERR, _) => (Protocol, "the peer's answer does not fit the request".into()),
+            (sys::IBV_WC_REM_OP_ERR | sys::IBV_WC_REM_ABORT_ERR, _) => {
+                (ConnectionReset, "the peer's device could not finish the operation".into())
+            }
+            (sys::IBV_WC_LOC_PROT_ERR, _) => (
+                InvalidInput,
+                "the local memory is not registered for this, in this protection domain".into(),
+            ),
+            (sys::IBV_WC_LOC_QP_OP_ERR, _) => {
+                (InvalidState, "the queue pair is not set up for this work".into())
+            }
+            _ => (
+                Other,
+                format!("the device failed it: status {status}, vendor code {:#x}", self.raw.vendor_err)
+                    .into(),
+            ),
+        };
+        Error::new(kind, self.opcode.operation(), cause)
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("opcode", &self.opcode)
+            .field("token", &self.token)
+            .field("result", &self.result())
+            .field("byte_len", &self.byte_len())
+            .field("immediate", &self.immediate())
+            .field("buffer", &self.buffer)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,261 @@
+//! Open devices, shared by the whole process.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::discovery::{DeviceInfo, DeviceList, Listed, OPEN};
+use super::ledger::{Lease, Ledger};
+use super::sys::{self, Handle, Library, Zeroed};
+use super::{diagnosis, lock, wait};
+use crate::cm::{DevicePort, ReadDepths, Transport};
+use crate::process::{Epoch, ProcessLocal};
+use crate::{Error, ErrorKind, Result};
+
+/// The entries are weak, because an open device can hold up `rdma link delete`.
+type OpenDevices = Vec<(DeviceInfo, Weak<Context>)>;
+static OPEN_DEVICES: ProcessLocal<Mutex<OpenDevices>> = ProcessLocal::new();
+
+/// An open RDMA device.
+///
+/// Opening one that is already open gives another handle to it, as cloning does. It closes when the
+/// last handle, and the last object made from it, is dropped. Its descriptor is readable while
+/// [asynchronous events](Self::try_next_event) wait.
+#[derive(Clone)]
+#[doc(alias = "ibv_context")]
+pub struct Device(Arc<Context>);
+
+struct Context {
+    raw: Handle<sys::ibv_context>,
+    library: &'static Library,
+    epoch: Epoch,
+    info: DeviceInfo,
+    limits: Limits,
+    ledger: Ledger,
+}
+
+/// The most that a device offers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
+pub struct Limits {
+    /// Its ports, which are numbered from 1.
+    pub ports: u8,
+    /// Queue pairs.
+    pub queue_pairs: u32,
+    /// Work in one send or receive queue.
+    pub queue_depth: u32,
+    /// Receives in one shared receive queue; 0 if it has no such queues.
+    pub shared_queue_depth: u32,
+    /// Completions in one completion queue.
+    pub completions: u32,
+    /// Registrations of memory.
+    pub registrations: u32,
+    /// Bytes in one registration.
+    pub registration_len: u64,
+    /// Reads and atomics in flight on one queue pair.
+    pub read_depths: ReadDepths,
+    /// Multicast groups.
+    pub multicast_groups: u32,
+    /// Whether it has atomic operations.
+    pub atomics: bool,
+}
+
+impl Limits {
+    fn from_raw(raw: &sys::ibv_device_attr) -> Self {
+        let count = |value: i32| value.max(0).unsigned_abs();
+        let depth = |value: i32| u8::try_from(count(value)).unwrap_or(u8::MAX);
+        Self {
+            ports: raw.phys_port_cnt,
+            queue_pairs: count(raw.max_qp),
+            queue_depth: count(raw.max_qp_wr).min(Ledger::MAX_DEPTH),
+            shared_queue_depth: count(raw.max_srq_wr).min(Ledger::MAX_DEPTH),
+            completions: count(raw.max_cqe),
+            registrations: count(raw.max_mr),
+            registration_len: raw.max_mr_size,
+            read_depths: ReadDepths::new(depth(raw.max_qp_init_rd_atom), depth(raw.max_qp_rd_atom)),
+            multicast_groups: count(raw.max_mcast_grp),
+            atomics: raw.atomic_cap != sys::IBV_ATOMIC_NONE,
+        }
+    }
+}
+
+impl Device {
+    /// The devices that libibverbs can drive, by name. None is opened.
+    ///
+    /// If the kernel has devices and libibverbs can drive none, the error says why.
+    #[doc(alias = "ibv_get_device_list", alias = "rdma_get_devices")]
+    pub fn list() -> Result<Vec<DeviceInfo>> {
+        DeviceList::new()?.infos()
+    }
+
+    /// Opens the device that an id is bound to. This makes no system call if it is already open.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(port: DevicePort) -> Result<Self> {
+        let by_index = |info: &DeviceInfo| info.index().is_some() && info.index() == port.index();
+        if let Some(device) = Self::find_open(&lock(OPEN_DEVICES.get()), by_index) {
+            return Ok(device);
+        }
+        let list = DeviceList::new()?;
+        Self::share(list.library, list.by_port(port)?)
+    }
+
+    /// Opens the device with that name, such as `mlx5_0`.
+    pub fn open_by_name(name: &str) -> Result<Self> {
+        let list = DeviceList::new()?;
+        Self::share(list.library, list.by_name(name)?)
+    }
+
+    fn find_open(open: &OpenDevices, wanted: impl Fn(&DeviceInfo) -> bool) -> Option<Self> {
+        open.iter().filter(|(info, _)| wanted(info)).find_map(|(_, context)| context.upgrade()).map(Self)
+    }
+
+    fn share(library: &'static Library, listed: &Listed) -> Result<Self> {
+        let same = |info: &DeviceInfo| match info.index() {
+            Some(index) => listed.info.index() == Some(index),
+            None => listed.info == *info,
+        };
+        // Held while opening: objects of two contexts cannot be mixed, so there must be only one.
+        let mut open = lock(OPEN_DEVICES.get());
+        if let Some(device) = Self::find_open(&open, same) {
+            return Ok(device);
+        }
+        let context = Arc::new(Context::open(library, listed)?);
+        open.retain(|(_, context)| context.strong_count() > 0);
+        open.push((listed.info.clone(), Arc::downgrade(&context)));
+        Ok(Self(context))
+    }
+
+    /// Its name, index and GUID, as they were when it was opened.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// The kernel's name for it.
+    pub fn name(&self) -> &str {
+        self.0.info.name()
+    }
+
+    /// Its protocol family.
+    #[inline]
+    pub fn transport(&self) -> Transport {
+        self.0.info.transport()
+    }
+
+    /// The most that it offers.
+    #[doc(alias = "ibv_query_device")]
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// The `struct ibv_context *`, valid while this handle lives. Do not close it.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_context {
+        self.0.raw.as_ptr()
+    }
+
+    /// The library, unless this is a forked child, where any call would act on the parent's objects.
+    #[inline]
+    pub(super) fn library(&self, operation: &'static str) -> Result<&'static Library> {
+        self.library_if_ours().ok_or_else(|| Error::inherited(operation))
+    }
+
+    /// For destructors, which in a forked child must do nothing.
+    #[inline]
+    pub(super) fn library_if_ours(&self) -> Option<&'static Library> {
+        (!self.0.epoch.is_inherited()).then_some(self.0.library)
+    }
+
+    /// The provider's functions for the data path.
+    #[inline]
+    pub(super) fn ops(&self, operation: &'static str) -> Result<&sys::ibv_context_ops> {
+        self.library(operation)?;
+        // SAFETY: the context lives as long as `self`, and its table is fixed once it is open.
+        Ok(unsafe { &(*self.raw()).ops })
+    }
+
+    #[inline]
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.0.ledger
+    }
+
+    /// The room left in a work queue. A forked child has none, and must not touch the lock.
+    #[inline]
+    pub(super) fn space(&self, lease: Lease) -> usize {
+        self.library_if_ours().map_or(0, |_| self.ledger().page(lease).space())
+    }
+
+    /// Checks a size against a limit first, since the kernel would only say EINVAL.
+    pub(super) fn check_size(
+        &self,
+        operation: &'static str,
+        what: &str,
+        size: u32,
+        allowed: RangeInclusive<u32>,
+    ) -> Result<()> {
+        if allowed.contains(&size) {
+            return Ok(());
+        }
+        let (name, least, most) = (self.name(), allowed.start(), allowed.end());
+        let cause = format!("the {what} is {size}, and {name} allows {least} to {most}");
+        Err(Error::new(ErrorKind::InvalidInput, operation, cause))
+    }
+}
+
+impl Context {
+    fn open(library: &'static Library, listed: &Listed) -> Result<Self> {
+        // SAFETY: the entry is borrowed from a live list.
+        let raw = Handle::new(unsafe { (library.ibv_open_device)(listed.raw) })
+            .map_err(|errno| diagnosis::explain_open(OPEN, errno, &listed.info.node))?;
+        let (info, limits, ledger) = (listed.info.clone(), Limits::default(), Ledger::default());
+        let mut context = Self { raw, library, epoch: Epoch::current(), info, limits, ledger };
+
+        let mut attributes = sys::ibv_device_attr::zeroed();
+        // SAFETY: the context is open, and the struct is the one that the call fills.
+        sys::check(unsafe { (library.ibv_query_device)(context.raw.as_ptr(), &mut attributes) })
+            .and_then(|()| wait::set_nonblocking(context.event_fd()))
+            .map_err(|errno| diagnosis::explain(OPEN, errno))?;
+        context.limits = Limits::from_raw(&attributes);
+        Ok(context)
+    }
+
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open until the context is closed.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).async_fd) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.epoch.is_inherited() {
+            // SAFETY: everything made from the context held it, and so is gone.
+            unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
+        }
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.event_fd()
+    }
+}
+
+/// Handles are equal if they are to the same open device.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

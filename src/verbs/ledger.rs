@@ -1,0 +1,225 @@
+//! What each piece of posted work holds, from its post until its completion.
+//!
+//! A device identifies work by a 64-bit id. Ours is never a pointer, because a completion can outlive
+//! its queue pair. It names a page of the ledger (one per work queue), the lease of that page, a slot
+//! on it, and the use of that slot. No lease is given twice, so a stale completion matches nothing.
+
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use super::{AddressHandle, Buffer, Completion, Opcode, Region, lock, sys};
+use crate::{Error, ErrorKind, Result};
+
+const SLOT_BITS: u32 = 18;
+const USE_BITS: u32 = 10;
+const LEASE_BITS: u32 = 16;
+const PAGE_BITS: u32 = 20;
+const LEASE_SHIFT: u32 = SLOT_BITS + USE_BITS;
+const PAGE_SHIFT: u32 = LEASE_SHIFT + LEASE_BITS;
+
+const fn ones(bits: u32) -> u64 {
+    (1 << bits) - 1
+}
+
+/// All posted work of one device.
+#[derive(Default)]
+pub struct Ledger {
+    /// Volume `n` holds 2ⁿ pages. Pages never move, so finding one takes no shared lock.
+    volumes: [OnceLock<Box<[PageLock]>>; PAGE_BITS as usize + 1],
+    spare: Mutex<Spare>,
+}
+
+/// Aligned so that threads on different queues share no cache line.
+#[derive(Default)]
+#[repr(align(64))]
+struct PageLock(Mutex<Page>);
+
+#[derive(Default)]
+struct Spare {
+    /// The next lease of each page that is not in use.
+    leases: Vec<Lease>,
+    /// Pages are numbered from 1, so that no id is 0.
+    last_page: u64,
+}
+
+/// The right to one page: the high bits of the ids of one work queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lease(u64);
+
+impl Lease {
+    /// Page 0, which is never leased, and so is always full.
+    pub const NONE: Self = Self(0);
+}
+
+/// What the device uses while work is posted.
+#[derive(Debug)]
+pub enum Held {
+    Nothing,
+    Buffer(Buffer),
+    Region(#[expect(dead_code, reason = "only kept alive")] Region),
+}
+
+/// One piece of posted work.
+#[derive(Debug)]
+pub struct Entry {
+    pub token: u64,
+    pub opcode: Opcode,
+    /// The bytes that it moves, or has room for.
+    pub len: u32,
+    /// Whether its poster wants to hear of success.
+    pub reported: bool,
+    pub held: Held,
+    pub _path: Option<AddressHandle>,
+}
+
+struct Slot {
+    /// The id of its entry, or of its next one.
+    id: u64,
+    entry: Option<Entry>,
+    /// The id of the unsignalled work just before it, or 0.
+    follows: u64,
+}
+
+/// The posted work of one queue.
+#[derive(Default)]
+pub struct Page {
+    lease: Lease,
+    slots: Box<[Slot]>,
+    vacant: Vec<u32>,
+    /// The id of the latest work if that was unsignalled, or 0.
+    last_unsignalled: u64,
+    unsignalled_run: usize,
+    /// The other queue of a connection. When work fails on one, both are finished.
+    partner: Option<Lease>,
+    /// Soft devices accept work on a failed queue pair and then never flush it, so we refuse it.
+    pub failed: bool,
+}
+
+impl Ledger {
+    pub const MAX_DEPTH: u32 = 1 << SLOT_BITS;
+
+    /// Opens a page with room for `depth` pieces of work. This is where all allocation happens.
+    pub fn lease(&self, operation: &'static str, depth: u32) -> Result<Lease> {
+        let lease = lock(&self.spare).take().ok_or_else(|| {
+            Error::new(
+                ErrorKind::ResourceExhausted,
+                operation,
+                "the process has too many queues on this device",
+            )
+        })?;
+        let slot = |index| Slot { id: lease.0 | u64::from(index), entry: None, follows: 0 };
+        let (slots, vacant) = ((0..depth).map(slot).collect(), (0..depth).rev().collect());
+        *self.page(lease) = Page { lease, slots, vacant, ..Page::default() };
+        Ok(lease)
+    }
+
+    /// Makes two pages the queues of one connection.
+    pub fn pair(&self, a: Lease, b: Lease) {
+        self.page(a).partner = Some(b);
+        self.page(b).partner = Some(a);
+    }
+
+    /// Closes a page and gives what was still posted. The device must have let go of the queue.
+    pub fn release(&self, lease: Lease) -> impl Iterator<Item = Entry> + use<> {
+        let page = std::mem::take(&mut *self.page(lease));
+        // A page that has used up its leases is retired.
+        if lease != Lease::NONE && (lease.0 >> LEASE_SHIFT) & ones(LEASE_BITS) < ones(LEASE_BITS) {
+            lock(&self.spare).leases.push(Lease(lease.0 + (1 << LEASE_SHIFT)));
+        }
+        page.slots.into_iter().filter_map(|slot| slot.entry)
+    }
+
+    #[inline]
+    pub fn page(&self, lease: Lease) -> MutexGuard<'_, Page> {
+        let number = (lease.0 >> PAGE_SHIFT) as usize + 1;
+        let first = 1 << number.ilog2();
+        let volume = self.volumes[number.ilog2() as usize]
+            .get_or_init(|| std::iter::repeat_with(PageLock::default).take(first).collect());
+        lock(&volume[number - first].0)
+    }
+
+    /// Matches a completion to its work. Gives `None` if that is gone, or is not to be reported.
+    #[inline]
+    pub fn settle(&self, raw: &sys::ibv_wc) -> Option<Completion> {
+        let mut page = self.page(Lease(raw.wr_id));
+        let (entry, mut earlier) = page.vacate(raw.wr_id)?;
+        // Sends and writes finish in order, so the unsignalled ones before this have.
+        while let Some((_, before)) = page.vacate(earlier) {
+            earlier = before;
+        }
+        let succeeded = raw.status == sys::IBV_WC_SUCCESS;
+        let partner = page.partner.filter(|_| !succeeded);
+        page.failed |= partner.is_some();
+        drop(page);
+        if let Some(partner) = partner {
+            let mut page = self.page(partner);
+            page.failed |= page.lease == partner;
+        }
+        (entry.reported || !succeeded).then(|| Completion::new(raw, entry))
+    }
+}
+
+impl Spare {
+    fn take(&mut self) -> Option<Lease> {
+        self.leases.pop().or_else(|| {
+            (self.last_page < ones(PAGE_BITS)).then(|| {
+                self.last_page += 1;
+                Lease(self.last_page << PAGE_SHIFT)
+            })
+        })
+    }
+}
+
+impl Page {
+    pub fn depth(&self) -> usize {
+        self.slots.len()
+    }
+
+    #[inline]
+    pub fn space(&self) -> usize {
+        self.vacant.len()
+    }
+
+    /// The id that the next [`record`](Self::record) will use, unless the queue is full.
+    #[inline]
+    pub fn next_id(&self) -> Option<u64> {
+        self.vacant.last().map(|&index| self.slots[index as usize].id)
+    }
+
+    /// Whether the next work must be signalled, lest the queue fill with work that nothing frees.
+    #[inline]
+    pub fn needs_signal(&self) -> bool {
+        self.unsignalled_run >= self.slots.len() / 2
+    }
+
+    /// Enters the work that was posted under [`next_id`](Self::next_id).
+    #[inline]
+    pub fn record(&mut self, entry: Entry, signalled: bool) {
+        let Some(index) = self.vacant.pop() else { return };
+        let slot = &mut self.slots[index as usize];
+        slot.entry = Some(entry);
+        slot.follows = self.last_unsignalled;
+        (self.last_unsignalled, self.unsignalled_run) =
+            if signalled { (0, 0) } else { (slot.id, self.unsignalled_run + 1) };
+    }
+
+    /// Takes the work with that id, and gives the id of the unsignalled work before it.
+    #[inline]
+    fn vacate(&mut self, id: u64) -> Option<(Entry, u64)> {
+        let index = (id & ones(SLOT_BITS)) as u32;
+        let slot = self.slots.get_mut(index as usize).filter(|slot| slot.id == id)?;
+        let entry = slot.entry.take()?;
+        slot.id = self.lease.0 | (id.wrapping_add(1 << SLOT_BITS) & ones(LEASE_SHIFT));
+        self.vacant.push(index);
+        if self.last_unsignalled == id {
+            (self.last_unsignalled, self.unsignalled_run) = (0, 0);
+        }
+        Some((entry, slot.follows))
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        if let Held::Buffer(buffer) = self.held { Some(buffer) } else { None }
+    }
+}

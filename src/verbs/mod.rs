@@ -1,0 +1,103 @@
+//! The data path: devices, queues and registered memory, on libibverbs.
+//!
+//! The device works on memory while the program runs on, so no post borrows. A [`Buffer`] moves
+//! into a post and comes back in its [`Completion`]. Memory that a peer can reach is a [`Region`],
+//! which is only copied in and out. Each object keeps alive what it was made from, so they can be
+//! dropped in any order, and all are `Send` and `Sync`.
+//!
+//! ```no_run
+//! use ucma::verbs::{Buffer, CompletionQueue, Device, ProtectionDomain, QueuePair, Work};
+//!
+//! # fn connect(_: &QueuePair) {}
+//! let device = Device::open_by_name("rxe0")?;
+//! let pd = ProtectionDomain::new(&device)?;
+//! let cq = CompletionQueue::new(&device, 32)?;
+//! let qp = QueuePair::builder(&pd, &cq).send_depth(16).receive_depth(16).build()?;
+//! connect(&qp); // with `ucma::cm`
+//!
+//! let mut buffer = Buffer::new(&pd, 4096)?;
+//! buffer.extend_from_slice(b"hello")?;
+//! qp.post(Work::send(buffer))?;
+//! let completion = loop {
+//!     if let Some(completion) = cq.poll()? {
+//!         break completion;
+//!     }
+//! };
+//! completion.result()?;
+//! let buffer = completion.into_buffer();
+//! # Ok::<(), ucma::Error>(())
+//! ```
+
+mod address_handle;
+mod async_event;
+mod attributes;
+mod buffer;
+mod completion;
+mod completion_channel;
+mod completion_queue;
+mod device;
+mod diagnosis;
+mod discovery;
+mod ledger;
+mod port;
+mod post;
+mod protection_domain;
+mod queue_pair;
+mod queue_pair_builder;
+mod region;
+mod registration;
+mod remote_region;
+mod shared_receive_queue;
+mod sys;
+mod wait;
+mod work;
+
+pub use address_handle::AddressHandle;
+pub use async_event::{AsyncEvent, AsyncEventKind};
+pub use buffer::Buffer;
+pub use completion::{Completion, GRH_LEN, Opcode};
+pub use completion_channel::CompletionChannel;
+pub use completion_queue::CompletionQueue;
+pub use device::{Device, Limits};
+pub use discovery::DeviceInfo;
+pub use port::{LinkLayer, Port, PortState};
+pub use post::PostError;
+pub use protection_domain::ProtectionDomain;
+pub use queue_pair::QueuePair;
+pub use queue_pair_builder::QueuePairBuilder;
+pub use region::{Access, Region};
+pub use remote_region::RemoteRegion;
+pub use shared_receive_queue::SharedReceiveQueue;
+pub use work::{Local, Work};
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No code that can panic runs under our locks, so poison carries no news.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What events carry in place of a pointer to their object. It travels as the object's C context.
+#[derive(Clone, Copy, Debug)]
+struct Key(usize);
+
+impl Key {
+    fn fresh() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn from_context(context: *mut std::ffi::c_void) -> Self {
+        Self(context.addr())
+    }
+
+    fn to_context(self) -> *mut std::ffi::c_void {
+        std::ptr::without_provenance_mut(self.0)
+    }
+
+    fn get(self) -> u64 {
+        self.0 as u64
+    }
+}

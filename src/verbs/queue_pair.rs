@@ -1,0 +1,373 @@
+//! The life of a queue pair. Posting is in `post`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fmt, io, mem};
+
+use super::ledger::{Entry, Lease};
+use super::queue_pair_builder::CREATE;
+use super::sys::{self, Handle, Zeroed};
+use super::{
+    Buffer, CompletionQueue, Device, ProtectionDomain, QueuePairBuilder, SharedReceiveQueue, attributes,
+    diagnosis, lock,
+};
+use crate::cm::{self, Destination, Ece, QpAttributes, QpState, ReadDepths, Transport};
+use crate::{Error, ErrorKind, Result};
+
+const MODIFY: &str = "modify the queue pair";
+
+/// The bits of the attribute mask for which [`QpAttributes`] has fields.
+const KNOWN_ATTRIBUTES: u32 = ((sys::IBV_QP_DEST_QPN << 1) - 1)
+    & !(sys::IBV_QP_CUR_STATE | sys::IBV_QP_EN_SQD_ASYNC_NOTIFY | sys::IBV_QP_CAP);
+
+/// A send queue and a receive queue: one end of a connection, or a datagram socket.
+///
+/// Any number of threads may post at once. Dropping it stops the device, then frees whatever was
+/// still posted; completions of that work are never reported.
+#[doc(alias = "ibv_qp")]
+pub struct QueuePair {
+    /// `None` once destroyed, which only `into_buffers` and `drop` do.
+    raw: Option<Handle<sys::ibv_qp>>,
+    number: u32,
+    /// The state that it was last moved to from here.
+    state: AtomicU32,
+    pub(super) send_lease: Lease,
+    pub(super) receive_lease: Lease,
+    groups: Mutex<Vec<Group>>,
+    settings: QueuePairBuilder,
+}
+
+/// A multicast group's GID and LID.
+type Group = ([u8; 16], u16);
+
+impl QueuePair {
+    pub(super) fn adopt(raw: Handle<sys::ibv_qp>, settings: QueuePairBuilder) -> Result<Self> {
+        let mut qp = Self {
+            // SAFETY: the queue pair has just been made.
+            number: unsafe { (*raw.as_ptr()).qp_num },
+            raw: Some(raw),
+            state: AtomicU32::new(QpState::Reset.as_raw()),
+            send_lease: Lease::NONE,
+            receive_lease: Lease::NONE,
+            groups: Mutex::default(),
+            settings,
+        };
+        qp.open_pages(CREATE)?;
+        Ok(qp)
+    }
+
+    fn open_pages(&mut self, operation: &'static str) -> Result<()> {
+        let ledger = self.settings.pd.device().ledger();
+        self.send_lease = ledger.lease(operation, self.settings.send_depth)?;
+        self.receive_lease = ledger.lease(operation, self.settings.receive_depth)?;
+        // A datagram that fails spoils no others.
+        if !self.is_datagram() {
+            ledger.pair(self.send_lease, self.receive_lease);
+        }
+        Ok(())
+    }
+
+    /// Gives the buffers of all posted work. The device must have let go of both queues.
+    fn close_pages(&mut self) -> Vec<Buffer> {
+        let leases =
+            [&mut self.send_lease, &mut self.receive_lease].map(|lease| mem::replace(lease, Lease::NONE));
+        let entries = leases.into_iter().flat_map(|lease| self.device().ledger().release(lease));
+        entries.filter_map(Entry::into_buffer).collect()
+    }
+
+    /// Applies the attributes that their mask selects. The connection manager does this for you.
+    ///
+    /// Moving to [`QpState::Error`] flushes all posted work, and later posts are refused. To move to
+    /// [`QpState::Reset`], use [`reset`](Self::reset).
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
+        self.device().library(MODIFY)?;
+        let invalid = |cause| Err(Error::new(ErrorKind::InvalidInput, MODIFY, cause));
+        if attributes.mask & !KNOWN_ATTRIBUTES != 0 {
+            return invalid("the mask selects an attribute that `QpAttributes` does not have");
+        }
+        match (attributes.mask & sys::IBV_QP_STATE != 0).then_some(attributes.state) {
+            Some(QpState::Reset) => {
+                return invalid("use `QueuePair::reset`, which takes back posted buffers");
+            }
+            // Before the flush, so that no post can slip in behind it.
+            Some(QpState::Error) => {
+                for lease in [self.send_lease, self.receive_lease] {
+                    self.device().ledger().page(lease).failed = true;
+                }
+            }
+            _ => {}
+        }
+        self.apply(attributes)
+    }
+
+    fn apply(&self, attributes: &QpAttributes) -> Result<()> {
+        let library = self.device().library(MODIFY)?;
+        let mut raw = attributes::to_raw(attributes);
+        // SAFETY: the queue pair is alive, and the struct is the one that the call reads.
+        let code = unsafe { (library.ibv_modify_qp)(self.raw(), &mut raw, attributes.mask as c_int) };
+        sys::check(code).map_err(|errno| explain_modify(errno, attributes))?;
+        if attributes.mask & sys::IBV_QP_STATE != 0 {
+            self.state.store(attributes.state.as_raw(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Its present state and attributes, from the device.
+    #[doc(alias = "ibv_query_qp")]
+    pub fn query(&self) -> Result<QpAttributes> {
+        const QUERY: &str = "query the queue pair";
+        let library = self.device().library(QUERY)?;
+        let (mut raw, mut init) = (sys::ibv_qp_attr::zeroed(), sys::ibv_qp_init_attr::zeroed());
+        // SAFETY: the queue pair is alive, and the structs are those that the call fills.
+        sys::check(unsafe {
+            (library.ibv_query_qp)(self.raw(), &mut raw, KNOWN_ATTRIBUTES as c_int, &mut init)
+        })
+        .map_err(|errno| diagnosis::explain(QUERY, errno))?;
+        Ok(attributes::from_raw(&raw, KNOWN_ATTRIBUTES))
+    }
+
+    /// Makes it as new, for another connection, and gives back the buffers of all work not yet polled.
+    ///
+    /// No completion of that work is reported afterwards, though each takes room in its completion
+    /// queue until that is polled. The buffers keep their contents, and the queue pair its number.
+    /// An iWARP queue pair cannot be reused.
+    pub fn reset(&mut self) -> Result<Vec<Buffer>> {
+        const RESET: &str = "reset the queue pair";
+        self.device().library(RESET)?;
+        // Soft-iWARP reports success and carries on, with the buffers still in its queues.
+        if self.device().transport() == Transport::Iwarp {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                RESET,
+                "an iWARP queue pair serves one connection",
+            ));
+        }
+        self.apply(&QpAttributes::state_only(QpState::Reset))?;
+        self.detach_all();
+        let buffers = self.close_pages();
+        self.open_pages(RESET)?;
+        Ok(buffers)
+    }
+
+    /// Destroys it, and gives back the buffers of all work not yet polled.
+    #[doc(alias = "ibv_destroy_qp", alias = "rdma_destroy_qp")]
+    pub fn into_buffers(mut self) -> Vec<Buffer> {
+        self.destroy()
+    }
+
+    fn destroy(&mut self) -> Vec<Buffer> {
+        let Some(library) = self.device().library_if_ours() else { return Vec::new() };
+        self.detach_all();
+        let Some(raw) = self.raw.take() else { return Vec::new() };
+        // SAFETY: the handle was taken, so this happens once, and nothing uses it afterwards.
+        let code = unsafe { (library.ibv_destroy_qp)(raw.as_ptr()) };
+        // If the device may still be at work, its memory stays in the ledger for good.
+        if sys::is_destroyed(code) { self.close_pages() } else { Vec::new() }
+    }
+
+    /// Delivers the datagrams of a group that was joined to this queue pair too, until it is detached,
+    /// reset or dropped.
+    #[doc(alias = "ibv_attach_mcast")]
+    pub fn attach_multicast(&self, group: &Destination) -> Result<()> {
+        const ATTACH: &str = "attach to the multicast group";
+        let library = self.device().library(ATTACH)?;
+        if !self.is_datagram() {
+            return Err(Error::new(ErrorKind::InvalidInput, ATTACH, "only a datagram queue pair can"));
+        }
+        let group @ (gid, lid) = (group.address.grh.dgid, group.address.dlid);
+        let mut groups = lock(&self.groups);
+        if !groups.contains(&group) {
+            // SAFETY: the queue pair is alive, and the GID outlives the call.
+            sys::check(unsafe { (library.ibv_attach_mcast)(self.raw(), &sys::ibv_gid { raw: gid }, lid) })
+                .map_err(|errno| diagnosis::explain(ATTACH, errno))?;
+            groups.push(group);
+        }
+        Ok(())
+    }
+
+    /// Undoes [`attach_multicast`](Self::attach_multicast).
+    #[doc(alias = "ibv_detach_mcast")]
+    pub fn detach_multicast(&self, group: &Destination) -> Result<()> {
+        self.device().library(DETACH)?;
+        let group = (group.address.grh.dgid, group.address.dlid);
+        let mut groups = lock(&self.groups);
+        let Some(index) = groups.iter().position(|attached| *attached == group) else {
+            return Err(Error::new(ErrorKind::InvalidState, DETACH, "the queue pair is not attached to it"));
+        };
+        self.detach(group)?;
+        groups.swap_remove(index);
+        Ok(())
+    }
+
+    fn detach(&self, (gid, lid): Group) -> Result<()> {
+        let library = self.device().library(DETACH)?;
+        // SAFETY: the queue pair is alive, and the GID outlives the call.
+        sys::check(unsafe { (library.ibv_detach_mcast)(self.raw(), &sys::ibv_gid { raw: gid }, lid) })
+            .map_err(|errno| diagnosis::explain(DETACH, errno))
+    }
+
+    /// The kernel refuses to destroy an attached queue pair.
+    fn detach_all(&mut self) {
+        for group in mem::take(&mut *lock(&self.groups)) {
+            // This fails only when the device is gone, and the attachment with it.
+            let _ = self.detach(group);
+        }
+    }
+
+    /// The vendor options that it offers, if its device has any.
+    #[doc(alias = "ibv_query_ece")]
+    pub fn ece(&self) -> Option<Ece> {
+        let query = self.device().library_if_ours()?.ibv_query_ece?;
+        let mut raw = sys::ibv_ece::zeroed();
+        // SAFETY: the queue pair is alive, and the struct is the one that the call fills.
+        let code = unsafe { query(self.raw(), &mut raw) };
+        (code == 0 && raw.vendor_id != 0).then(|| Ece::new(raw.vendor_id, raw.options))
+    }
+
+    /// Takes the peer's vendor options.
+    #[doc(alias = "ibv_set_ece")]
+    pub fn set_ece(&self, peer: Ece) -> Result<()> {
+        const SET: &str = "set the vendor options";
+        let mut raw = sys::ibv_ece { vendor_id: peer.vendor_id, options: peer.options, comp_mask: 0 };
+        let set = self.device().library(SET)?.ibv_set_ece;
+        // SAFETY: the queue pair is alive, and the struct is the one that the call takes.
+        let code = set.map_or(libc::EOPNOTSUPP, |set| unsafe { set(self.raw(), &mut raw) });
+        sys::check(code).map_err(|errno| diagnosis::explain(SET, errno))
+    }
+
+    /// The number by which peers and completions name it.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// How much more work can be [posted](Self::post) now. Polling makes room.
+    pub fn send_space(&self) -> usize {
+        self.device().space(self.send_lease)
+    }
+
+    /// How many more receives can be [posted](Self::post_receive) now. Polling makes room.
+    pub fn receive_space(&self) -> usize {
+        self.device().space(self.receive_lease)
+    }
+
+    /// The most borrowed bytes that one send or write can carry.
+    #[inline]
+    pub fn max_inline(&self) -> usize {
+        self.settings.max_inline as usize
+    }
+
+    /// Whether it carries datagrams, not a connection.
+    #[inline]
+    pub fn is_datagram(&self) -> bool {
+        self.settings.is_datagram
+    }
+
+    /// Where the work of its send queue completes.
+    pub fn send_cq(&self) -> &CompletionQueue {
+        &self.settings.send_cq
+    }
+
+    /// Where its receives complete.
+    pub fn receive_cq(&self) -> &CompletionQueue {
+        &self.settings.receive_cq
+    }
+
+    /// The shared queue that it takes its receives from.
+    #[inline]
+    pub fn shared_receive_queue(&self) -> Option<&SharedReceiveQueue> {
+        self.settings.shared.as_ref()
+    }
+
+    /// The domain that its memory must be registered in.
+    #[inline]
+    pub fn protection_domain(&self) -> &ProtectionDomain {
+        &self.settings.pd
+    }
+
+    /// The device that it is on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        self.settings.pd.device()
+    }
+
+    /// The `struct ibv_qp *`, valid while this lives. Do not destroy it, or change its state.
+    ///
+    /// If you post to it in C, poll its completion queues only in C.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> *mut sys::ibv_qp {
+        self.raw.as_ref().map_or(std::ptr::null_mut(), Handle::as_ptr)
+    }
+
+    /// Whether it is known not to have reached `state`. On iWARP the driver moves it, unseen.
+    #[inline]
+    pub(super) fn is_before(&self, state: QpState) -> bool {
+        self.state.load(Ordering::Relaxed) < state.as_raw() && self.device().transport() != Transport::Iwarp
+    }
+}
+
+const DETACH: &str = "detach from the multicast group";
+
+#[cold]
+fn explain_modify(errno: i32, attributes: &QpAttributes) -> Error {
+    let error = diagnosis::explain(MODIFY, errno);
+    if errno != libc::EINVAL {
+        return error;
+    }
+    let QpAttributes { state, mask, .. } = attributes;
+    let cause =
+        format!("it cannot move from its present state to {state:?} with these attributes (mask {mask:#x})");
+    error.because(ErrorKind::InvalidState, cause)
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("number", &self.number)
+            .field("device", self.device())
+            .finish_non_exhaustive()
+    }
+}
+
+macro_rules! drive_by_connection_manager {
+    ($($implementor:ty),*) => {$(
+        impl cm::QueuePair for $implementor {
+            fn number(&self) -> u32 {
+                self.number
+            }
+
+            fn modify(&mut self, attributes: &QpAttributes) -> io::Result<()> {
+                Ok(QueuePair::modify(self, attributes)?)
+            }
+
+            fn has_shared_receive_queue(&self) -> bool {
+                self.shared_receive_queue().is_some()
+            }
+
+            fn max_read_depths(&self) -> ReadDepths {
+                self.device().limits().read_depths
+            }
+
+            fn ece(&self) -> Option<Ece> {
+                QueuePair::ece(self)
+            }
+
+            fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
+                Ok(QueuePair::set_ece(self, peer)?)
+            }
+        }
+    )*};
+}
+drive_by_connection_manager!(QueuePair, &QueuePair);

@@ -1,0 +1,107 @@
+//! One queue of receives for many queue pairs.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::ledger::Lease;
+use super::sys::{self, Handle, Zeroed};
+use super::{Key, Local, PostError, ProtectionDomain, diagnosis, post};
+use crate::Result;
+
+/// Receives that any of its queue pairs may take. Clones are handles to the same one.
+///
+/// Each completes on the completion queue of the queue pair that took it. Poll that empty before
+/// dropping the queue pair: some devices discard its completions, whose buffers then stay here until
+/// this queue is dropped.
+#[derive(Clone, Debug)]
+#[doc(alias = "ibv_srq")]
+pub struct SharedReceiveQueue(Arc<Queue>);
+
+#[derive(Debug)]
+struct Queue {
+    raw: Handle<sys::ibv_srq>,
+    key: Key,
+    depth: u32,
+    lease: Lease,
+    pd: ProtectionDomain,
+}
+
+impl SharedReceiveQueue {
+    /// A queue for `depth` receives.
+    #[doc(alias = "ibv_create_srq", alias = "rdma_create_srq")]
+    pub fn new(pd: &ProtectionDomain, depth: u32) -> Result<Self> {
+        const CREATE: &str = "create a shared receive queue";
+        let device = pd.device();
+        let library = device.library(CREATE)?;
+        device.check_size(CREATE, "depth", depth, 1..=device.limits().shared_queue_depth)?;
+        let (key, lease) = (Key::fresh(), device.ledger().lease(CREATE, depth)?);
+        let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
+        let mut init = sys::ibv_srq_init_attr { srq_context: key.to_context(), attr };
+        // SAFETY: the domain is alive, and the struct is the one that the call takes.
+        let raw = Handle::new(unsafe { (library.ibv_create_srq)(pd.raw(), &mut init) }).map_err(|errno| {
+            drop(device.ledger().release(lease));
+            diagnosis::explain_pinning(CREATE, errno)
+        })?;
+        Ok(Self(Arc::new(Queue { raw, key, depth, lease, pd: pd.clone() })))
+    }
+
+    /// Offers `memory` for one message, as [`QueuePair::post_receive`](super::QueuePair::post_receive) does.
+    #[doc(alias = "ibv_post_srq_recv")]
+    pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), PostError> {
+        post::receive(&self.0.pd, self.0.lease, token, memory.into().0, |ops, request, refused| {
+            // SAFETY: the queue is alive, and `receive` answers for the request.
+            Some(unsafe { ops.post_srq_recv?(self.raw(), request, refused) })
+        })
+    }
+
+    /// Asks for one [event](super::AsyncEventKind::SharedQueueLimitReached) when fewer than `limit`
+    /// receives are left.
+    #[doc(alias = "ibv_modify_srq", alias = "srq_limit")]
+    pub fn arm(&self, limit: u32) -> Result<()> {
+        const ARM: &str = "arm the shared receive queue";
+        let device = self.0.pd.device();
+        let library = device.library(ARM)?;
+        device.check_size(ARM, "limit", limit, 0..=self.0.depth)?;
+        let mut attributes = sys::ibv_srq_attr { srq_limit: limit, ..Zeroed::zeroed() };
+        // SAFETY: the queue is alive, and the struct is the one that the call takes.
+        sys::check(unsafe {
+            (library.ibv_modify_srq)(self.raw(), &mut attributes, sys::IBV_SRQ_LIMIT as c_int)
+        })
+        .map_err(|errno| diagnosis::explain(ARM, errno))
+    }
+
+    /// How many more receives can be posted now.
+    pub fn space(&self) -> usize {
+        self.0.pd.device().space(self.0.lease)
+    }
+
+    /// The number by which events name this queue. No other queue has it.
+    pub fn key(&self) -> u64 {
+        self.0.key.get()
+    }
+
+    /// The domain that its memory must be registered in.
+    pub fn protection_domain(&self) -> &ProtectionDomain {
+        &self.0.pd
+    }
+
+    /// The `struct ibv_srq *`, valid while this handle lives. Do not destroy it.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_srq {
+        self.0.raw.as_ptr()
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let device = self.pd.device();
+        let Some(library) = device.library_if_ours() else { return };
+        // SAFETY: its queue pairs held it, and so are gone.
+        if sys::is_destroyed(unsafe { (library.ibv_destroy_srq)(self.raw.as_ptr()) }) {
+            drop(device.ledger().release(self.lease));
+        }
+    }
+}

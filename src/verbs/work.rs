@@ -1,0 +1,238 @@
+//! Descriptions of work for a device.
+
+use std::ops::Range;
+
+use super::registration::Registration;
+use super::{AddressHandle, Buffer, Opcode, Region, RemoteRegion};
+
+/// The local side of some work. Each of these converts into one:
+///
+/// | From | The bytes | Afterwards |
+/// |---|---|---|
+/// | [`Buffer`] | its length when sent, its capacity when filled | comes back in the completion |
+/// | [`Region::slice`] | that range | stays yours throughout |
+/// | `&[u8]` | copied at once, up to [`max_inline`](super::QueuePair::max_inline); never filled | free when the post returns |
+/// | `()` | none | |
+#[derive(Debug)]
+#[doc(alias = "ibv_sge")]
+pub struct Local<'a>(pub(super) Memory<'a>);
+
+#[derive(Debug)]
+pub(super) enum Memory<'a> {
+    None,
+    Buffer(Buffer),
+    Region(Region, Range<usize>),
+    Inline(&'a [u8]),
+    Raw { address: u64, len: u32, key: u32 },
+}
+
+/// Where memory is, as a device is told.
+pub(super) struct Extent<'a> {
+    pub address: u64,
+    pub len: usize,
+    pub key: u32,
+    pub registration: Option<&'a Registration>,
+}
+
+impl Local<'static> {
+    /// Memory that you registered yourself, such as a GPU's, under its local key.
+    ///
+    /// # Safety
+    /// The memory must stay valid and registered until the work has completed, or its queue is reset
+    /// or dropped. If the work fills it, no reference to it may be live until then.
+    pub unsafe fn from_raw_parts(address: u64, len: u32, local_key: u32) -> Self {
+        Self(Memory::Raw { address, len, key: local_key })
+    }
+}
+
+impl Memory<'_> {
+    /// What the device reads or, if it `fills`, may write.
+    #[inline]
+    pub fn extent(&self, fills: bool) -> Extent<'_> {
+        let (start, len, registration) = match self {
+            Self::None => return Extent { address: 0, len: 0, key: 0, registration: None },
+            &Self::Raw { address, len, key } => {
+                return Extent { address, len: len as usize, key, registration: None };
+            }
+            Self::Inline(bytes) => (bytes.as_ptr(), bytes.len(), None),
+            Self::Buffer(buffer) => {
+                let (registration, start) = buffer.location();
+                let len = if fills { buffer.capacity() } else { buffer.len() };
+                (start.as_ptr().cast_const(), len, Some(registration))
+            }
+            Self::Region(region, range) => {
+                (region.as_ptr().cast_const().wrapping_add(range.start), range.len(), Some(&*region.0))
+            }
+        };
+        let key = registration.map_or(0, |registration| registration.local_key);
+        Extent { address: start.expose_provenance() as u64, len, key, registration }
+    }
+
+    pub fn into_buffer(self) -> Option<Buffer> {
+        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
+    }
+}
+
+impl From<Buffer> for Local<'_> {
+    #[inline]
+    fn from(buffer: Buffer) -> Self {
+        Self(Memory::Buffer(buffer))
+    }
+}
+
+impl<'a> From<&'a [u8]> for Local<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self(Memory::Inline(bytes))
+    }
+}
+
+impl<'a, const N: usize> From<&'a [u8; N]> for Local<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8; N]) -> Self {
+        Self(Memory::Inline(bytes))
+    }
+}
+
+impl From<()> for Local<'_> {
+    #[inline]
+    fn from((): ()) -> Self {
+        Self(Memory::None)
+    }
+}
+
+/// One operation for a send queue, to be given to [`QueuePair::post`](super::QueuePair::post).
+#[derive(Debug)]
+#[must_use = "work does nothing until it is posted"]
+#[doc(alias = "ibv_send_wr")]
+pub struct Work<'a> {
+    pub(super) local: Memory<'a>,
+    pub(super) action: Action<'a>,
+    pub(super) token: u64,
+    pub(super) immediate: Option<u32>,
+    pub(super) solicited: bool,
+    pub(super) fenced: bool,
+    pub(super) signalled: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action<'a> {
+    Send,
+    SendTo { path: &'a AddressHandle, qp_number: u32, qkey: u32 },
+    Write(RemoteRegion),
+    Read(RemoteRegion),
+    FetchAdd { target: RemoteRegion, addend: u64 },
+    CompareSwap { target: RemoteRegion, expected: u64, new: u64 },
+}
+
+impl Action<'_> {
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        match self {
+            Self::Send | Self::SendTo { .. } => Opcode::Send,
+            Self::Write(_) => Opcode::Write,
+            Self::Read(_) => Opcode::Read,
+            Self::FetchAdd { .. } => Opcode::FetchAdd,
+            Self::CompareSwap { .. } => Opcode::CompareSwap,
+        }
+    }
+}
+
+impl<'a> Work<'a> {
+    #[inline]
+    fn new(Local(local): Local<'a>, action: Action<'a>) -> Self {
+        Self { local, action, token: 0, immediate: None, solicited: false, fenced: false, signalled: true }
+    }
+
+    /// Sends `message` to the connected peer, where it takes one posted receive.
+    #[inline]
+    #[doc(alias = "rdma_post_send")]
+    pub fn send(message: impl Into<Local<'a>>) -> Self {
+        Self::new(message.into(), Action::Send)
+    }
+
+    /// Sends `message` as a datagram. A [`Destination`](crate::cm::Destination) gives the rest.
+    #[inline]
+    #[doc(alias = "rdma_post_ud_send")]
+    pub fn send_to(
+        message: impl Into<Local<'a>>,
+        path: &'a AddressHandle,
+        qp_number: u32,
+        qkey: u32,
+    ) -> Self {
+        Self::new(message.into(), Action::SendTo { path, qp_number, qkey })
+    }
+
+    /// Writes all of `source` to the start of `target`.
+    #[inline]
+    #[doc(alias = "rdma_post_write")]
+    pub fn write(source: impl Into<Local<'a>>, target: RemoteRegion) -> Self {
+        Self::new(source.into(), Action::Write(target))
+    }
+
+    /// Reads all of `source` into the start of `sink`.
+    ///
+    /// On iWARP the peer learns the sink's key and can write there from then on. So there it cannot
+    /// be a [`Buffer`]. A region with [`Access::READ_SINK`](super::Access::READ_SINK) works everywhere.
+    #[inline]
+    #[doc(alias = "rdma_post_read")]
+    pub fn read(sink: impl Into<Local<'a>>, source: RemoteRegion) -> Self {
+        Self::new(sink.into(), Action::Read(source))
+    }
+
+    /// Adds to the aligned `u64` at the start of `target`. Its old value lands in `sink`.
+    #[inline]
+    pub fn fetch_add(sink: impl Into<Local<'a>>, target: RemoteRegion, addend: u64) -> Self {
+        Self::new(sink.into(), Action::FetchAdd { target, addend })
+    }
+
+    /// Replaces the aligned `u64` at the start of `target`, if it is `expected`. Its old value lands
+    /// in `sink` either way.
+    #[inline]
+    pub fn compare_swap(sink: impl Into<Local<'a>>, target: RemoteRegion, expected: u64, new: u64) -> Self {
+        Self::new(sink.into(), Action::CompareSwap { target, expected, new })
+    }
+
+    /// A number of your choice, which the completion repeats. The default is 0.
+    #[inline]
+    #[doc(alias = "wr_id")]
+    pub fn token(mut self, token: u64) -> Self {
+        self.token = token;
+        self
+    }
+
+    /// A number for the peer's completion. With it, a write too takes a posted receive.
+    ///
+    /// It travels big-endian, as by C's `htonl`. iWARP has no immediate data.
+    #[inline]
+    #[doc(alias = "imm_data")]
+    pub fn immediate(mut self, value: u32) -> Self {
+        self.immediate = Some(value);
+        self
+    }
+
+    /// Wakes a peer that used [`arm_solicited`](super::CompletionQueue::arm_solicited).
+    #[inline]
+    pub fn solicited(mut self) -> Self {
+        self.solicited = true;
+        self
+    }
+
+    /// Starts only when earlier reads and atomics have finished.
+    #[inline]
+    pub fn fenced(mut self) -> Self {
+        self.fenced = true;
+        self
+    }
+
+    /// Gives no completion unless it fails. Only for sends and writes without a [`Buffer`].
+    ///
+    /// Its place in the queue is freed by polling past later work. Some is signalled behind the
+    /// scenes for that, so a queue of nothing but unsignalled work never jams.
+    #[inline]
+    #[doc(alias = "unsignaled")]
+    pub fn unsignalled(mut self) -> Self {
+        self.signalled = false;
+        self
+    }
+}
