@@ -3,7 +3,9 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
+use crate::wait::poll;
 use crate::{Fabric, Interface, Transport, require_guest, shell};
 
 /// Impairs the packets between the two RoCE devices, in both directions.
@@ -32,7 +34,8 @@ impl Netem {
 
 impl Drop for Netem {
     fn drop(&mut self) {
-        clean_up(&on_both_ends("delete", ""));
+        // A panic here could abort the test and hide its own failure.
+        let _ = Command::new("sh").args(["-c", &on_both_ends("delete", "")]).status();
     }
 }
 
@@ -87,12 +90,12 @@ impl ScratchDevice {
 
 impl Drop for ScratchDevice {
     fn drop(&mut self) {
-        // Removal waits for the device's users, and a failing test may still be one. The limit
-        // cannot interrupt that wait, so the commands are left to finish when the test has exited.
+        // Removal waits for the device's users, and this process may still be one. In that case the
+        // commands, in a session of their own, finish once it has exited.
         let Fabric { device, interface, .. } = self.0;
         let script = format!("rdma link delete {device} 2>/dev/null; ip link delete {}", interface.name);
         if let Ok(mut removal) = Command::new("setsid").args(["sh", "-c", &script]).spawn() {
-            crate::wait::poll(std::time::Duration::from_secs(10), || removal.try_wait().transpose());
+            poll(Duration::from_secs(10), || removal.try_wait().transpose());
         }
     }
 }
@@ -102,9 +105,4 @@ fn driver(transport: Transport) -> &'static str {
         Transport::Roce => "rxe",
         Transport::Iwarp => "siw",
     }
-}
-
-/// Runs a script from a destructor, where a panic could abort the test and hide its failure.
-fn clean_up(script: &str) {
-    let _ = Command::new("sh").args(["-c", script]).status();
 }

@@ -13,6 +13,15 @@ use super::{Failure, qemu};
 use crate::paths::{self, Scratch};
 use crate::process::{Run, Running, quote};
 
+/// When to give up on a command.
+#[derive(Clone, Copy, Debug)]
+pub enum Limit {
+    /// Once it has run for this long.
+    Total(Duration),
+    /// Once it has printed nothing for this long.
+    Silence(Duration),
+}
+
 #[derive(Debug)]
 pub struct Job(Scratch);
 
@@ -33,13 +42,16 @@ impl Job {
     }
 
     /// Prints the command's output as it comes, and returns its exit status.
-    pub fn follow(&self, mut qemu: Running, limit: Duration) -> Result<u8> {
+    pub fn follow(&self, mut qemu: Running, limit: Limit) -> Result<u8> {
         let mut output = File::open(self.path().join("output"))?;
         let start = Instant::now();
+        let mut last_output = start;
         loop {
             let ended = qemu.wait_for(Duration::from_millis(40))?.is_some();
             let status = fs::read_to_string(self.path().join("status")).unwrap_or_default();
-            io::copy(&mut output, &mut io::stdout())?;
+            if io::copy(&mut output, &mut io::stdout())? > 0 {
+                last_output = Instant::now();
+            }
             if let Ok(status) = status.trim().parse() {
                 self.print_kernel_warnings();
                 return Ok(status);
@@ -47,7 +59,11 @@ impl Job {
             if ended {
                 return Err(Failure::Stopped { console: qemu::console(self.path()) }.into());
             }
-            if start.elapsed() > limit {
+            let (since, limit) = match limit {
+                Limit::Total(limit) => (start, limit),
+                Limit::Silence(limit) => (last_output, limit),
+            };
+            if since.elapsed() > limit {
                 return Err(Failure::TimedOut { limit, console: qemu::console(self.path()) }.into());
             }
         }

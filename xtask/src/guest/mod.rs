@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use self::image::Image;
-use self::job::Job;
+use self::job::{Job, Limit};
 pub use self::kernel::Kernel;
 use self::qemu::{Engine, Hardware, Snapshot};
 use crate::{packages, paths};
@@ -60,6 +60,9 @@ pub struct Options {
     /// Leaves out `siw0`, whose module may have to be compiled.
     #[arg(skip)]
     pub without_iwarp: bool,
+    /// Counts `limit` from the command's latest output, not from its start.
+    #[arg(skip)]
+    pub limit_is_on_silence: bool,
 }
 
 impl Default for Options {
@@ -108,7 +111,8 @@ impl Guest {
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
         let job = Job::new(command, &self.image, self.options.dmesg)?;
         let qemu = self.snapshot.resume(&self.image, job.path(), &out)?;
-        job.follow(qemu, Duration::from_secs(self.options.limit))
+        let limit = if self.options.limit_is_on_silence { Limit::Silence } else { Limit::Total };
+        job.follow(qemu, limit(Duration::from_secs(self.options.limit)))
     }
 }
 

@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
+use std::mem;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -12,8 +14,9 @@ use anyhow::{Context, Result};
 
 use super::Failure;
 use super::image::Image;
+use super::job::{Job, Limit};
 use crate::paths::{self, Scratch};
-use crate::process::{Run, Running, step};
+use crate::process::{Run, Running, quote, step};
 
 const QEMU: &str = "qemu-system-x86_64";
 const TICK: Duration = Duration::from_millis(20);
@@ -36,15 +39,16 @@ pub struct Hardware {
 
 impl Hardware {
     /// How long a boot may take. Nested KVM can be present and hang, and is of no use if it is slow.
-    pub fn boot_limit(self) -> Duration {
+    fn boot_limit(self) -> Duration {
         Duration::from_secs(if self.engine == Engine::Kvm { 15 } else { 600 })
     }
 
-    fn command(self, image: &Image, job: &Path, out: &Path) -> Result<Command> {
+    fn command(self, image: &Image, job: &Path, out: &Path) -> Command {
         let mut qemu = Command::new(QEMU);
         qemu.args(match self.engine {
             Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
-            Engine::Emulation => &["-accel", "tcg", "-cpu", "max"],
+            // QEMU is slow at the bytewise copies that ERMS and FSRM invite, and at five-level paging.
+            Engine::Emulation => &["-accel", "tcg", "-cpu", "max,erms=off,fsrm=off,la57=off"],
             Engine::Counting => &["-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=off"],
         });
         qemu.args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()]);
@@ -59,26 +63,41 @@ impl Hardware {
                 format!("local,path={folder},mount_tag={tag},security_model=none,multidevs=remap{access}");
             qemu.args(["-virtfs", &share]);
         }
-        let console = File::options().create(true).append(true).open(job.join("console"))?;
-        qemu.stdin(Stdio::piped()).stdout(console.try_clone()?).stderr(console);
-        Ok(qemu)
+        qemu
     }
+}
+
+/// Starts QEMU with its console in the folder `job`.
+fn start(qemu: &mut Command, job: &Path) -> Result<Running> {
+    // QEMU's I/O thread would preempt the guest CPU that wakes it, which holds a spinlock just then.
+    // On a busy machine the other CPU then spins for whole time slices. Batch threads never preempt.
+    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+    unsafe {
+        qemu.pre_exec(|| {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &mem::zeroed());
+            Ok(())
+        });
+    }
+    let console = File::options().create(true).append(true).open(job.join("console"))?;
+    qemu.stdin(Stdio::piped()).stdout(console.try_clone()?).stderr(console).start()
 }
 
 /// A guest that has booted and was saved while it waited for a job.
 #[derive(Debug)]
 pub struct Snapshot {
-    pub hardware: Hardware,
+    hardware: Hardware,
     state: PathBuf,
 }
 
 impl Snapshot {
     pub fn prepare(image: &Image, hardware: Hardware) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
-        (hardware, Command::new(QEMU).arg("--version").read()?).hash(&mut hasher);
+        let description = hardware.command(image, Path::new("job"), Path::new("out")).quoted();
+        (description, Command::new(QEMU).arg("--version").read()?).hash(&mut hasher);
         if hardware.engine == Engine::Kvm {
             // The saved CPU is this machine's, and the cache may be in a shared home folder.
-            host_boot_id()?.hash(&mut hasher);
+            let cpus = fs::read_to_string("/proc/cpuinfo")?;
+            cpus.lines().find(|line| line.starts_with("flags")).hash(&mut hasher);
         }
         let state = paths::cached(&format!("snapshot-{}-{:016x}", image.name, hasher.finish()), |state| {
             let title = if hardware.engine == Engine::Kvm {
@@ -93,8 +112,8 @@ impl Snapshot {
 
     /// Resumes the guest, and returns once it has started the command in `job`.
     pub fn resume(&self, image: &Image, job: &Path, out: &Path) -> Result<Running> {
-        let source = format!("exec:cat {}", crate::process::quote(&self.state));
-        let mut qemu = self.hardware.command(image, job, out)?.args(["-incoming", &source]).start()?;
+        let source = format!("exec:cat {}", quote(&self.state));
+        let mut qemu = start(self.hardware.command(image, job, out).args(["-incoming", &source]), job)?;
         let mut keyboard = qemu.0.stdin.take().context("QEMU has no input")?;
         await_boot(&mut qemu, self.hardware, job, || {
             // A key that arrives before the serial port's state is loaded is lost, so keep pressing.
@@ -108,8 +127,9 @@ impl Snapshot {
 fn save(image: &Image, hardware: Hardware, state: &Path) -> Result<()> {
     let scratch = Scratch::new()?;
     let job = scratch.path();
-    let mut command = hardware.command(image, job, job)?;
-    let mut qemu = command.args(["-monitor", "unix:monitor,server=on,wait=off"]).current_dir(job).start()?;
+    let mut command = hardware.command(image, job, job);
+    let mut qemu =
+        start(command.args(["-monitor", "unix:monitor,server=on,wait=off"]).current_dir(job), job)?;
     await_boot(&mut qemu, hardware, job, || console(job).contains("waiting for a job"))?;
     let mut monitor = UnixStream::connect(job.join("monitor"))?;
     monitor.write_all(
@@ -153,10 +173,11 @@ pub fn kvm_works(image: &Image, hardware: Hardware) -> Result<bool> {
     if File::options().read(true).write(true).open("/dev/kvm").is_err() {
         return Ok(false);
     }
-    let verdict = paths::cached(&format!("kvm-{}", host_boot_id()?), |verdict| {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let verdict = paths::cached(&format!("kvm-{}", boot.trim()), |verdict| {
         let works = Snapshot::prepare(image, hardware).and_then(|snapshot| {
-            let job = super::job::Job::new(&Command::new("true"), image, false)?;
-            job.follow(snapshot.resume(image, job.path(), job.path())?, hardware.boot_limit())
+            let job = Job::new(&Command::new("true"), image, false)?;
+            job.follow(snapshot.resume(image, job.path(), job.path())?, Limit::Total(hardware.boot_limit()))
         });
         if works.is_err() {
             eprintln!("    KVM does not work here, so the guest will be emulated");
@@ -164,8 +185,4 @@ pub fn kvm_works(image: &Image, hardware: Hardware) -> Result<bool> {
         Ok(fs::write(verdict, works.is_ok().to_string())?)
     })?;
     Ok(fs::read_to_string(verdict)? == "true")
-}
-
-fn host_boot_id() -> Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
 }

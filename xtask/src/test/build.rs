@@ -1,6 +1,7 @@
 //! Builds everything that the selected tests need, and lists them.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -37,9 +38,11 @@ pub fn build(args: &Args) -> Result<Suite> {
     };
     let artifacts = cargo::build(&mut command)?;
     let harnesses: Vec<_> = artifacts.iter().filter(|artifact| artifact.is_test).collect();
-    build_fixtures(&harnesses)?;
+    let package_dirs: BTreeSet<_> = harnesses.iter().map(|harness| harness.package_dir.as_path()).collect();
+    build_fixtures(&package_dirs)?;
 
-    let has_doctests = args.test.is_empty() && harnesses.iter().any(|harness| harness.has_doctests);
+    let has_doctests = args.test.is_empty()
+        && artifacts.iter().any(|built| built.has_doctests && package_dirs.contains(&*built.package_dir));
     let mut suite = Suite { has_doctests, ..Suite::default() };
     for harness in harnesses {
         let ignored = list(harness, &["--ignored"])?;
@@ -58,8 +61,7 @@ pub fn build(args: &Args) -> Result<Suite> {
 }
 
 /// Builds what cargo cannot, for each package under test. Further build steps belong here.
-fn build_fixtures(harnesses: &[&Artifact]) -> Result<()> {
-    let package_dirs: BTreeSet<_> = harnesses.iter().map(|harness| &harness.package_dir).collect();
+fn build_fixtures(package_dirs: &BTreeSet<&Path>) -> Result<()> {
     for package_dir in package_dirs {
         cc::build_folder(&package_dir.join("tests/c"), &paths::build()?.join("c"))?;
     }

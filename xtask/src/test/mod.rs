@@ -136,34 +136,43 @@ fn run_on_devices(args: &Args, mut tests: Vec<Test>, devices: &[Device], tally: 
     runner::run_all(&tests, args.settings, &variables, 1, |test, passed| tally.record(test, &place, passed));
 }
 
-/// Runs all of `tests` in one guest, or in a fresh one after a test that crashed the kernel.
+/// Runs all of `tests` in one guest, moving on to a fresh one after each failure.
 fn run_in_guest(args: &Args, mut tests: &[Test], kernel: &Kernel, tally: &mut Tally) -> Result<()> {
     let place = format!("Linux {}", kernel.series());
+    let longest = tests.iter().map(|test| args.settings.limit(test)).max().unwrap_or_default();
+    let folder = Scratch::new()?;
+    let guest = Guest::prepare(guest::Options {
+        kernel: Some(kernel.series()),
+        // The watchdog is in the guest. This only catches a kernel that has frozen.
+        limit: longest.as_secs() + 60,
+        limit_is_on_silence: true,
+        dmesg: args.dmesg,
+        out: Some(folder.path().into()),
+        ..guest::Options::default()
+    })?;
+    let mut command = Command::new(paths::xtask()?);
+    command.args(["run-tests", "/run/out", "--timeout", &args.settings.timeout.to_string()]);
+    command.args(args.settings.show_output.then_some("--show-output"));
+
     while !tests.is_empty() {
-        let folder = Scratch::new()?;
-        runner::write_plan(folder.path(), tests)?;
-        let guest = Guest::prepare(guest::Options {
-            kernel: Some(kernel.series()),
-            // The watchdog is in the guest. This only catches a kernel that has frozen.
-            limit: u64::from(args.settings.timeout) * if args.long { 100 } else { 10 } + 600,
-            dmesg: args.dmesg,
-            out: Some(folder.path().into()),
-            ..guest::Options::default()
-        })?;
         eprintln!("\n==> Testing on Linux {} in the guest", kernel.release);
-        let mut command = Command::new(paths::xtask()?);
-        command.args(["run-tests", "/run/out", "--timeout", &args.settings.timeout.to_string()]);
-        command.args(args.settings.show_output.then_some("--show-output"));
-        match guest.run(&command) {
-            Ok(status) => ensure!(status == 0, "the test runner in the guest failed with status {status}"),
-            Err(error) => match error.downcast_ref() {
-                Some(Failure::Stopped { .. } | Failure::TimedOut { .. }) => eprintln!("error: {error:#}"),
-                _ => return Err(error),
-            },
-        }
-        // The first test without a verdict is the one that was running when the guest stopped.
+        runner::write_plan(folder.path(), tests)?;
+        let outcome = guest.run(&command);
         let mut verdicts = runner::read_verdicts(folder.path());
-        verdicts.push(false);
+        match outcome {
+            Ok(status) => ensure!(status == 0, "the test runner in the guest failed with status {status}"),
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(Failure::Stopped { .. } | Failure::TimedOut { .. })
+                ) =>
+            {
+                eprintln!("error: {error:#}");
+                // That of the test which was running.
+                verdicts.push(false);
+            }
+            Err(error) => return Err(error),
+        }
         for (test, &passed) in tests.iter().zip(&verdicts) {
             tally.record(test, &place, passed);
         }

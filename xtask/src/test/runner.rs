@@ -5,11 +5,12 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::Mutex;
-use std::thread;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::paths::Scratch;
 use crate::process::Run;
@@ -27,6 +28,10 @@ impl Test {
     pub fn is_in(&self, part: &str) -> bool {
         self.name.split("::").any(|found| found == part)
     }
+
+    fn shares_binary(&self, other: &Self) -> bool {
+        self.binary == other.binary
+    }
 }
 
 /// How to run each test.
@@ -40,6 +45,13 @@ pub struct Settings {
     pub show_output: bool,
 }
 
+impl Settings {
+    /// How long `test` may run.
+    pub fn limit(self, test: &Test) -> Duration {
+        Duration::from_secs(self.timeout.into()) * if test.is_in("long") { 10 } else { 1 }
+    }
+}
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The folder that holds the plan and takes the verdicts
@@ -51,6 +63,7 @@ pub struct Args {
 /// Leaves a list of tests in `folder` for [`run`].
 pub fn write_plan(folder: &Path, tests: &[Test]) -> Result<()> {
     let rows: Vec<_> = tests.iter().map(|test| (&test.binary, &test.package_dir, &test.name)).collect();
+    File::create(folder.join("verdicts"))?;
     Ok(fs::write(folder.join("plan"), serde_json::to_string(&rows)?)?)
 }
 
@@ -59,62 +72,93 @@ pub fn read_verdicts(folder: &Path) -> Vec<bool> {
     fs::read(folder.join("verdicts")).unwrap_or_default().into_iter().map(|byte| byte == 1).collect()
 }
 
+/// Runs the plan up to its first failure, which may have left the guest's devices in any state.
 pub fn run(args: &Args) -> Result<ExitCode> {
     let rows: Vec<(PathBuf, PathBuf, String)> = serde_json::from_slice(&fs::read(args.folder.join("plan"))?)?;
     let tests: Vec<_> =
         rows.into_iter().map(|(binary, package_dir, name)| Test { binary, package_dir, name }).collect();
-    let verdicts = File::create(args.folder.join("verdicts"))?;
-    // Recorded one by one, so that the host can name the test that took the kernel down.
-    let record =
-        |_: &Test, passed| (&verdicts).write_all(&[u8::from(passed)]).expect("the folder is writable");
-    run_all(&tests, args.settings, &[], 1, record);
+    let mut verdicts = File::create(args.folder.join("verdicts"))?;
+    for group in tests.chunk_by(Test::shares_binary) {
+        let mut summary = Summary::start(group);
+        for test in group {
+            let passed = run_and_report(test, args.settings, &[]);
+            summary.count(passed);
+            // Recorded one by one, so that the host can name a test that takes the kernel down.
+            verdicts.write_all(&[u8::from(passed)])?;
+            if !passed {
+                return Ok(ExitCode::SUCCESS);
+            }
+        }
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `tests`, `jobs` at a time, with `variables` set. Prints as libtest does, with times.
+/// Runs `tests`, `jobs` at a time, with `variables` set.
 pub fn run_all(
     tests: &[Test],
     settings: Settings,
     variables: &[(String, String)],
     jobs: usize,
-    record: impl FnMut(&Test, bool) + Send,
+    mut record: impl FnMut(&Test, bool),
 ) {
-    let record = Mutex::new(record);
-    for group in tests.chunk_by(|a, b| a.binary == b.binary) {
+    for group in tests.chunk_by(Test::shares_binary) {
+        let mut summary = Summary::start(group);
+        let next = &AtomicUsize::new(0);
+        let (sender, verdicts) = mpsc::channel();
+        thread::scope(|scope| {
+            for sender in iter::repeat_n(sender, jobs) {
+                scope.spawn(move || {
+                    while let Some(test) = group.get(next.fetch_add(1, Ordering::Relaxed)) {
+                        let _ = sender.send((test, run_and_report(test, settings, variables)));
+                    }
+                });
+            }
+            for (test, passed) in verdicts {
+                summary.count(passed);
+                record(test, passed);
+            }
+        });
+    }
+}
+
+/// Frames the tests of one binary with the lines that libtest would print. The last comes on drop.
+struct Summary {
+    start: Instant,
+    passed: usize,
+    failed: usize,
+}
+
+impl Summary {
+    fn start(group: &[Test]) -> Self {
         println!(
             "\nrunning {} tests of {}",
             group.len(),
             group[0].binary.file_name().unwrap_or_default().display()
         );
-        let start = Instant::now();
-        let queue = Mutex::new(group.iter());
-        let next = || queue.lock().expect("no worker panics").next();
-        let work = || {
-            let verdicts = std::iter::from_fn(next).map(|test| {
-                let passed = run_and_report(test, settings, variables);
-                record.lock().expect("no worker panics")(test, passed);
-                passed
-            });
-            verdicts.filter(|&passed| passed).count()
-        };
-        let passed: usize = thread::scope(|scope| {
-            let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
-            workers.into_iter().map(|worker| worker.join().expect("no worker panics")).sum()
-        });
-        let failed = group.len() - passed;
+        Self { start: Instant::now(), passed: 0, failed: 0 }
+    }
+
+    fn count(&mut self, passed: bool) {
+        *if passed { &mut self.passed } else { &mut self.failed } += 1;
+    }
+}
+
+impl Drop for Summary {
+    fn drop(&mut self) {
+        let Self { start, passed, failed } = *self;
+        let verdict = if failed == 0 { "ok" } else { "FAILED" };
         println!(
-            "test result: {}. {passed} passed; {failed} failed; 0 ignored; 0 measured; 0 filtered out; finished in {:.2?}",
-            if failed == 0 { "ok" } else { "FAILED" },
-            start.elapsed()
+            "test result: {verdict}. {passed} passed; {failed} failed; 0 ignored; 0 measured; 0 filtered out; \
+             finished in {:.2}s",
+            start.elapsed().as_secs_f64()
         );
     }
 }
 
 fn run_and_report(test: &Test, settings: Settings, variables: &[(String, String)]) -> bool {
     let start = Instant::now();
-    let limit = Duration::from_secs(settings.timeout.into()) * if test.is_in("long") { 10 } else { 1 };
     let mut output = String::new();
-    let outcome = execute(test, limit, variables, &mut output);
+    let outcome = execute(test, settings.limit(test), variables, &mut output);
     let verdict = outcome.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
     let mut report = format!("test {} ... {verdict} ({:.2}s)\n", test.name, start.elapsed().as_secs_f64());
     if outcome.is_err() || settings.show_output {
@@ -146,7 +190,7 @@ fn execute(test: &Test, limit: Duration, variables: &[(String, String)], output:
     unsafe { libc::killpg(child.0.id().cast_signed(), libc::SIGKILL) };
     drop(child);
     *output = String::from_utf8_lossy(&fs::read(log_path)?).into_owned() + &threads;
-    let Some(status) = status else { anyhow::bail!("still running after {limit:?}") };
+    let Some(status) = status else { bail!("still running after {limit:?}") };
     ensure!(status.success(), "{status}");
     ensure!(output.contains("test result: ok. 1 passed"), "it exited before its end");
     Ok(())
