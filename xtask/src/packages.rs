@@ -68,6 +68,7 @@ fn apt_get_as_root() -> Command {
         command.arg("env");
     }
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=300"]);
+    command.args(["-o", "Dpkg::Use-Pty=0"]);
     command.env("PATH", paths::search_path()).stdout(std::io::stderr());
     command
 }

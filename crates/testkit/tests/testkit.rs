@@ -59,7 +59,7 @@ fn a_scratch_device_comes_and_goes(fabric: Fabric) {
     scratch.delete();
     assert!(!exists());
     scratch.add();
-    stock_programs_connect(scratch.fabric());
+    ping(scratch.fabric().v6(free_port()), &[]);
     drop(scratch);
     assert!(!shell("rdma link; ip link").contains("scratch"));
 }
@@ -74,7 +74,7 @@ fn netem_cuts_only_crossing_traffic(fabric: Fabric) {
     std::thread::sleep(Duration::from_millis(700));
     assert!(client.is_running());
     drop((client, cut));
-    stock_programs_connect(Fabric::roce_peer());
+    ping(Fabric::roce_peer().v4(free_port()), &[]);
 }
 
 fn hidden_things_are_missing() {

@@ -88,7 +88,9 @@ impl Kernel {
             let named = |prefixes: &'static [&str]| {
                 needed.iter().filter(move |name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
             };
-            let compilers = named(&["gcc-", "linux-compiler-"]).map(String::as_str);
+            // Installing `linux-compiler-gcc-12-x86` itself would upgrade its sibling packages.
+            let compilers = named(&["gcc-", "linux-compiler-gcc-"])
+                .map(|name| name.trim_start_matches("linux-compiler-").trim_end_matches("-x86"));
             packages::install(&compilers.chain(["make", "gcc"]).collect::<Vec<_>>())?;
             let mut wanted = vec![headers.clone(), source.clone()];
             wanted.extend(named(&["linux-headers-", "linux-kbuild-"]).cloned());
