@@ -1,0 +1,3 @@
+//! Connection management.
+
+pub mod communication_manager;
