@@ -49,7 +49,8 @@ impl Hardware {
             Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
             // QEMU is slow at the bytewise copies that ERMS and FSRM invite, and at five-level paging.
             Engine::Emulation => &["-accel", "tcg", "-cpu", "max,erms=off,fsrm=off,la57=off"],
-            Engine::Counting => &["-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=off"],
+            // With `sleep=off` the clock would leap by minutes whenever the guest waits for a file.
+            Engine::Counting => &["-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=on"],
         });
         qemu.args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()]);
         qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
