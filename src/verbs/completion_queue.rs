@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::sys::{self, Handle, Zeroed};
 use super::{Completion, CompletionChannel, Device, Key, diagnosis};
+use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
 
 const POLL: &str = "poll the completion queue";
@@ -113,8 +114,10 @@ impl CompletionQueue {
     }
 
     /// Like [`arm`](Self::arm), but only for a [solicited](super::Work::solicited) message or a failure.
+    ///
+    /// On iWARP it is the same as `arm`, because Soft-iWARP would never notify.
     pub fn arm_solicited(&self) -> Result<()> {
-        self.request_notification(true)
+        self.request_notification(self.device().transport() != Transport::Iwarp)
     }
 
     fn request_notification(&self, solicited_only: bool) -> Result<()> {

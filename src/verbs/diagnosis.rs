@@ -38,6 +38,12 @@ pub fn explain_pinning(operation: &'static str, errno: i32) -> Error {
 /// The meaning of an errno from opening the node `/dev/infiniband/{node}` of a listed device.
 #[cold]
 pub fn explain_open(operation: &'static str, errno: i32, node: &str) -> Error {
+    // After a refusal libibverbs tries other paths, and reports the errno of the last.
+    let direct = fs::File::options().read(true).write(true).open(Path::new("/dev/infiniband").join(node));
+    let errno = match direct.map_err(|error| error.raw_os_error()) {
+        Ok(_) => return explain(operation, errno),
+        Err(cause) => cause.unwrap_or(errno),
+    };
     let error = explain(operation, errno);
     match errno {
         libc::EACCES | libc::EPERM => error.because(

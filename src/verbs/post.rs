@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::{fmt, io, ptr};
 
 use super::ledger::{Entry, Held, Lease, Page};
+use super::registration::Registration;
 use super::sys::{self, Zeroed};
 use super::work::{Action, Extent, Memory};
 use super::{Buffer, Local, Opcode, ProtectionDomain, QueuePair, RemoteRegion, Work, diagnosis};
@@ -194,9 +195,8 @@ impl QueuePair {
         let opcode = work.action.opcode();
         let is_iwarp = self.device().transport() == Transport::Iwarp;
         let path = if let Action::SendTo { path, .. } = work.action { Some(path) } else { None };
-        let peer_cannot_write = |registration: &super::registration::Registration| {
-            registration.access & sys::IBV_ACCESS_REMOTE_WRITE == 0
-        };
+        let peer_cannot_write =
+            |registration: &Registration| registration.access & sys::IBV_ACCESS_REMOTE_WRITE == 0;
         Some(if self.is_before(QpState::ReadyToSend) {
             (InvalidState, "the queue pair is not connected yet")
         } else if self.is_datagram() && path.is_none() {
@@ -209,6 +209,9 @@ impl QueuePair {
             (InvalidInput, "only sends and writes carry immediate data")
         } else if work.immediate.is_some() && is_iwarp {
             (Unsupported, "iWARP has no immediate data; put the value in a message")
+        } else if work.fenced && opcode == Opcode::Read && is_iwarp {
+            // Soft-iWARP would leave it at the head of the queue for ever.
+            (Unsupported, "on iWARP a read cannot be fenced")
         } else if !work.signalled && (opcode.fills() || matches!(work.local, Memory::Buffer(_))) {
             (InvalidInput, "only a completion returns a buffer or a result, so this cannot be unsignalled")
         } else if matches!(opcode, Opcode::FetchAdd | Opcode::CompareSwap) && !self.device().limits().atomics

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use super::registration::{Registration, within};
+use super::registration::{REGISTER, Registration, within};
 use super::work::{Local, Memory};
 use super::{ProtectionDomain, RemoteRegion, sys};
 use crate::Result;
@@ -77,7 +77,7 @@ impl Region {
         access: Access,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        within(super::registration::REGISTER, ..1, memory.len())?;
+        within(REGISTER, ..1, memory.len())?;
         let access = access.to_raw(pd.device().transport());
         // SAFETY: the caller's promise.
         let registration =

@@ -218,7 +218,7 @@ impl<'a> Work<'a> {
         self
     }
 
-    /// Starts only when earlier reads and atomics have finished.
+    /// Starts only when earlier reads and atomics have finished. On iWARP, not for a read.
     #[inline]
     pub fn fenced(mut self) -> Self {
         self.fenced = true;
