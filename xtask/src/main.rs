@@ -1,5 +1,6 @@
 //! The project's own commands, run as `cargo xtask COMMAND`. See `docs/contributing.md`.
 
+mod bindings;
 mod cargo;
 mod cc;
 mod demo;
@@ -18,6 +19,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Regenerate the bindings to libibverbs from the system's header
+    Bindings,
     /// Connect a client to a server and exchange checked data
     Demo(demo::Args),
     /// Run a command in a guest that has RDMA devices
@@ -36,6 +39,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Bindings => bindings::run().map(|()| ExitCode::SUCCESS),
         Task::Demo(args) => demo::run(&args),
         Task::Guest(args) => guest::run(&args),
         Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),

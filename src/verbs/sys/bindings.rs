@@ -12,6 +12,7 @@ pub type __uint8_t = core::ffi::c_uchar;
 pub type __uint16_t = core::ffi::c_ushort;
 pub type __uint32_t = core::ffi::c_uint;
 pub type __uint64_t = core::ffi::c_ulong;
+pub type size_t = core::ffi::c_ulong;
 pub type __u16 = core::ffi::c_ushort;
 pub type __u32 = core::ffi::c_uint;
 pub type __u64 = core::ffi::c_ulonglong;
@@ -275,7 +276,7 @@ pub struct ibv_mr {
     pub context: *mut ibv_context,
     pub pd: *mut ibv_pd,
     pub addr: *mut core::ffi::c_void,
-    pub length: usize,
+    pub length: size_t,
     pub handle: u32,
     pub lkey: u32,
     pub rkey: u32,

@@ -2,6 +2,8 @@
 
 #[allow(dead_code, non_camel_case_types, clippy::all)]
 mod bindings;
+#[cfg(test)]
+mod layout_tests;
 mod library;
 
 pub use bindings::*;
