@@ -223,3 +223,58 @@ impl Entry {
         if let Held::Buffer(buffer) = self.held { Some(buffer) } else { None }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::sys::Zeroed;
+    use super::*;
+
+    fn post(ledger: &Ledger, lease: Lease, token: u64, signalled: bool) -> u64 {
+        let mut page = ledger.page(lease);
+        let id = page.next_id().expect("space");
+        let (opcode, held) = (Opcode::Send, Held::Nothing);
+        page.record(Entry { token, opcode, len: 0, reported: signalled, held, _path: None }, signalled);
+        id
+    }
+
+    fn settle(ledger: &Ledger, wr_id: u64, status: u32) -> Option<u64> {
+        ledger.settle(&sys::ibv_wc { wr_id, status, ..Zeroed::zeroed() }).map(|completion| completion.token())
+    }
+
+    #[test]
+    fn no_id_comes_back_however_often_a_page_is_leased() {
+        let ledger = Ledger::default();
+        let mut seen = std::collections::HashSet::new();
+        for _ in 0..ones(LEASE_BITS) + 10 {
+            let lease = ledger.lease("test", 1).unwrap();
+            assert!(seen.insert(post(&ledger, lease, 0, true)));
+            assert_eq!(ledger.release(lease).count(), 1);
+        }
+    }
+
+    #[test]
+    fn a_repeated_or_foreign_id_matches_nothing() {
+        let ledger = Ledger::default();
+        let lease = ledger.lease("test", 1).unwrap();
+        let first = post(&ledger, lease, 1, true);
+        assert_eq!(settle(&ledger, first, sys::IBV_WC_SUCCESS), Some(1));
+        let second = post(&ledger, lease, 2, true);
+        for id in [first, 0, second + 1, u64::MAX] {
+            assert_eq!(settle(&ledger, id, sys::IBV_WC_SUCCESS), None);
+        }
+        assert_eq!(settle(&ledger, second, sys::IBV_WC_SUCCESS), Some(2));
+    }
+
+    #[test]
+    fn a_completion_frees_only_the_unsignalled_work_just_before_it() {
+        let ledger = Ledger::default();
+        let lease = ledger.lease("test", 8).unwrap();
+        let ids = [true, false, false, true, false].map(|signalled| post(&ledger, lease, 7, signalled));
+        // Soft-iWARP completes a write ahead of an earlier read.
+        assert_eq!(settle(&ledger, ids[3], sys::IBV_WC_SUCCESS), Some(7));
+        assert_eq!(ledger.page(lease).space(), 6);
+        assert_eq!(settle(&ledger, ids[0], sys::IBV_WC_SUCCESS), Some(7));
+        assert_eq!(settle(&ledger, ids[4], sys::IBV_WC_WR_FLUSH_ERR), Some(7));
+        assert_eq!(ledger.page(lease).space(), 8);
+    }
+}
