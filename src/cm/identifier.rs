@@ -63,8 +63,7 @@ impl Record {
 
 impl Identifier {
     pub(super) fn own_child(link: &Arc<Link>, number: u32) -> Handle {
-        link.adopt(number);
-        Handle { link: Arc::clone(link), number }
+        Handle { link: link.adopt(number), number }
     }
 
     pub(super) fn of_request(handle: Handle, qp_type: QpType, peer_ece: Option<Ece>) -> Self {

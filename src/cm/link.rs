@@ -73,10 +73,18 @@ impl Link {
         }
     }
 
-    /// Fetches a request's child from wherever its listener left it.
-    pub fn adopt(&self, child: u32) {
+    /// Fetches a request's child from wherever its listener left it, and returns where it is now.
+    pub fn adopt(self: &Arc<Self>, child: u32) -> Arc<Self> {
         let donors = self.donors.lock().clone();
-        let _ = donors.iter().any(|donor| self.take_from(&**donor, child).is_ok());
+        for donor in donors {
+            match self.take_from(&*donor, child) {
+                Ok(()) => break,
+                // Its device is gone, so it cannot move, and has to be destroyed where it is.
+                Err(libc::ENXIO) => return Self::new(donor, Arc::clone(&self.table)),
+                Err(_) => {}
+            }
+        }
+        Arc::clone(self)
     }
 }
 
