@@ -58,23 +58,21 @@ impl Identifier {
         timeout: Duration,
     ) -> Result<()> {
         let peer = peer.into();
-        // Before the command, because its failure event names the peer.
-        self.update(|state| {
-            if state.phase <= Phase::Bound {
-                state.names.peer = Some(peer);
-            }
-        });
-        let command = resolve_command(self.handle.number, source, peer, timeout);
-        self.execute(RESOLVE_ADDR, command).map_err(|error| match (error.raw_os_error(), source) {
+        let link = self.link(RESOLVE_ADDR)?;
+        // Before the command, because another thread may fetch its failure event before it returns.
+        let earlier = self.update(|state| state.start_resolving(peer));
+        let outcome = link.execute(resolve_command(self.handle.number, source, peer, timeout));
+        let Err(errno) = outcome else { return Ok(()) };
+        self.update(|state| state.stop_resolving(earlier));
+        let error = self.error(RESOLVE_ADDR, errno);
+        Err(match (error.raw_os_error(), source) {
             (Some(libc::ENETUNREACH), _) => {
                 error.because(ErrorKind::Unreachable, "this host has no route to it")
             }
             (_, Some(source)) => self.explain_bind(error, source),
             (Some(libc::ENODEV), None) => diagnosis::no_device_towards(error, Some(peer)),
             _ => error,
-        })?;
-        self.advance(Phase::ResolvingAddress);
-        Ok(())
+        })
     }
 
     /// Starts to find the path to the resolved address.

@@ -11,7 +11,7 @@ use super::Identifier;
 use super::addressing::resolve_command;
 use super::identifier::Handle;
 use super::link::{Link, command_error};
-use super::record::{Context, Names, Phase, Record, State};
+use super::record::{Context, Phase, Record, State};
 use crate::ucma_abi::{CreateId, Exchange, NO_HANDLE, ResolveAddr};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -120,9 +120,8 @@ impl<'a> IdentifierBuilder<'a> {
         let peer = peer.into();
         let command = resolve_command(NO_HANDLE, source, peer, timeout);
         let (id, is_resolving) = self.create_with(Some(command), Some(peer))?;
-        if is_resolving {
-            id.advance(Phase::ResolvingAddress);
-        } else {
+        if !is_resolving {
+            id.update(|state| state.stop_resolving(Phase::Fresh));
             // The batch lost the errno.
             id.resolve_addr(source, peer, timeout)?;
         }
@@ -138,7 +137,10 @@ impl<'a> IdentifierBuilder<'a> {
                 format!("port space {space:?} has no {qp_type:?} queue pairs; use PortSpace::InfiniBand");
             return Err(Error::new(ErrorKind::InvalidInput, CREATE, cause).with_errno(libc::EINVAL));
         }
-        let state = State { context, names: Names { peer, ..Names::default() }, ..State::default() };
+        let mut state = State { context, ..State::default() };
+        if let Some(peer) = peer {
+            state.start_resolving(peer);
+        }
         let record = Record::listed(link, qp_type, false, state);
         let (uid, ps, qp_type) = (record.key.0, space.as_raw(), qp_type.as_raw());
         let mut create = Exchange::new(CreateId { uid, ps, qp_type, ..FromZeros::new_zeroed() });

@@ -101,6 +101,21 @@ impl State {
         self.phase = self.phase.max(phase);
     }
 
+    /// Returns the phase to go back to if the kernel refuses.
+    pub fn start_resolving(&mut self, peer: Address) -> Phase {
+        let earlier = self.phase;
+        if earlier <= Phase::Bound {
+            (self.names.peer, self.phase) = (Some(peer), Phase::ResolvingAddress);
+        }
+        earlier
+    }
+
+    pub fn stop_resolving(&mut self, back_to: Phase) {
+        if self.phase == Phase::ResolvingAddress {
+            self.phase = back_to;
+        }
+    }
+
     pub fn observe(&mut self, kind: EventKind) {
         use EventKind::*;
         match kind {
@@ -114,7 +129,7 @@ impl State {
             ConnectError | Rejected | Disconnected | DeviceRemoved => self.advance(Phase::Ended),
             // A change of neighbour raises it too, and the handshake may still succeed.
             Unreachable => {}
-            AddressError if self.phase == Phase::ResolvingAddress => self.phase = Phase::Bound,
+            AddressError => self.stop_resolving(Phase::Bound),
             RouteError if self.phase == Phase::ResolvingRoute => self.phase = Phase::AddressResolved,
             _ => {}
         }
