@@ -27,7 +27,10 @@ pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::cm::unstable::*;
+    #[cfg(all(fuzzing, feature = "verbs"))]
+    pub use crate::net::rsocket::fuzz as fuzz_stream;
     pub use crate::process::{Epoch, ProcessLocal};
+    pub use crate::sync::{LockHook, set_lock_hook};
 
     pub mod abi {
         pub use crate::ucma_abi::*;
