@@ -179,6 +179,13 @@ impl Error {
         self
     }
 
+    /// The same cause, as the failure of another operation.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn during(mut self, operation: &'static str) -> Self {
+        self.0.operation = operation;
+        self
+    }
+
     pub(crate) fn with_errno(mut self, errno: i32) -> Self {
         self.0.errno = Some(errno);
         self

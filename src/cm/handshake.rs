@@ -97,6 +97,8 @@ impl Identifier {
     fn needs_confirmation(&self) -> Result<bool> {
         match self.update(|state| (state.phase, state.has_response)) {
             (Phase::Responded, _) => Ok(self.transport()? == Transport::InfiniBand),
+            // The connection stood before it ended, and what the server sent has arrived.
+            (Phase::Ended, true) if self.transport()? == Transport::Iwarp => Ok(false),
             // Another thread has already fetched the event that ended the handshake.
             (Phase::Ended, true) => Err(server_left(self.wrong_state(ESTABLISH))),
             _ => Err(self.wrong_state(ESTABLISH)),

@@ -125,6 +125,11 @@ impl<R> AnswerError<R> {
     pub fn into_request(self) -> Option<R> {
         self.request.map(|request| *request)
     }
+
+    #[cfg(feature = "verbs")]
+    pub(crate) fn map<S>(self, convert: impl FnOnce(R) -> S) -> AnswerError<S> {
+        AnswerError { error: self.error, request: self.request.map(|request| Box::new(convert(*request))) }
+    }
 }
 
 impl<R> From<AnswerError<R>> for Error {

@@ -1,1 +1,47 @@
+//! Listeners and connections, as easy as TCP's, on InfiniBand, RoCE and iWARP.
+//!
+//! ```no_run
+//! use ucma::net::{Connection, Listener};
+//!
+//! let listener = Listener::bind("192.0.2.1:7471")?;
+//! std::thread::spawn(move || -> ucma::Result<()> {
+//!     let connection = listener.accept()?;
+//!     while let Ok(message) = connection.recv() {
+//!         connection.send(&message)?;
+//!     }
+//!     Ok(())
+//! });
+//!
+//! let connection = Connection::connect("192.0.2.1:7471")?;
+//! connection.send(b"hello")?;
+//! assert_eq!(&*connection.recv()?, b"hello");
+//! # Ok::<(), ucma::Error>(())
+//! ```
+//!
+//! While any of these exist, the process has one more thread, which takes the connection manager's events.
+//! Data never passes through it. A forked child can make listeners and connections of its own, but not use
+//! its parent's.
+
+mod blocking;
+mod config;
+mod dial;
+mod link;
+mod listen;
+mod message;
+mod messages;
+mod operations;
+mod pool;
+mod queues;
+#[allow(dead_code, unused_imports, reason = "the stream that drives it is not here yet")]
 pub(crate) mod rsocket;
+mod runtime;
+mod target;
+#[cfg(feature = "tokio")]
+pub mod tokio;
+mod transfer;
+
+pub use blocking::{Connection, Incoming, Listener, Operation, RecvHalf, SendHalf};
+pub use config::Config;
+pub use message::Message;
+pub use pool::Pool;
+pub use target::ToAddresses;

@@ -25,6 +25,10 @@ impl PostError {
         Self { error, buffer: memory.into_buffer() }
     }
 
+    pub(crate) fn from_parts(error: Error, buffer: Option<Buffer>) -> Self {
+        Self { error, buffer }
+    }
+
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.error.kind()

@@ -235,4 +235,17 @@ impl<'a> Work<'a> {
         self.signalled = false;
         self
     }
+
+    pub(crate) fn signalled(mut self) -> Self {
+        self.signalled = true;
+        self
+    }
+
+    pub(crate) fn buffer(&self) -> Option<&Buffer> {
+        if let Memory::Buffer(buffer) = &self.local { Some(buffer) } else { None }
+    }
+
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        self.local.into_buffer()
+    }
 }

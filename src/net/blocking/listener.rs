@@ -1,0 +1,130 @@
+//! Listeners, for threads.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::Connection;
+use crate::cm::{AnswerError, DevicePort, PeerParams};
+use crate::net::listen::{Acceptor, Caller, Unclaimed};
+use crate::net::messages::Messages;
+use crate::net::runtime::{Runtime, block_on};
+use crate::net::{Config, ToAddresses};
+use crate::{Address, Result};
+
+/// Waits for clients. Dropping it frees the port and rejects those not yet taken.
+///
+/// ```no_run
+/// let listener = ucma::net::Listener::bind("0.0.0.0:7471")?;
+/// loop {
+///     let incoming = listener.next()?;
+///     if incoming.private_data().starts_with(b"v2") {
+///         let connection = incoming.accept()?;
+///         // ...
+///     } else {
+///         incoming.reject(b"only v2")?;
+///     }
+/// }
+/// # Ok::<(), ucma::Error>(())
+/// ```
+pub struct Listener(Acceptor, Unclaimed<Messages>);
+
+impl Listener {
+    /// Listens with the default [`Config`]. Port 0 takes any free port.
+    pub fn bind(address: impl ToAddresses) -> Result<Self> {
+        Self::bind_with(address, &Config::new())
+    }
+
+    /// Listens on the first of the addresses that works. Its connections get `config` too.
+    pub fn bind_with(address: impl ToAddresses, config: &Config) -> Result<Self> {
+        block_on(Acceptor::bind(address.to_target(), config, Runtime::Blocking))
+            .map(|acceptor| Self(acceptor, Unclaimed::default()))
+    }
+
+    /// Accepts the next client, passing over those that have left. After any error but
+    /// [`Shutdown`](crate::ErrorKind::Shutdown), [`DeviceRemoved`](crate::ErrorKind::DeviceRemoved) and
+    /// [`ProcessChanged`](crate::ErrorKind::ProcessChanged), the listener carries on.
+    pub fn accept(&self) -> Result<Connection> {
+        block_on(self.0.accept(&self.1)).map(Connection)
+    }
+
+    /// Waits for the next client, to be inspected and then accepted or rejected.
+    pub fn next(&self) -> Result<Incoming> {
+        block_on(self.0.next(None)).map(Incoming)
+    }
+
+    /// [`next`](Self::next), failing with [`TimedOut`](crate::ErrorKind::TimedOut) if none comes in time.
+    pub fn next_timeout(&self, timeout: Duration) -> Result<Incoming> {
+        block_on(self.0.next(Some(timeout))).map(Incoming)
+    }
+
+    /// Rejects all clients from now on, and makes every wait fail with
+    /// [`Shutdown`](crate::ErrorKind::Shutdown). Connections are unaffected.
+    pub fn shutdown(&self) {
+        self.0.shutdown();
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> Address {
+        self.0.local
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("local", &self.0.local).finish()
+    }
+}
+
+/// A client that waits for an answer. Dropping it rejects the client.
+pub struct Incoming(Caller);
+
+impl Incoming {
+    /// Accepts with the listener's [`Config`].
+    ///
+    /// It does not wait for the client, so one that is slow or has vanished delays no other. If the
+    /// handshake then fails, the connection's first call reports that.
+    pub fn accept(self) -> Result<Connection, AnswerError<Self>> {
+        block_on(self.0.accept(None)).map(Connection).map_err(|failure| failure.map(Self))
+    }
+
+    /// [`accept`](Self::accept), with settings for this client.
+    pub fn accept_with(self, config: &Config) -> Result<Connection, AnswerError<Self>> {
+        block_on(self.0.accept(Some(config))).map(Connection).map_err(|failure| failure.map(Self))
+    }
+
+    /// Rejects the client, which finds `private_data` in its error.
+    pub fn reject(self, private_data: &[u8]) -> Result<(), AnswerError<Self>> {
+        self.0.reject(private_data).map_err(|failure| failure.map(Self))
+    }
+
+    /// The address that the client dialled.
+    pub fn local_addr(&self) -> Address {
+        self.0.local
+    }
+
+    /// The client's address.
+    pub fn peer_addr(&self) -> Address {
+        self.0.peer
+    }
+
+    /// What the client sent. InfiniBand and RoCE pad it with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.0.request.private_data()
+    }
+
+    /// What the client offered.
+    pub fn peer_params(&self) -> PeerParams {
+        self.0.request.peer_params()
+    }
+
+    /// The device that the connection will use.
+    pub fn device(&self) -> DevicePort {
+        self.0.device
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming").field("local", &self.0.local).field("peer", &self.0.peer).finish()
+    }
+}

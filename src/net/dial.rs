@@ -1,0 +1,146 @@
+//! A client's handshake.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Config;
+use super::link::{Endpoint, Facts, Link, Owner, Parts, Traffic};
+use super::runtime::{Disposal, Driver, Lane, Mailbox, Runtime, all_bounded, within};
+use super::target::sealed::Sealed;
+use super::target::{Target, ToAddresses};
+use crate::cm::{EventChannel, EventKind, Identifier, Transport};
+use crate::deadline::Deadline;
+use crate::verbs::Device;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// Tries each address of the target in turn, within one deadline.
+pub async fn connect<T: Traffic>(
+    target: Result<Target>,
+    config: &Config,
+    runtime: Runtime,
+) -> Result<Owner<T>> {
+    Dialler { config, runtime, lane: runtime.lane() }.connect(target?).await
+}
+
+/// Connects to all targets, `parallelism` at a time, with their queue pairs made on worker threads.
+pub async fn connect_many<T: Traffic>(
+    targets: Vec<Result<Target>>,
+    config: &Config,
+    runtime: Runtime,
+    parallelism: usize,
+) -> Vec<Result<Owner<T>>> {
+    let dialler = Dialler { config, runtime, lane: Lane::Quick };
+    all_bounded(targets.into_iter().map(|target| dialler.connect_to(target)), parallelism).await
+}
+
+#[derive(Clone, Copy)]
+struct Dialler<'a> {
+    config: &'a Config,
+    runtime: Runtime,
+    /// Where the queue pair is made and moved.
+    lane: Lane,
+}
+
+impl Dialler<'_> {
+    async fn connect_to<T: Traffic>(self, target: Result<Target>) -> Result<Owner<T>> {
+        self.connect(target?).await
+    }
+
+    async fn connect<T: Traffic>(self, target: Target) -> Result<Owner<T>> {
+        let timeout = self.config.connect_timeout;
+        let deadline = Deadline::after(timeout);
+        let timed_out = |what: &str| {
+            Error::new(ErrorKind::TimedOut, "connect", format!("timed out: {what} within {timeout:?}"))
+                .with_errno(libc::ETIMEDOUT)
+        };
+        let driver = Driver::current()?;
+        let addresses = within(&driver, deadline, target.resolve(Lane::Slow)).await;
+        let addresses = addresses.ok_or_else(|| timed_out("the name did not resolve"))??;
+
+        let mut failure: Option<Error> = None;
+        for (tried, &address) in addresses.iter().enumerate() {
+            // An address that stays silent must leave time for the others.
+            let left = u32::try_from(addresses.len() - tried).unwrap_or(u32::MAX);
+            let share = Deadline::after(deadline.remaining().map(|time| time / left));
+            let error = match within(&driver, share, self.attempt(address, share)).await {
+                Some(Ok(link)) => return Ok(link),
+                Some(Err(error)) => error,
+                None => timed_out("the peer did not answer").with_peer(address),
+            };
+            // An address that RDMA cannot use at all says least about the peer.
+            if failure
+                .as_ref()
+                .is_none_or(|first| matches!(first.kind(), ErrorKind::NoDevice | ErrorKind::Unreachable))
+            {
+                failure = Some(error);
+            }
+        }
+        Err(failure.unwrap_or_else(|| timed_out("no address was tried")))
+    }
+
+    async fn attempt<T: Traffic>(self, peer: Address, deadline: Deadline) -> Result<Owner<T>> {
+        let timeout = || deadline.remaining().unwrap_or(Duration::MAX);
+        let mailbox = Arc::new(Mailbox::default());
+        let (driver, id) =
+            Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer, timeout()))?;
+        let id = Disposal::new(id, self.lane);
+        mailbox.expect(EventKind::AddressResolved).await?;
+        self.config.set_path_options(&id)?;
+        match &self.config.path {
+            Some(path) => id.set_path(path)?,
+            None => id.resolve_route(timeout())?,
+        }
+        mailbox.expect(EventKind::RouteResolved).await?;
+
+        // On iWARP, connecting and destroying a connecting id both wait for the peer.
+        let is_iwarp = id.transport()? == Transport::Iwarp;
+        let lane = if is_iwarp { Lane::Slow } else { self.lane };
+        let config = self.config.clone();
+        let attempt = lane.run(move || request::<T>(id.into_inner(), &config, lane)).await?;
+
+        let response = mailbox.expect(EventKind::ConnectResponse).await?;
+        let id = &attempt.0.id;
+        let facts = Facts {
+            local: id.local_addr()?,
+            peer: id.peer_addr()?,
+            peer_private_data: response.private_data().into(),
+            peer_params: response.peer_params().unwrap_or_default(),
+        };
+        let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
+        let (endpoint, traffic) =
+            if is_iwarp { Lane::Inline } else { lane }.run(establish).await?.into_inner();
+        let parts =
+            Parts { endpoint, traffic, mailbox, driver, runtime: self.runtime, config: self.config.clone() };
+        Ok(Link::adopt(parts, facts, true))
+    }
+
+    fn start_resolving(
+        self,
+        channel: &EventChannel,
+        mailbox: &Arc<Mailbox>,
+        peer: Address,
+        timeout: Duration,
+    ) -> Result<Identifier> {
+        let builder = self.config.id_builder(channel)?.context(Arc::clone(mailbox) as _);
+        if !self.config.has_bind_options() {
+            return builder.resolve_addr(self.config.local_addr, peer, timeout);
+        }
+        let id = builder.create()?;
+        self.config.set_bind_options(&id)?;
+        id.resolve_addr(self.config.local_addr, peer, timeout)?;
+        Ok(id)
+    }
+}
+
+/// Makes the queues, posts the receives and sends the request.
+fn request<T: Traffic>(id: Identifier, config: &Config, disposal: Lane) -> Result<Disposal<(Endpoint, T)>> {
+    let (mut traffic, queues) = T::open(config, &Device::open(id.device()?)?)?;
+    id.prepare(&queues.qp)?;
+    let private_data = traffic.prepare(&queues.qp, config)?;
+    id.connect(&queues.qp, &config.params.private_data(&private_data))?;
+    Ok(Disposal::new((Endpoint::new(id, queues), traffic), disposal))
+}
+
+pub fn targets(targets: impl IntoIterator<Item: ToAddresses>) -> Vec<Result<Target>> {
+    targets.into_iter().map(|target| target.to_target()).collect()
+}

@@ -1,0 +1,78 @@
+//! What the event thread does to a link: events and timers.
+
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+
+use super::{Link, State, Traffic, closed_by_peer};
+use crate::cm::{Event, EventKind};
+use crate::deadline::Deadline;
+use crate::net::runtime::Handler;
+use crate::{Error, ErrorKind};
+
+impl<T: Traffic> Handler for Link<T> {
+    fn handle(&self, event: Event) {
+        let mut state = self.lock();
+        match event.kind() {
+            EventKind::Established => {
+                (state.is_established, state.has_changed) = (true, true);
+                self.set_timer(&mut state);
+            }
+            EventKind::Disconnected => {
+                // A failed completion may know a better cause.
+                state.drain();
+                state.end(closed_by_peer());
+                (state.is_disconnected, state.has_changed) = (event.status() == 0, true);
+                state.awaits_answer = false;
+            }
+            // A change of the next hop raises it too. A peer that is really gone fails the next send.
+            EventKind::Unreachable if state.is_established => {}
+            _ => {
+                if let Some(error) = event.error() {
+                    state.end(error);
+                    (state.awaits_answer, state.has_changed) = (false, true);
+                }
+            }
+        }
+    }
+
+    fn fail(&self, error: Error) {
+        self.lock().end(error);
+    }
+}
+
+impl<T: Traffic> Link<T> {
+    pub(super) fn set_timer(&self, state: &mut State<T>) {
+        let delay =
+            if state.is_established { self.config.keep_alive } else { Some(self.config.connect_timeout) };
+        state.timer = delay.filter(|_| !state.has_ended()).and_then(|delay| {
+            self.driver.wake_at(Deadline::after(delay), Waker::from(Arc::new(Alarm(self.this.clone()))))
+        });
+    }
+
+    fn on_timer(&self) {
+        let mut state = self.lock();
+        state.drain();
+        if !state.is_established {
+            let cause =
+                format!("the client did not finish its handshake within {:?}", self.config.connect_timeout);
+            return state.end(Error::new(ErrorKind::TimedOut, "accept", cause).with_errno(libc::ETIMEDOUT));
+        }
+        if self.config.keep_alive.is_some()
+            && let Ok(Some((traffic, qp))) = state.sending("probe the peer")
+            && let Err(error) = traffic.keep_alive(qp)
+        {
+            state.end(error);
+        }
+        self.set_timer(&mut state);
+    }
+}
+
+struct Alarm<T>(Weak<Link<T>>);
+
+impl<T: Traffic> Wake for Alarm<T> {
+    fn wake(self: Arc<Self>) {
+        if let Some(link) = self.0.upgrade() {
+            link.on_timer();
+        }
+    }
+}

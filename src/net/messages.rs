@@ -1,0 +1,236 @@
+//! The traffic of a `Connection`: plain verbs, with no protocol of ours.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Config;
+use super::link::Traffic;
+use super::message::{Message, Spares};
+use super::operations::{Operations, address_of};
+use super::queues::{Queues, Shape};
+use crate::cm::Transport;
+use crate::verbs::{
+    Access, Buffer, Completion, Device, Local, Opcode, PostError, QueuePair, Region, RemoteRegion, Work,
+};
+use crate::{Error, ErrorKind, Result};
+
+// Tokens of the work that nobody waits for. Those of operations count up from 0.
+const RECEIVE: u64 = u64::MAX;
+const DETACHED_SEND: u64 = u64::MAX - 1;
+const PROBE: u64 = u64::MAX - 2;
+
+pub struct Messages {
+    pub operations: Operations,
+    arrived: VecDeque<(Buffer, Option<u32>)>,
+    spares: Arc<Spares>,
+    receives_wanted: u32,
+    receives_posted: u32,
+    /// Whether all receives were used up, the last time that one completed.
+    pub ran_dry: bool,
+    /// Work on the send queue, apart from a probe.
+    unfinished: usize,
+    unfinished_sends: usize,
+    has_lost_data: bool,
+    /// Where copying reads land.
+    pub read_sink: Option<Region>,
+    liveness: Liveness,
+}
+
+#[derive(Default)]
+struct Liveness {
+    has_heard: bool,
+    is_probing: bool,
+    sink: Option<Region>,
+}
+
+impl Messages {
+    pub fn shape(config: &Config) -> Shape {
+        let count = config.receive_count;
+        Shape {
+            // One more, for the probe.
+            send_depth: config.queue_depth.max(1).saturating_add(1),
+            receive_depth: if count == 0 { config.queue_depth.max(1) } else { count },
+            max_inline: config.max_inline,
+            // Two more, for the message in the caller's hands and a copy of its reply.
+            buffer_count: if count == 0 { 0 } else { count as usize + 2 },
+            buffer_size: config.receive_size.max(1),
+        }
+    }
+
+    /// The oldest message that has arrived.
+    pub fn take_message(&mut self) -> Option<Message> {
+        let (buffer, immediate) = self.arrived.pop_front()?;
+        Some(Message::new(buffer, immediate, Arc::clone(&self.spares)))
+    }
+
+    /// Posts a receive for each message that was taken, whether or not the caller still holds that.
+    pub fn replenish(&mut self, qp: &QueuePair) -> Result<()> {
+        while (self.receives_posted as usize + self.arrived.len()) < self.receives_wanted as usize {
+            let buffer = self.spares.take(qp.protection_domain(), 0)?;
+            qp.post_receive(RECEIVE, buffer).map_err(|failure| self.spares.take_back(failure))?;
+            self.receives_posted += 1;
+        }
+        Ok(())
+    }
+
+    pub fn has_receives_posted(&self) -> bool {
+        self.receives_posted > 0
+    }
+
+    pub fn has_room(&self, qp: &QueuePair) -> bool {
+        qp.send_space() > usize::from(!self.liveness.is_probing)
+    }
+
+    /// Posts `work` for an operation, and gives that operation's slot.
+    pub fn start(&mut self, qp: &QueuePair, work: Work<'_>) -> Result<usize, PostError> {
+        let slot = self
+            .operations
+            .open(work.buffer().map(address_of), |token| qp.post(work.signalled().token(token)))?;
+        self.unfinished += 1;
+        Ok(slot)
+    }
+
+    /// Posts a copy of `data` as a message. `false` means to try again after a completion.
+    pub fn send_copy(&mut self, qp: &QueuePair, data: &[u8]) -> Result<bool> {
+        let Some(copy) = self.copy(qp, data)? else { return Ok(false) };
+        qp.post(Work::send(copy).token(DETACHED_SEND)).map_err(|failure| self.spares.take_back(failure))?;
+        self.unfinished += 1;
+        self.unfinished_sends += 1;
+        Ok(true)
+    }
+
+    /// Posts a write of a copy of `data`. `None` means to try again after a completion.
+    pub fn write_copy(&mut self, qp: &QueuePair, data: &[u8], target: RemoteRegion) -> Result<Option<usize>> {
+        let Some(copy) = self.copy(qp, data)? else { return Ok(None) };
+        self.start(qp, Work::write(copy, target)).map(Some).map_err(|failure| self.spares.take_back(failure))
+    }
+
+    fn copy<'a>(&self, qp: &QueuePair, data: &'a [u8]) -> Result<Option<Local<'a>>> {
+        if !self.has_room(qp) {
+            return Ok(None);
+        }
+        if data.len() <= qp.max_inline() {
+            return Ok(Some(data.into()));
+        }
+        match self.spares.take(qp.protection_domain(), data.len()) {
+            Ok(mut buffer) => buffer.extend_from_slice(data).map(|()| Some(buffer.into())),
+            // An earlier copy will free its memory.
+            Err(error) if error.kind() == ErrorKind::ResourceExhausted && self.unfinished_sends > 0 => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn recycle(&self, buffer: Option<Buffer>) {
+        buffer.into_iter().for_each(|buffer| self.spares.give(buffer));
+    }
+}
+
+impl Traffic for Messages {
+    fn open(config: &Config, device: &Device) -> Result<(Self, Queues)> {
+        let shape = Self::shape(config);
+        let (queues, buffers) = Queues::open(config, device, shape)?;
+        let messages = Self {
+            operations: Operations::default(),
+            arrived: VecDeque::new(),
+            spares: Arc::new(Spares::new(buffers, shape)),
+            receives_wanted: config.receive_count,
+            receives_posted: 0,
+            ran_dry: false,
+            unfinished: 0,
+            unfinished_sends: 0,
+            has_lost_data: false,
+            read_sink: None,
+            liveness: Liveness::default(),
+        };
+        Ok((messages, queues))
+    }
+
+    fn prepare(&mut self, qp: &QueuePair, config: &Config) -> Result<Vec<u8>> {
+        self.replenish(qp).map(|()| config.private_data.clone())
+    }
+
+    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
+        let (outcome, opcode) = (completion.result(), completion.opcode());
+        // On iWARP, sends and writes complete without a word from the peer.
+        self.liveness.has_heard |=
+            qp.device().transport() != Transport::Iwarp || !matches!(opcode, Opcode::Send | Opcode::Write);
+        match completion.token() {
+            PROBE => self.liveness = Liveness { sink: self.liveness.sink.take(), ..Liveness::default() },
+            RECEIVE => {
+                self.receives_posted -= 1;
+                let immediate = completion.immediate();
+                match completion.into_buffer() {
+                    Some(buffer) if outcome.is_ok() => {
+                        self.ran_dry = self.receives_posted == 0;
+                        self.arrived.push_back((buffer, immediate));
+                    }
+                    buffer => self.recycle(buffer),
+                }
+            }
+            DETACHED_SEND => {
+                self.unfinished -= 1;
+                self.unfinished_sends -= 1;
+                self.has_lost_data |= outcome.is_err();
+                self.recycle(completion.into_buffer());
+            }
+            _ => {
+                self.unfinished -= usize::from(!opcode.is_receive());
+                self.operations.complete(completion);
+            }
+        }
+        outcome
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    fn has_lost_data(&self) -> bool {
+        self.has_lost_data
+    }
+
+    /// InfiniBand gives up on an unacknowledged packet within seconds, so any work is a probe. TCP takes
+    /// many minutes, so on iWARP a read has to come back within the interval.
+    fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {
+        let is_iwarp = qp.device().transport() == Transport::Iwarp;
+        if std::mem::take(&mut self.liveness.has_heard) || (!is_iwarp && self.unfinished > 0) {
+            return Ok(());
+        }
+        if self.liveness.is_probing {
+            let cause = "the peer does not answer: it is gone, or the network is down";
+            return if is_iwarp {
+                Err(Error::new(ErrorKind::ConnectionReset, "probe the peer", cause))
+            } else {
+                Ok(())
+            };
+        }
+        // Keys are not checked for an empty range, but some devices refuse key 0.
+        let nowhere = RemoteRegion::new(1, 0, 1);
+        let probe = if is_iwarp {
+            let sink = self
+                .liveness
+                .sink
+                .take()
+                .map_or_else(|| Region::new(qp.protection_domain(), 1, Access::READ_SINK), Ok);
+            // Out of locked memory is no sign of a dead peer.
+            let Ok(sink) = sink else { return Ok(()) };
+            Work::read(self.liveness.sink.insert(sink).slice(..0)?, nowhere)
+        } else {
+            Work::write((), nowhere)
+        };
+        self.liveness.is_probing = qp.post(probe.token(PROBE)).is_ok();
+        Ok(())
+    }
+
+    fn reclaim(&mut self, posted: Vec<Buffer>, shape: Shape) -> Vec<Buffer> {
+        self.has_lost_data |= self.unfinished_sends > 0;
+        (self.unfinished, self.unfinished_sends, self.receives_posted) = (0, 0, 0);
+        (self.read_sink, self.liveness.sink) = (None, None);
+        let mut ours = self.operations.abort(posted);
+        ours.append(&mut self.spares.close());
+        ours.retain(|buffer| buffer.capacity() == shape.buffer_size);
+        ours
+    }
+}

@@ -1,0 +1,90 @@
+//! What lets the logic be written once, as futures, for blocking callers and for tokio.
+
+mod driver;
+mod mailbox;
+mod park;
+mod waiters;
+mod workers;
+
+use std::pin::{Pin, pin};
+use std::task::Poll;
+
+pub use driver::{Driver, Timer};
+pub use mailbox::{Handler, Mailbox};
+pub use park::{Sleeper, block_on};
+pub use waiters::{Ticket, Waiters};
+pub use workers::{Disposal, Lane};
+
+use crate::deadline::Deadline;
+
+/// Who is waiting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtime {
+    /// A thread, which may block.
+    Blocking,
+    /// A task, which may not.
+    #[cfg(feature = "tokio")]
+    Tokio,
+}
+
+impl Runtime {
+    /// Where kernel calls run that take a while but never wait for a peer.
+    pub fn lane(self) -> Lane {
+        if self == Self::Blocking { Lane::Inline } else { Lane::Quick }
+    }
+}
+
+/// The future's output, or `None` at the deadline.
+pub async fn within<F: Future>(driver: &Driver, deadline: Deadline, future: F) -> Option<F::Output> {
+    let (mut future, mut timer) = (pin!(future), None);
+    std::future::poll_fn(|cx| match future.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending if deadline.has_passed() => Poll::Ready(None),
+        Poll::Pending => {
+            if !timer.as_ref().is_some_and(|timer: &Timer| timer.wakes(cx.waker())) {
+                timer = driver.wake_at(deadline, cx.waker().clone());
+            }
+            Poll::Pending
+        }
+    })
+    .await
+}
+
+/// Runs the futures, at most `limit` at once, and gives their outputs in order.
+pub async fn all_bounded<F: Future>(futures: impl Iterator<Item = F>, limit: usize) -> Vec<F::Output> {
+    let mut waiting = futures.fuse();
+    let mut running: Vec<(usize, Pin<Box<F>>)> = Vec::new();
+    let mut outputs = Vec::new();
+    std::future::poll_fn(|cx| {
+        let mut next = 0;
+        loop {
+            while running.len() < limit.max(1)
+                && let Some(future) = waiting.next()
+            {
+                running.push((outputs.len(), Box::pin(future)));
+                outputs.push(None);
+            }
+            let Some((index, future)) = running.get_mut(next) else {
+                return if running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
+            };
+            match future.as_mut().poll(cx) {
+                Poll::Ready(output) => {
+                    outputs[*index] = Some(output);
+                    running.swap_remove(next);
+                }
+                Poll::Pending => next += 1,
+            }
+        }
+    })
+    .await;
+    outputs.into_iter().flatten().collect()
+}
+
+/// Starts a thread of ours. It blocks all signals, so that they reach the application's threads.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    use nix::sys::signal::{SigSet, SigmaskHow};
+    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let started = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+    previous.thread_set_mask()?;
+    started.map(drop)
+}

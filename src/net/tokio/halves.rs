@@ -1,0 +1,65 @@
+//! The halves of a connection, for tasks.
+
+use std::sync::Arc;
+
+use super::{Connection, Operation};
+use crate::Result;
+use crate::net::Message;
+use crate::verbs::{Buffer, PostError, RemoteRegion, Work};
+
+/// The half of a [`Connection`] that sends, writes and reads.
+#[derive(Debug)]
+pub struct SendHalf(pub(super) Arc<Connection>);
+
+impl SendHalf {
+    /// See [`Connection::send`].
+    pub async fn send(&self, data: &[u8]) -> Result<()> {
+        self.0.send(data).await
+    }
+
+    /// See [`Connection::write`].
+    pub async fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
+        self.0.write(data, target).await
+    }
+
+    /// See [`Connection::read`].
+    pub async fn read(&self, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
+        self.0.read(source, into).await
+    }
+
+    /// See [`Connection::start`].
+    pub async fn start(&self, work: Work<'_>) -> Result<Operation, PostError> {
+        self.0.start(work).await
+    }
+
+    /// See [`Connection::flush`].
+    pub async fn flush(&self) -> Result<()> {
+        self.0.flush().await
+    }
+
+    /// The whole connection, for its addresses and to close it. RDMA cannot close one direction.
+    pub fn connection(&self) -> &Connection {
+        &self.0
+    }
+}
+
+/// The half of a [`Connection`] that receives.
+#[derive(Debug)]
+pub struct RecvHalf(pub(super) Arc<Connection>);
+
+impl RecvHalf {
+    /// See [`Connection::recv`].
+    pub async fn recv(&self) -> Result<Message> {
+        self.0.recv().await
+    }
+
+    /// See [`Connection::start_recv`].
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, PostError> {
+        self.0.start_recv(buffer)
+    }
+
+    /// The whole connection, for its addresses and to close it.
+    pub fn connection(&self) -> &Connection {
+        &self.0
+    }
+}

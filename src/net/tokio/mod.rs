@@ -1,0 +1,30 @@
+//! The same types for tokio, under the feature `tokio`. Their blocking twins in [`net`](super) have the details.
+//!
+//! Every future is `Send` and cancel-safe, and says what a cancel leaves behind. Nothing blocks the runtime:
+//! making and destroying queue pairs, name lookups and iWARP's connect run on this crate's own threads. The
+//! runtime needs its I/O driver, but no timer.
+//!
+//! ```no_run
+//! use ucma::net::tokio::Listener;
+//!
+//! async fn serve() -> ucma::Result<()> {
+//!     let listener = Listener::bind("0.0.0.0:7471").await?;
+//!     loop {
+//!         let connection = listener.accept().await?;
+//!         tokio::spawn(async move {
+//!             while let Ok(message) = connection.recv().await {
+//!                 connection.send(&message).await?;
+//!             }
+//!             connection.close().await
+//!         });
+//!     }
+//! }
+//! ```
+
+mod connection;
+mod halves;
+mod listener;
+
+pub use connection::{Connection, Operation};
+pub use halves::{RecvHalf, SendHalf};
+pub use listener::{Incoming, Listener};

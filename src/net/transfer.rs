@@ -1,0 +1,199 @@
+//! The calls of a `Connection`, once for both front ends.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::link::{Link, State, Wait};
+use super::message::Message;
+use super::messages::Messages;
+use super::operations::{Outcome, address_of};
+use crate::cm::Transport;
+use crate::verbs::{Access, Buffer, Completion, PostError, QueuePair, Region, RemoteRegion, Work};
+use crate::{Error, ErrorKind, Result};
+
+const SEND: &str = "send";
+const RECEIVE: &str = "receive";
+const WRITE: &str = "write the peer's memory";
+const READ: &str = "read the peer's memory";
+const START: &str = "start the operation";
+const FINISH: &str = "finish the operation";
+
+impl Link<Messages> {
+    pub async fn send(&self, data: &[u8]) -> Result<()> {
+        self.post(self.waiting(SEND, None), |messages, qp| Ok(messages.send_copy(qp, data)?.then_some(())))
+            .await
+    }
+
+    pub async fn recv(&self, timeout: Option<Duration>) -> Result<Message> {
+        if self.config.receive_count == 0 {
+            return Err(self.misuse("the connection has no receive buffers; post your own with `start_recv`"));
+        }
+        let check = |state: &mut State<Messages>| {
+            let message = state.traffic.take_message();
+            let replenished = state.live(RECEIVE).map(|(messages, qp)| messages.replenish(qp));
+            match (message, replenished) {
+                (Some(message), _) => Some(Ok(message)),
+                (None, Err(end)) => Some(Err(self.explain_end(end, &state.traffic))),
+                (None, Ok(Err(error))) if !state.traffic.has_receives_posted() => Some(Err(error)),
+                (None, Ok(_)) => None,
+            }
+        };
+        self.until(self.waiting(RECEIVE, timeout), check).await?.map_err(|error| self.addressed(error))
+    }
+
+    pub async fn write(self: &Arc<Self>, data: &[u8], target: RemoteRegion) -> Result<()> {
+        let wait = self.waiting(WRITE, None);
+        let slot = self.post(wait, |messages, qp| messages.write_copy(qp, data, target)).await?;
+        let completion = self.pending(slot).finish(wait).await??;
+        self.enter(WRITE)?.traffic.recycle(completion.into_buffer());
+        Ok(())
+    }
+
+    pub async fn read(self: &Arc<Self>, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
+        let wait = self.waiting(READ, None);
+        let source = source.slice(..into.len()).map_err(|error| error.during(READ))?;
+        // A region, because on iWARP the peer can write where a read lands.
+        let kept = self.enter(READ)?.traffic.read_sink.take().filter(|sink| sink.len() >= into.len());
+        let sink = kept.map_or_else(|| Region::new(&self.pd, into.len().max(4096), Access::READ_SINK), Ok)?;
+        let start = |messages: &mut Messages, qp: &QueuePair| match messages.has_room(qp) {
+            true => Ok(Some(messages.start(qp, Work::read(sink.slice(..)?, source))?)),
+            false => Ok(None),
+        };
+        let slot = self.post(wait, start).await?;
+        self.pending(slot).finish(wait).await??;
+        sink.read_at(0, into)?;
+        if let Ok((messages, _)) = self.enter(READ)?.live(READ) {
+            messages.read_sink = Some(sink);
+        }
+        Ok(())
+    }
+
+    pub async fn start(self: &Arc<Self>, work: Work<'_>) -> Result<Pending, PostError> {
+        let (mut work, mut refused) = (Some(work), None);
+        let start = |messages: &mut Messages, qp: &QueuePair| {
+            let started = work.take_if(|_| messages.has_room(qp)).map(|work| messages.start(qp, work));
+            started.transpose().map_err(|failure| {
+                let (error, buffer) = failure.into_parts();
+                refused = buffer;
+                error
+            })
+        };
+        match self.post(self.waiting(START, None), start).await {
+            Ok(slot) => Ok(self.pending(slot)),
+            Err(error) => Err(PostError::from_parts(error, refused.or_else(|| work?.into_buffer()))),
+        }
+    }
+
+    pub fn start_recv(self: &Arc<Self>, buffer: Buffer) -> Result<Pending, PostError> {
+        let mut state = match self.enter(RECEIVE) {
+            Ok(_) if self.config.receive_count > 0 => {
+                let cause =
+                    "the connection posts its own receives; turn that off with `receive_buffers(0, 0)`";
+                return Err(PostError::from_parts(self.misuse(cause), Some(buffer)));
+            }
+            Ok(state) => state,
+            Err(error) => return Err(PostError::from_parts(error, Some(buffer))),
+        };
+        let slot = match state.live(RECEIVE) {
+            Ok((messages, qp)) => {
+                messages.operations.open(Some(address_of(&buffer)), |token| qp.post_receive(token, buffer))?
+            }
+            Err(error) => return Err(PostError::from_parts(self.addressed(error), Some(buffer))),
+        };
+        Ok(self.pending(slot))
+    }
+
+    /// Waits for the handshake, and tries `post` after each completion until it gives a value.
+    async fn post<V>(
+        &self,
+        wait: Wait,
+        mut post: impl FnMut(&mut Messages, &QueuePair) -> Result<Option<V>>,
+    ) -> Result<V> {
+        let check = |state: &mut State<Messages>| match state.sending(wait.operation) {
+            Ok(live) => live.and_then(|(messages, qp)| post(messages, qp).transpose()),
+            Err(error) => Some(Err(error)),
+        };
+        self.until(wait, check).await?.map_err(|error| self.addressed(error))
+    }
+
+    fn pending(self: &Arc<Self>, slot: usize) -> Pending {
+        Pending { link: Arc::clone(self), slot: Some(slot) }
+    }
+
+    fn misuse(&self, cause: &'static str) -> Error {
+        self.addressed(Error::new(ErrorKind::InvalidState, RECEIVE, cause))
+    }
+
+    /// iWARP reports a message that found no receive as an ordinary disconnect.
+    fn explain_end(&self, end: Error, messages: &Messages) -> Error {
+        if end.kind() != ErrorKind::Disconnected
+            || !messages.ran_dry
+            || self.pd.device().transport() != Transport::Iwarp
+        {
+            return end;
+        }
+        let count = self.config.receive_count;
+        let cause = format!(
+            "the connection was closed, or the peer sent more than {count} messages ahead, which iWARP forbids"
+        );
+        end.because(ErrorKind::Disconnected, cause)
+    }
+
+    pub fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(name).field("local", &self.facts.local).field("peer", &self.facts.peer).finish()
+    }
+}
+
+/// Posted work. Dropping it lets the work run on, and discards its outcome.
+pub struct Pending {
+    link: Arc<Link<Messages>>,
+    /// `None` once the outcome is taken.
+    slot: Option<usize>,
+}
+
+impl Pending {
+    pub async fn wait(&mut self) -> Result<Completion, PostError> {
+        let wait = self.link.waiting(FINISH, None);
+        self.finish(wait).await.unwrap_or_else(|error| Err(PostError::from_parts(error, None)))
+    }
+
+    /// The outer error is of the wait, and leaves the work posted.
+    async fn finish(&mut self, wait: Wait) -> Result<Result<Completion, PostError>> {
+        let Self { link, slot } = self;
+        let index =
+            slot.ok_or_else(|| Error::new(ErrorKind::InvalidState, FINISH, "its outcome was already taken"))?;
+        let check = |state: &mut State<Messages>| {
+            let outcome = state.traffic.operations.take(index)?;
+            *slot = None;
+            let (error, buffer) = match outcome {
+                Outcome::Completed(completion) => match completion.result() {
+                    Ok(()) => return Some(Ok(completion)),
+                    Err(_) if completion.is_flushed() => {
+                        (state.end_error(wait.operation), completion.into_buffer())
+                    }
+                    Err(error) => (error, completion.into_buffer()),
+                },
+                Outcome::Aborted(buffer) => (state.end_error(wait.operation), buffer),
+            };
+            Some(Err(PostError::from_parts(link.addressed(error), buffer)))
+        };
+        link.settle(wait, check).await
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if let Some(slot) = self.slot
+            && let Ok(mut state) = self.link.enter(FINISH)
+        {
+            state.traffic.operations.abandon(slot);
+        }
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.slot.is_some() { "Pending" } else { "Finished" })
+    }
+}
