@@ -1,0 +1,18 @@
+//! Sends every message back to its client: `echo_server 0.0.0.0:7471`.
+
+use ucma::net::Listener;
+
+fn main() -> ucma::Result<()> {
+    let address = std::env::args().nth(1).unwrap_or("0.0.0.0:7471".into());
+    let listener = Listener::bind(address)?;
+    println!("listening on {}", listener.local_addr());
+    loop {
+        let connection = listener.accept()?;
+        std::thread::spawn(move || {
+            while let Ok(message) = connection.recv() {
+                connection.send(&message)?;
+            }
+            connection.close()
+        });
+    }
+}
