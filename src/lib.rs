@@ -31,6 +31,14 @@ pub mod internal {
     pub use crate::net::rsocket::fuzz as fuzz_stream;
     pub use crate::process::{Epoch, ProcessLocal};
     pub use crate::sync::{LockHook, set_lock_hook};
+    #[cfg(feature = "verbs")]
+    pub use crate::verbs::attributes::{address_to_raw, to_raw as qp_attributes_to_raw};
+
+    /// The types of libibverbs.
+    #[cfg(feature = "verbs")]
+    pub mod sys {
+        pub use crate::verbs::sys::*;
+    }
 
     pub mod abi {
         pub use crate::ucma_abi::*;

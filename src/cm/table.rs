@@ -71,6 +71,13 @@ impl Table {
         drop(record);
     }
 
+    pub(super) fn trim(&self) {
+        let records = &mut self.0.lock().records;
+        if records.is_empty() {
+            records.shrink_to_fit();
+        }
+    }
+
     pub(super) fn find(&self, key: Key) -> Option<Arc<Record>> {
         self.0.lock().records.get(&key).cloned()
     }

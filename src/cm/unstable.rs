@@ -24,6 +24,16 @@ pub fn is_inherited(channel: &EventChannel) -> bool {
     channel.link.is_inherited()
 }
 
+/// Frees the table's memory if no id is left, so that a leak checker has nothing to report.
+pub fn trim_table(channel: &EventChannel) {
+    channel.link.table.trim();
+}
+
+/// Whether the id is a listener.
+pub fn is_listening(id: &Identifier) -> bool {
+    id.phase() == super::record::Phase::Listening
+}
+
 /// One GET_EVENT, which blocks if the descriptor does. It owns nothing and holds no lock, so its thread
 /// can be cancelled. The reply must go to [`deliver`], or a request's child is leaked.
 pub fn fetch_raw(channel: &EventChannel) -> Result<EventReply, Errno> {

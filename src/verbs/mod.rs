@@ -30,7 +30,8 @@
 
 mod address_handle;
 mod async_event;
-mod attributes;
+#[allow(missing_docs, reason = "exported for the C library only")]
+pub(crate) mod attributes;
 mod buffer;
 mod completion;
 mod completion_channel;
@@ -48,7 +49,8 @@ mod region;
 mod registration;
 mod remote_region;
 mod shared_receive_queue;
-mod sys;
+#[allow(missing_docs, missing_debug_implementations, reason = "exported for the C library only")]
+pub(crate) mod sys;
 mod wait;
 mod work;
 

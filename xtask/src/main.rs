@@ -5,6 +5,7 @@ mod cargo;
 mod cc;
 mod demo;
 mod devices;
+mod dist;
 mod guest;
 mod packages;
 mod paths;
@@ -23,6 +24,8 @@ enum Task {
     Bindings,
     /// Connect a client to a server and exchange checked data
     Demo(demo::Args),
+    /// Build librdmacm.so.1 and its Debian package in target/dist
+    Dist,
     /// Run a command in a guest that has RDMA devices
     Guest(guest::Args),
     /// Install the packages that the tests need
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Bindings => bindings::run().map(|()| ExitCode::SUCCESS),
         Task::Demo(args) => demo::run(&args),
+        Task::Dist => dist::run(),
         Task::Guest(args) => guest::run(&args),
         Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),

@@ -10,7 +10,7 @@ use super::Args;
 use super::runner::Test;
 use crate::cargo::{self, Artifact};
 use crate::process::Run;
-use crate::{cc, packages, paths};
+use crate::{cc, dist, packages, paths};
 
 /// The stock programs, headers and tools that tests use.
 const PACKAGES: &str = "gcc libc6-dev make iproute2 ibverbs-providers ibverbs-utils libibverbs-dev \
@@ -64,6 +64,9 @@ pub fn build(args: &Args) -> Result<Suite> {
 fn build_fixtures(package_dirs: &BTreeSet<&Path>) -> Result<()> {
     for package_dir in package_dirs {
         cc::build_folder(&package_dir.join("tests/c"), &paths::build()?.join("c"))?;
+        if package_dir.ends_with(dist::CRATE) {
+            dist::build()?;
+        }
     }
     Ok(())
 }

@@ -1,0 +1,128 @@
+//! Event channels.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::AsRawFd;
+use std::ptr;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use ucma::cm::{EventChannel, Identifier};
+use ucma::internal::abi::Mode;
+use ucma::internal::{self, Epoch, ProcessLocal};
+
+use crate::abi::rdma_event_channel;
+use crate::entry::{self, Errno, Result, lock};
+use crate::id::Id;
+use crate::{device, notice};
+
+pub const CLOSED: Errno = Errno(libc::EBADF);
+
+/// What a `struct rdma_event_channel *` points to. Its ids and its readers keep it in memory.
+#[repr(C)]
+pub struct Channel {
+    pub public: rdma_event_channel,
+    epoch: Epoch,
+    this: Weak<Self>,
+    /// `None` once it is closed.
+    open: Mutex<Option<Open>>,
+}
+
+struct Open {
+    descriptor: Arc<Descriptor>,
+    /// By their addresses.
+    ids: BTreeMap<usize, Arc<Id>>,
+    /// The reference that the program's pointer stands for.
+    _owner: Arc<Channel>,
+}
+
+/// The kernel's end of a channel. It closes when the channel has, and its last reader has left.
+pub struct Descriptor {
+    pub kernel: EventChannel,
+    alarms: Mutex<Vec<Identifier>>,
+}
+
+impl Channel {
+    /// The channel lives until [`close`](Self::close).
+    pub fn open() -> Result<Arc<Self>> {
+        device::require_any()?;
+        let kernel = internal::open_channel(Mode::Blocking)?;
+        let channel = Arc::new_cyclic(|this| Self {
+            public: rdma_event_channel { fd: AtomicI32::new(kernel.as_raw_fd()) },
+            epoch: Epoch::current(),
+            this: this.clone(),
+            open: Mutex::new(None),
+        });
+        let descriptor = Arc::new(Descriptor { kernel, alarms: Mutex::default() });
+        *lock(&channel.open) = Some(Open { descriptor, ids: BTreeMap::new(), _owner: Arc::clone(&channel) });
+        Ok(channel)
+    }
+
+    pub fn share(&self) -> Result<Arc<Self>> {
+        self.this.upgrade().ok_or(CLOSED)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.public.fd.load(Ordering::Acquire) < 0
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Open) -> T) -> Result<T> {
+        if self.epoch.is_inherited() {
+            return Err(Errno(libc::EACCES));
+        }
+        lock(&self.open).as_mut().map(action).ok_or(CLOSED)
+    }
+
+    pub fn descriptor(&self) -> Result<Arc<Descriptor>> {
+        self.with(|open| Arc::clone(&open.descriptor))
+    }
+
+    /// Makes `id` one of those that end when the channel closes.
+    pub fn enrol(&self, id: Arc<Id>) -> Result<Arc<Descriptor>> {
+        self.with(|open| {
+            open.ids.insert(Arc::as_ptr(&id).addr(), id);
+            Arc::clone(&open.descriptor)
+        })
+    }
+
+    pub fn dismiss(&self, id: &Id) {
+        let _ = self.with(|open| open.ids.remove(&ptr::from_ref(id).addr()));
+    }
+
+    /// Does what closing the descriptor does, even while readers keep that open: it ends the ids.
+    pub fn close(self: &Arc<Self>) {
+        let fd = self.public.fd.swap(-1, Ordering::AcqRel);
+        if self.epoch.is_inherited() {
+            // SAFETY: this is our copy of the descriptor. Inherited objects are never used or dropped.
+            unsafe { libc::close(fd) };
+            return;
+        }
+        let Some(Open { descriptor, ids, .. }) = lock(&self.open).take() else { return };
+        ids.into_values().for_each(|id| id.lose_channel(self));
+        // Only an event wakes a blocked reader, and each reader takes one.
+        let readers = Arc::strong_count(&descriptor) - 1;
+        let alarms = (0..readers).filter_map(|_| notice::alarm(&descriptor.kernel).ok()).collect();
+        *lock(&descriptor.alarms) = alarms;
+        internal::trim_table(&descriptor.kernel);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_event_channel() -> *const Channel {
+    entry::returning(ptr::null(), |_| Channel::open().map(|channel| Arc::as_ptr(&channel)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_event_channel(channel: Option<&Channel>) {
+    /// A reader that was between two fetches will come back with its pointer, so the latest few
+    /// channels stay in memory to give it an error.
+    static RECENT: ProcessLocal<Mutex<VecDeque<Arc<Channel>>>> = ProcessLocal::new();
+    const KEPT: usize = 64;
+
+    let Some(Ok(channel)) = channel.map(Channel::share) else { return };
+    entry::void(|| {
+        channel.close();
+        let mut recent = lock(RECENT.get());
+        recent.truncate(KEPT - 1);
+        recent.push_front(channel);
+    });
+}

@@ -1,0 +1,114 @@
+//! Multicast groups, and attaching an id's queue pair to them.
+
+use std::ffi::{c_int, c_void};
+
+use libc::sockaddr;
+use ucma::Address;
+use ucma::cm::{self, Destination, Membership};
+
+use crate::abi::rdma_cm_join_mc_attr_ex;
+use crate::acknowledgements;
+use crate::entry::{self, Caller, Errno, INVALID, Result};
+use crate::event::Event;
+use crate::id::{Id, State};
+use crate::queue_pair::Qp;
+use crate::route::read_address;
+
+/// A group that an id has asked to join.
+pub struct Join {
+    group: Address,
+    membership: Membership,
+    context: *mut c_void,
+    is_reported: bool,
+    attached: Option<Destination>,
+}
+
+impl Join {
+    fn detach(&mut self, id: &Id) {
+        if let Some((destination, qp)) = self.attached.take().zip(Qp::of(id)) {
+            qp.detach(&destination);
+        }
+    }
+}
+
+/// A queue pair cannot be destroyed while it is attached.
+pub fn detach_all(id: &Id, state: &mut State) {
+    state.joins.iter_mut().for_each(|join| join.detach(id));
+}
+
+/// Gives the event its join's context, and attaches the queue pair. `None` if the id has left the group.
+pub fn take_outcome(source: &cm::Event, id: &Id, state: &mut State, event: &mut Event) -> Option<Result<()>> {
+    // A group can be joined twice.
+    let group = source.group()?;
+    let join =
+        state.joins.iter_mut().filter(|join| join.group == group).min_by_key(|join| join.is_reported)?;
+    join.is_reported = true;
+    event.public.param.ud.private_data = join.context;
+    Some(match (source.destination(), Qp::of(id), join.membership) {
+        (Some(destination), Some(qp), Membership::Full) => {
+            qp.attach(&destination).map(|()| join.attached = Some(destination))
+        }
+        _ => Ok(()),
+    })
+}
+
+fn join(
+    id: Option<&Id>,
+    caller: Caller,
+    group: Address,
+    membership: Membership,
+    context: *mut c_void,
+) -> Result<()> {
+    id.ok_or(INVALID)?.run(caller, |kernel, state| {
+        kernel.join_multicast(group, membership)?;
+        state.joins.push(Join { group, membership, context, is_reported: false, attached: None });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_join_multicast(
+    id: Option<&Id>,
+    group: *const sockaddr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the address is null or whole.
+    entry::status(|caller| join(id, caller, unsafe { read_address(group) }?, Membership::Full, context))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_join_multicast_ex(
+    id: Option<&Id>,
+    attr: Option<&rdma_cm_join_mc_attr_ex>,
+    context: *mut c_void,
+) -> c_int {
+    const HAS_ADDRESS_AND_FLAGS: u32 = 0b11;
+    entry::status(|caller| {
+        let attr = attr.ok_or(INVALID)?;
+        let membership = match (attr.comp_mask, attr.join_flags) {
+            (HAS_ADDRESS_AND_FLAGS, 0) => Membership::Full,
+            (HAS_ADDRESS_AND_FLAGS, 1) => Membership::SendOnly,
+            (..=HAS_ADDRESS_AND_FLAGS, _) => return Err(INVALID),
+            _ => return Err(Errno(libc::ENOTSUP)),
+        };
+        // SAFETY: the address is null or whole.
+        join(id, caller, unsafe { read_address(attr.addr) }?, membership, context)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_leave_multicast(id: Option<&Id>, group: *const sockaddr) -> c_int {
+    entry::status(|_| {
+        // SAFETY: the address is null or whole.
+        let (id, group) = (id.ok_or(INVALID)?, unsafe { read_address(group) }?);
+        id.with(|kernel, state| {
+            if let Some(at) = state.joins.iter().position(|join| join.group == group) {
+                state.joins.remove(at).detach(id);
+            }
+            Ok(kernel.leave_multicast(group)?)
+        })?;
+        // The program may free the join's context next.
+        acknowledgements::wait(id, "rdma_leave_multicast", |held| held.group == Some(group));
+        Ok(())
+    })
+}
