@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Config;
 use super::link::{Endpoint, Facts, Link, Owner, Parts, Traffic};
 use super::runtime::{Disposal, Driver, Lane, Mailbox, Runtime, all_bounded, within};
+use super::setup_times::{SetupStep, Stopwatch};
 use super::target::sealed::Sealed;
 use super::target::{Target, ToAddresses};
 use crate::cm::{EventChannel, EventKind, Identifier, Transport};
@@ -47,6 +48,7 @@ impl Dialler<'_> {
     }
 
     async fn connect<T: Traffic>(self, target: Target) -> Result<Owner<T>> {
+        let mut watch = Stopwatch::start();
         let timeout = self.config.connect_timeout;
         let deadline = Deadline::after(timeout);
         let timed_out = |what: &str| {
@@ -56,13 +58,15 @@ impl Dialler<'_> {
         let driver = Driver::current()?;
         let addresses = within(&driver, deadline, target.resolve(Lane::Slow)).await;
         let addresses = addresses.ok_or_else(|| timed_out("the name did not resolve"))??;
+        watch.finished(SetupStep::LookUp);
 
         let mut failure: Option<Error> = None;
         for (tried, &address) in addresses.iter().enumerate() {
             // An address that stays silent must leave time for the others.
             let left = u32::try_from(addresses.len() - tried).unwrap_or(u32::MAX);
             let share = Deadline::after(deadline.remaining().map(|time| time / left));
-            let error = match within(&driver, share, self.attempt(address, share)).await {
+            let error = match within(&driver, share, self.attempt(address, share, watch.for_attempt())).await
+            {
                 Some(Ok(link)) => return Ok(link),
                 Some(Err(error)) => error,
                 None => timed_out("the peer did not answer").with_peer(address),
@@ -78,37 +82,49 @@ impl Dialler<'_> {
         Err(failure.unwrap_or_else(|| timed_out("no address was tried")))
     }
 
-    async fn attempt<T: Traffic>(self, peer: Address, deadline: Deadline) -> Result<Owner<T>> {
+    async fn attempt<T: Traffic>(
+        self,
+        peer: Address,
+        deadline: Deadline,
+        mut watch: Stopwatch,
+    ) -> Result<Owner<T>> {
         let timeout = || deadline.remaining().unwrap_or(Duration::MAX);
         let mailbox = Arc::new(Mailbox::default());
         let (driver, id) =
             Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer, timeout()))?;
         let id = Disposal::new(id, self.lane);
         mailbox.expect(EventKind::AddressResolved).await?;
+        watch.finished(SetupStep::ResolveAddress);
         self.config.set_path_options(&id)?;
         match &self.config.path {
             Some(path) => id.set_path(path)?,
             None => id.resolve_route(timeout())?,
         }
         mailbox.expect(EventKind::RouteResolved).await?;
+        watch.finished(SetupStep::ResolveRoute);
 
         // On iWARP, connecting and destroying a connecting id both wait for the peer.
         let is_iwarp = id.transport()? == Transport::Iwarp;
         let lane = if is_iwarp { Lane::Slow } else { self.lane };
         let config = self.config.clone();
-        let attempt = lane.run(move || request::<T>(id.into_inner(), &config, lane)).await?;
+        let send = move || request::<T>(id.into_inner(), &config, lane, &mut watch).map(|sent| (sent, watch));
+        let (attempt, mut watch) = lane.run(send).await?;
 
         let response = mailbox.expect(EventKind::ConnectResponse).await?;
+        watch.finished(SetupStep::Handshake);
         let id = &attempt.0.id;
-        let facts = Facts {
+        let mut facts = Facts {
             local: id.local_addr()?,
             peer: id.peer_addr()?,
             peer_private_data: response.private_data().into(),
             peer_params: response.peer_params().unwrap_or_default(),
+            setup_times: None,
         };
         let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
         let (endpoint, traffic) =
             if is_iwarp { Lane::Inline } else { lane }.run(establish).await?.into_inner();
+        watch.finished(SetupStep::Establish);
+        facts.setup_times = Some(watch.stop());
         let parts =
             Parts { endpoint, traffic, mailbox, driver, runtime: self.runtime, config: self.config.clone() };
         Ok(Link::adopt(parts, facts, true))
@@ -133,10 +149,16 @@ impl Dialler<'_> {
 }
 
 /// Makes the queues, posts the receives and sends the request.
-fn request<T: Traffic>(id: Identifier, config: &Config, disposal: Lane) -> Result<Disposal<(Endpoint, T)>> {
+fn request<T: Traffic>(
+    id: Identifier,
+    config: &Config,
+    disposal: Lane,
+    watch: &mut Stopwatch,
+) -> Result<Disposal<(Endpoint, T)>> {
     let (mut traffic, queues) = T::open(config, &Device::open(id.device()?)?)?;
     id.prepare(&queues.qp)?;
     let private_data = traffic.prepare(&queues.qp, config)?;
+    watch.finished(SetupStep::CreateQueues);
     id.connect(&queues.qp, &config.params.private_data(&private_data))?;
     Ok(Disposal::new((Endpoint::new(id, queues), traffic), disposal))
 }

@@ -232,6 +232,7 @@ impl Caller {
             peer: self.peer,
             peer_private_data: self.request.private_data().into(),
             peer_params: self.request.peer_params(),
+            setup_times: None,
         };
         let mailbox = Arc::new(Mailbox::default());
         self.request.id().set_context(Arc::clone(&mailbox) as _);

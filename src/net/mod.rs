@@ -35,6 +35,7 @@ mod queues;
 #[allow(dead_code, unused_imports, reason = "the stream that drives it is not here yet")]
 pub(crate) mod rsocket;
 mod runtime;
+mod setup_times;
 mod target;
 #[cfg(feature = "tokio")]
 pub mod tokio;
@@ -44,4 +45,5 @@ pub use blocking::{Connection, Incoming, Listener, Operation, RecvHalf, SendHalf
 pub use config::Config;
 pub use message::Message;
 pub use pool::Pool;
+pub use setup_times::{SetupStep, SetupTimes};
 pub use target::ToAddresses;

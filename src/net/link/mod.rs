@@ -10,9 +10,9 @@ use std::sync::{Arc, MutexGuard, Weak};
 pub use close::Owner;
 pub use wait::Wait;
 
-use super::Config;
 use super::queues::{Queues, Shape};
 use super::runtime::{Driver, Mailbox, Runtime, Timer, Waiters};
+use super::{Config, SetupTimes};
 use crate::cm::{Identifier, PeerParams};
 use crate::sync::Mutex;
 use crate::verbs::{Buffer, Completion, Device, ProtectionDomain, QueuePair};
@@ -49,6 +49,8 @@ pub struct Facts {
     pub peer: Address,
     pub peer_private_data: Box<[u8]>,
     pub peer_params: PeerParams,
+    /// A client's only.
+    pub setup_times: Option<SetupTimes>,
 }
 
 /// The kernel's side of a connection.

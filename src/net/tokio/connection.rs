@@ -9,7 +9,7 @@ use crate::net::link::Owner;
 use crate::net::messages::Messages;
 use crate::net::runtime::Runtime;
 use crate::net::transfer::Pending;
-use crate::net::{Config, Message, ToAddresses, dial};
+use crate::net::{Config, Message, SetupTimes, ToAddresses, dial};
 use crate::verbs::{Buffer, Completion, PostError, ProtectionDomain, RemoteRegion, Work};
 use crate::{Address, Result};
 
@@ -107,6 +107,11 @@ impl Connection {
     /// What the peer offered in the handshake.
     pub fn peer_params(&self) -> PeerParams {
         self.0.facts.peer_params
+    }
+
+    /// How long each step of the connect took. `None` if the connection was accepted.
+    pub fn setup_times(&self) -> Option<&SetupTimes> {
+        self.0.facts.setup_times.as_ref()
     }
 
     /// Where to register buffers and regions for this connection.
