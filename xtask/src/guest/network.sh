@@ -66,3 +66,15 @@ for settings in /proc/sys/net/ipv4/conf/{all,v0,v1}; do
 done
 cross -4 192.0.2.1 192.0.2.2
 cross -6 2001:db8::1 2001:db8::2
+
+# A veth peer answers a neighbour query before the kernel's RDMA resolver has begun to wait for the
+# answer. The resolver then sleeps until its timeout or the next neighbour update, some 25 s later.
+# Stale entries are usable at once, and otherwise behave like learnt ones.
+read -r first_mac </sys/class/net/v0/address
+read -r second_mac </sys/class/net/v1/address
+ip -batch - <<END
+neighbour replace 192.0.2.2 dev v0 lladdr $second_mac nud stale
+neighbour replace 2001:db8::2 dev v0 lladdr $second_mac nud stale
+neighbour replace 192.0.2.1 dev v1 lladdr $first_mac nud stale
+neighbour replace 2001:db8::1 dev v1 lladdr $first_mac nud stale
+END
