@@ -1,5 +1,7 @@
 //! What sideway lacks.
 
+use std::fmt::Debug;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use testkit::{Fabric, PATIENCE, example, on_both, on_roce, run};
@@ -10,6 +12,13 @@ use crate::on_ucma::support::*;
 
 on_both!(private_data_and_addresses_reach_both_ends, a_rejection_carries_its_reason, the_example_runs);
 on_roce!(depths_and_retries_reach_the_peer, the_ucma_id_shares_events_and_context);
+
+const _: () = {
+    const fn is_shared_and_printable<T: Debug + Send + Sync>() {}
+    const fn lends_its_descriptor<T: AsFd>() {}
+    is_shared_and_printable::<(EventChannel, Identifier, Event, ConnectionParameter, EventType, PortSpace)>();
+    lends_its_descriptor::<EventChannel>();
+};
 
 #[track_caller]
 fn assert_carries(event: &Event, expected: &[u8]) {
