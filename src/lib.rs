@@ -29,6 +29,8 @@ pub mod internal {
     pub use crate::cm::unstable::*;
     #[cfg(all(fuzzing, feature = "verbs"))]
     pub use crate::net::rsocket::fuzz as fuzz_stream;
+    #[cfg(feature = "verbs")]
+    pub use crate::net::stream::unstable as stream;
     pub use crate::process::{Epoch, ProcessLocal};
     pub use crate::sync::{LockHook, set_lock_hook};
     #[cfg(feature = "verbs")]

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use super::Pool;
+use super::rsocket::Settings;
 use crate::cm::{
     Ece, EventChannel, Identifier, IdentifierBuilder, Params, PathRecord, PortSpace, ReadDepths,
 };
 use crate::verbs::ProtectionDomain;
 use crate::{Address, Error, ErrorKind, Result};
+
+pub(super) const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(1);
 
 /// Settings for listening, connecting and accepting. The defaults suit messages of up to 4 KiB.
 ///
@@ -29,6 +32,7 @@ pub struct Config {
     pub(super) receive_size: usize,
     pub(super) queue_depth: u32,
     pub(super) max_inline: u32,
+    pub(super) stream: Settings,
     pub(super) domains: Vec<ProtectionDomain>,
     pub(super) pool: Option<Pool>,
     pub(super) private_data: Vec<u8>,
@@ -57,6 +61,7 @@ impl Config {
             receive_size: 4096,
             queue_depth: 16,
             max_inline: 64,
+            stream: Settings::default(),
             domains: Vec::new(),
             pool: None,
             private_data: Vec::new(),
@@ -93,7 +98,7 @@ impl Config {
     /// Probes an idle peer at this interval, with an empty RDMA operation that its program never sees, and
     /// ends the connection if its host is gone. Off by default.
     pub fn keep_alive(self, interval: Duration) -> Self {
-        Self { keep_alive: Some(interval.max(Duration::from_millis(1))), ..self }
+        Self { keep_alive: Some(interval.max(SHORTEST_KEEP_ALIVE)), ..self }
     }
 
     /// Polls for this long before a wait goes to sleep, trading a core for latency. The default is 0.
@@ -122,6 +127,13 @@ impl Config {
     /// that refuses the size gets 0.
     pub fn max_inline(self, max_inline: u32) -> Self {
         Self { max_inline, ..self }
+    }
+
+    /// The bytes that a [`Stream`](super::Stream) can have in flight, and that can wait for its reader. Each is
+    /// brought between 4 KiB and 1 GiB, and locked in memory. The default is 128 KiB each.
+    pub fn stream_buffers(self, send: usize, receive: usize) -> Self {
+        let [send_buffer, receive_buffer] = [send, receive].map(|len| len.try_into().unwrap_or(u32::MAX));
+        Self { stream: Settings { send_buffer, receive_buffer, ..self.stream }, ..self }
     }
 
     /// Puts connections in this domain, so that memory registered once serves them all, and each peer can
@@ -212,6 +224,9 @@ impl Config {
 
     /// See [`Identifier::listen`]. The default is the kernel's maximum. The event thread keeps that queue
     /// empty, so [`max_pending`](Self::max_pending) is the limit that matters.
+    ///
+    /// For a [`StreamListener`](super::StreamListener) it is how many clients are connected ahead of `accept`,
+    /// by default 128.
     pub fn backlog(self, backlog: u32) -> Self {
         Self { backlog, ..self }
     }

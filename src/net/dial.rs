@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Config;
+use super::bound::Bound;
 use super::link::{Endpoint, Facts, Link, Owner, Parts, Traffic};
 use super::runtime::{Disposal, Driver, Lane, Mailbox, Runtime, all_bounded, within};
 use super::setup_times::{SetupStep, Stopwatch};
@@ -21,6 +22,22 @@ pub async fn connect<T: Traffic>(
     runtime: Runtime,
 ) -> Result<Owner<T>> {
     Dialler { config, runtime, lane: runtime.lane() }.connect(target?).await
+}
+
+/// Connects an id that has its local address already.
+pub async fn connect_from<T: Traffic>(
+    bound: Bound,
+    peer: Address,
+    config: &Config,
+    runtime: Runtime,
+) -> Result<Owner<T>> {
+    let Bound { id, mailbox, driver, .. } = bound;
+    let (deadline, watch) = (Deadline::after(config.connect_timeout), Stopwatch::start());
+    id.resolve_addr(None, peer, config.connect_timeout)?;
+    let dialler = Dialler { config, runtime, lane: runtime.lane() };
+    let outcome =
+        within(&driver, deadline, dialler.handshake(id, mailbox, driver.clone(), deadline, watch)).await;
+    outcome.unwrap_or_else(|| Err(dialler.unanswered(peer)))
 }
 
 /// Connects to all targets, `parallelism` at a time, with their queue pairs made on worker threads.
@@ -49,15 +66,10 @@ impl Dialler<'_> {
 
     async fn connect<T: Traffic>(self, target: Target) -> Result<Owner<T>> {
         let mut watch = Stopwatch::start();
-        let timeout = self.config.connect_timeout;
-        let deadline = Deadline::after(timeout);
-        let timed_out = |what: &str| {
-            Error::new(ErrorKind::TimedOut, "connect", format!("timed out: {what} within {timeout:?}"))
-                .with_errno(libc::ETIMEDOUT)
-        };
+        let deadline = Deadline::after(self.config.connect_timeout);
         let driver = Driver::current()?;
         let addresses = within(&driver, deadline, target.resolve(Lane::Slow)).await;
-        let addresses = addresses.ok_or_else(|| timed_out("the name did not resolve"))??;
+        let addresses = addresses.ok_or_else(|| self.timed_out("the name did not resolve"))??;
         watch.finished(SetupStep::LookUp);
 
         let mut failure: Option<Error> = None;
@@ -69,7 +81,7 @@ impl Dialler<'_> {
             {
                 Some(Ok(link)) => return Ok(link),
                 Some(Err(error)) => error,
-                None => timed_out("the peer did not answer").with_peer(address),
+                None => self.unanswered(address),
             };
             // An address that RDMA cannot use at all says least about the peer.
             if failure
@@ -79,26 +91,47 @@ impl Dialler<'_> {
                 failure = Some(error);
             }
         }
-        Err(failure.unwrap_or_else(|| timed_out("no address was tried")))
+        Err(failure.unwrap_or_else(|| self.timed_out("no address was tried")))
+    }
+
+    fn timed_out(self, what: &str) -> Error {
+        let cause = format!("timed out: {what} within {:?}", self.config.connect_timeout);
+        Error::new(ErrorKind::TimedOut, "connect", cause).with_errno(libc::ETIMEDOUT)
+    }
+
+    fn unanswered(self, peer: Address) -> Error {
+        self.timed_out("the peer did not answer").with_peer(peer)
     }
 
     async fn attempt<T: Traffic>(
         self,
         peer: Address,
         deadline: Deadline,
-        mut watch: Stopwatch,
+        watch: Stopwatch,
     ) -> Result<Owner<T>> {
-        let timeout = || deadline.remaining().unwrap_or(Duration::MAX);
+        let timeout = deadline.remaining().unwrap_or(Duration::MAX);
         let mailbox = Arc::new(Mailbox::default());
         let (driver, id) =
-            Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer, timeout()))?;
+            Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer, timeout))?;
+        self.handshake(id, mailbox, driver, deadline, watch).await
+    }
+
+    /// Takes over an id that is resolving its address.
+    async fn handshake<T: Traffic>(
+        self,
+        id: Identifier,
+        mailbox: Arc<Mailbox>,
+        driver: Driver,
+        deadline: Deadline,
+        mut watch: Stopwatch,
+    ) -> Result<Owner<T>> {
         let id = Disposal::new(id, self.lane);
         mailbox.expect(EventKind::AddressResolved).await?;
         watch.finished(SetupStep::ResolveAddress);
         self.config.set_path_options(&id)?;
         match &self.config.path {
             Some(path) => id.set_path(path)?,
-            None => id.resolve_route(timeout())?,
+            None => id.resolve_route(deadline.remaining().unwrap_or(Duration::MAX))?,
         }
         mailbox.expect(EventKind::RouteResolved).await?;
         watch.finished(SetupStep::ResolveRoute);
@@ -108,7 +141,7 @@ impl Dialler<'_> {
         let lane = if is_iwarp { Lane::Slow } else { self.lane };
         let config = self.config.clone();
         let send = move || request::<T>(id.into_inner(), &config, lane, &mut watch).map(|sent| (sent, watch));
-        let (attempt, mut watch) = lane.run(send).await?;
+        let (mut attempt, mut watch) = lane.run(send).await?;
 
         let response = mailbox.expect(EventKind::ConnectResponse).await?;
         watch.finished(SetupStep::Handshake);
@@ -120,6 +153,8 @@ impl Dialler<'_> {
             peer_params: response.peer_params().unwrap_or_default(),
             setup_times: None,
         };
+        let addressed = |error: Error| error.with_local(facts.local).with_peer(facts.peer);
+        attempt.1.meet(&facts.peer_private_data).map_err(addressed)?;
         let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
         let (endpoint, traffic) =
             if is_iwarp { Lane::Inline } else { lane }.run(establish).await?.into_inner();

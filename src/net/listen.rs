@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use super::Config;
+use super::bound::Bound;
 use super::link::{Endpoint, Facts, Link, Owner, Parts, Traffic};
 use super::queues::Queues;
 use super::runtime::{Disposal, Driver, Handler, Lane, Mailbox, Runtime, Ticket, Waiters, within};
@@ -17,7 +18,7 @@ use crate::sync::Mutex;
 use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
-const ACCEPT: &str = "accept";
+pub const ACCEPT: &str = "accept";
 
 #[derive(Debug)]
 pub struct Acceptor {
@@ -55,18 +56,18 @@ impl Acceptor {
     }
 
     fn bind_to(address: Address, config: &Config, runtime: Runtime) -> Result<Self> {
+        Self::listen(Bound::new(address, config)?, config, runtime)
+    }
+
+    pub fn listen(bound: Bound, config: &Config, runtime: Runtime) -> Result<Self> {
+        let Bound { id, mailbox, driver, local } = bound;
         let lobby =
             Arc::new(Lobby { limit: config.max_pending, waiting: Mutex::default(), waiters: Arc::default() });
-        let (driver, id) = Driver::create_id(|channel| config.id_builder(channel)?.create())?;
-        let mailbox = Arc::new(Mailbox::default());
         mailbox.forward_to(&lobby);
-        id.set_context(mailbox);
         driver.watch_over(Arc::downgrade(&lobby) as _);
-        config.set_bind_options(&id)?;
         config.set_path_options(&id)?;
-        id.bind(address)?;
         id.listen(config.backlog)?;
-        let (local, config) = (id.local_addr()?, Arc::new(config.clone()));
+        let config = Arc::new(config.clone());
         Ok(Self { _id: id, lobby: Disposal::new(lobby, runtime.lane()), driver, runtime, config, local })
     }
 
@@ -76,28 +77,28 @@ impl Acceptor {
             return Err(Error::inherited(ACCEPT));
         }
         let mut ticket = Ticket::default();
-        let next = std::future::poll_fn(|cx| {
-            loop {
-                let mut waiting = self.lobby.waiting.lock();
-                let request = match (waiting.requests.pop_front(), &waiting.end) {
-                    (Some(request), _) => request,
-                    (None, Some(error)) => return Poll::Ready(Err(error.clone())),
-                    (None, None) => {
-                        ticket.enlist(&self.lobby.waiters, cx.waker());
-                        return Poll::Pending;
-                    }
-                };
-                drop(waiting);
-                // It fails if the request's device has gone, which is no reason to stop listening.
-                if let Ok(caller) = self.greet(request) {
-                    return Poll::Ready(Ok(caller));
+        let next = std::future::poll_fn(|cx| self.poll_next(&mut ticket, cx.waker()));
+        let outcome = within(&self.driver, Deadline::after(timeout), next).await;
+        outcome.unwrap_or_else(|| Err(no_client_in_time())).map_err(|error| error.with_local(self.local))
+    }
+
+    pub fn poll_next(&self, ticket: &mut Ticket, waker: &Waker) -> Poll<Result<Caller>> {
+        loop {
+            let mut waiting = self.lobby.waiting.lock();
+            let request = match (waiting.requests.pop_front(), &waiting.end) {
+                (Some(request), _) => request,
+                (None, Some(error)) => return Poll::Ready(Err(error.clone())),
+                (None, None) => {
+                    ticket.enlist(&self.lobby.waiters, waker);
+                    return Poll::Pending;
                 }
+            };
+            drop(waiting);
+            // It fails if the request's device has gone, which is no reason to stop listening.
+            if let Ok(caller) = self.greet(request) {
+                return Poll::Ready(Ok(caller));
             }
-        });
-        let outcome = within(&self.driver, Deadline::after(timeout), next).await.unwrap_or_else(|| {
-            Err(Error::new(ErrorKind::TimedOut, ACCEPT, "no client came in time").with_errno(libc::ETIMEDOUT))
-        });
-        outcome.map_err(|error| error.with_local(self.local))
+        }
     }
 
     /// The next client that can be accepted. Those that have left are passed over.
@@ -128,10 +129,17 @@ impl Acceptor {
 
     pub fn shutdown(&self) {
         if !self.driver.is_inherited() {
-            let error = Error::new(ErrorKind::Shutdown, ACCEPT, "the listener was shut down");
-            drop(Disposal::new(self.lobby.close(error), self.runtime.lane()));
+            drop(Disposal::new(self.lobby.close(shut_down()), self.runtime.lane()));
         }
     }
+}
+
+pub fn no_client_in_time() -> Error {
+    Error::new(ErrorKind::TimedOut, ACCEPT, "no client came in time").with_errno(libc::ETIMEDOUT)
+}
+
+pub fn shut_down() -> Error {
+    Error::new(ErrorKind::Shutdown, ACCEPT, "the listener was shut down")
 }
 
 type Answer<T> = Pin<Box<dyn Future<Output = Result<Owner<T>, AnswerError<Caller>>> + Send>>;
@@ -218,7 +226,7 @@ impl Caller {
         self.runtime.lane().run(move || self.answer(config)).await
     }
 
-    fn answer<T: Traffic>(self, config: Config) -> Result<Owner<T>, AnswerError<Self>> {
+    pub fn answer<T: Traffic>(self, config: Config) -> Result<Owner<T>, AnswerError<Self>> {
         let (traffic, queues, private_data) = match self.prepare::<T>(&config) {
             Ok(prepared) => prepared,
             Err(error) => {
@@ -250,6 +258,7 @@ impl Caller {
         let (mut traffic, queues) = T::open(config, &Device::open(self.device)?)?;
         id.prepare(&queues.qp)?;
         let private_data = traffic.prepare(&queues.qp, config)?;
+        traffic.meet(self.request.private_data())?;
         Ok((traffic, queues, private_data))
     }
 

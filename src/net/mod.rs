@@ -23,6 +23,7 @@
 //! its parent's.
 
 mod blocking;
+mod bound;
 mod config;
 mod dial;
 mod link;
@@ -32,16 +33,17 @@ mod messages;
 mod operations;
 mod pool;
 mod queues;
-#[allow(dead_code, unused_imports, reason = "the stream that drives it is not here yet")]
 pub(crate) mod rsocket;
 mod runtime;
 mod setup_times;
+pub(crate) mod stream;
 mod target;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod transfer;
 
 pub use blocking::{Connection, Incoming, Listener, Operation, RecvHalf, SendHalf};
+pub use blocking::{ReadHalf, Stream, StreamListener, WriteHalf};
 pub use config::Config;
 pub use message::Message;
 pub use pool::Pool;

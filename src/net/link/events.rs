@@ -2,19 +2,21 @@
 
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
+use std::time::Duration;
 
 use super::{Link, State, Traffic, closed_by_peer};
 use crate::cm::{Event, EventKind};
 use crate::deadline::Deadline;
+use crate::net::config::SHORTEST_KEEP_ALIVE;
 use crate::net::runtime::Handler;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 impl<T: Traffic> Handler for Link<T> {
     fn handle(&self, event: Event) {
         let mut state = self.lock();
         match event.kind() {
             EventKind::Established => {
-                (state.is_established, state.has_changed) = (true, true);
+                state.establish();
                 self.set_timer(&mut state);
             }
             EventKind::Disconnected => {
@@ -41,9 +43,18 @@ impl<T: Traffic> Handler for Link<T> {
 }
 
 impl<T: Traffic> Link<T> {
+    /// Replaces the configured interval. `None` stops the probes.
+    pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
+        let mut state = self.enter("set the keep-alive")?;
+        state.keep_alive = interval.map(|interval| interval.max(SHORTEST_KEEP_ALIVE));
+        if state.is_established {
+            self.set_timer(&mut state);
+        }
+        Ok(())
+    }
+
     pub(super) fn set_timer(&self, state: &mut State<T>) {
-        let delay =
-            if state.is_established { self.config.keep_alive } else { Some(self.config.connect_timeout) };
+        let delay = if state.is_established { state.keep_alive } else { Some(self.config.connect_timeout) };
         state.timer = delay.filter(|_| !state.has_ended()).and_then(|delay| {
             self.driver.wake_at(Deadline::after(delay), Waker::from(Arc::new(Alarm(self.this.clone()))))
         });
@@ -57,7 +68,7 @@ impl<T: Traffic> Link<T> {
                 format!("the client did not finish its handshake within {:?}", self.config.connect_timeout);
             return state.end(Error::new(ErrorKind::TimedOut, "accept", cause).with_errno(libc::ETIMEDOUT));
         }
-        if self.config.keep_alive.is_some()
+        if state.keep_alive.is_some()
             && let Ok(Some((traffic, qp))) = state.sending("probe the peer")
             && let Err(error) = traffic.keep_alive(qp)
         {

@@ -6,8 +6,11 @@ mod wait;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, MutexGuard, Weak};
+use std::time::Duration;
 
 pub use close::Owner;
+#[cfg(feature = "tokio")]
+pub use wait::Spin;
 pub use wait::Wait;
 
 use super::queues::{Queues, Shape};
@@ -25,6 +28,16 @@ pub trait Traffic: Send + Sized + 'static {
 
     /// Posts the first receives, and gives the private data for the handshake.
     fn prepare(&mut self, qp: &QueuePair, config: &Config) -> Result<Vec<u8>>;
+
+    /// Sees the peer's private data, after `prepare` and before this end agrees. An error rejects the peer.
+    fn meet(&mut self, _peer_private_data: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    /// The handshake is over, so it may send. An error ends the connection.
+    fn start_sending(&mut self, _qp: &QueuePair) -> Result<()> {
+        Ok(())
+    }
 
     /// Takes every completion, failed ones too. An error ends the connection.
     fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()>;
@@ -106,6 +119,7 @@ pub struct State<T> {
     is_armed: bool,
     /// The completion queue or its channel failed, as when the device is removed.
     is_deaf: bool,
+    keep_alive: Option<Duration>,
     /// The handshake's deadline, and then the next keep-alive.
     timer: Option<Timer>,
     /// Waiters have to look again.
@@ -120,7 +134,7 @@ impl<T: Traffic> Link<T> {
         let state = Mutex::new(State {
             traffic,
             endpoint: Some(endpoint),
-            is_established,
+            is_established: false,
             is_closing: false,
             end: None,
             awaits_answer: false,
@@ -129,6 +143,7 @@ impl<T: Traffic> Link<T> {
             is_closed: false,
             is_armed: false,
             is_deaf: false,
+            keep_alive: config.keep_alive,
             timer: None,
             has_changed: false,
         });
@@ -143,7 +158,12 @@ impl<T: Traffic> Link<T> {
             facts,
             pd,
         });
-        link.set_timer(&mut link.lock());
+        let mut state = link.lock();
+        if is_established {
+            state.establish();
+        }
+        link.set_timer(&mut state);
+        drop(state);
         mailbox.forward_to(&link);
         Owner(link)
     }
@@ -190,6 +210,29 @@ impl<T: Traffic> State<T> {
         self.live(operation).map(|live| is_established.then_some(live))
     }
 
+    /// The traffic, with its queue pair for as long as the connection lasts.
+    pub fn parts(&mut self) -> (&mut T, Option<&QueuePair>) {
+        let endpoint = self.endpoint.as_ref().filter(|_| self.end.is_none());
+        (&mut self.traffic, endpoint.map(|endpoint| &endpoint.queues.qp))
+    }
+
+    /// Makes waiters look again, after a change that no completion announces.
+    pub fn touch(&mut self) {
+        self.has_changed = true;
+    }
+
+    fn establish(&mut self) {
+        if std::mem::replace(&mut self.is_established, true) {
+            return;
+        }
+        self.has_changed = true;
+        if let (traffic, Some(qp)) = self.parts()
+            && let Err(error) = traffic.start_sending(qp)
+        {
+            self.end(error);
+        }
+    }
+
     pub fn has_ended(&self) -> bool {
         self.end.is_some()
     }
@@ -224,8 +267,8 @@ impl<T: Traffic> State<T> {
             };
             self.has_changed = true;
             // The client's first message overtook its confirmation, which may have been lost.
-            if !self.is_established && completion.is_success() {
-                self.is_established = true;
+            let confirms = !self.is_established && completion.is_success();
+            if confirms {
                 let _ = id.notify_established();
             }
             // The driver of an iWARP queue pair flushes it before the disconnect is reported.
@@ -239,6 +282,9 @@ impl<T: Traffic> State<T> {
                     self.end(error.because(ErrorKind::ConnectionReset, cause));
                 }
                 Err(error) => self.end(error),
+            }
+            if confirms {
+                self.establish();
             }
         }
     }

@@ -5,11 +5,13 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::AsFd;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::{Link, State, Traffic};
 use crate::deadline::Deadline;
 use crate::net::runtime::{Runtime, Sleeper, Ticket};
+use crate::verbs::CompletionChannel;
 use crate::{Error, ErrorKind, Result};
 
 /// One wait on a link.
@@ -50,6 +52,28 @@ impl<T: Traffic> Link<T> {
         })
     }
 
+    /// One look, for a caller who sleeps by itself. If `check` gives nothing, then the channel turns readable
+    /// or `waker` is woken when that may have changed. A readable channel calls for [`Self::take_notification`].
+    pub fn look_or_enlist<V>(
+        &self,
+        ticket: &mut Ticket,
+        waker: &Waker,
+        mut check: impl FnMut(&mut State<T>) -> Option<V>,
+    ) -> ControlFlow<V, Option<CompletionChannel>> {
+        loop {
+            let mut state = self.lock();
+            state.look(&mut Spin::new(Duration::ZERO), &mut check)?;
+            if !state.has_changed {
+                ticket.enlist(&self.waiters, waker);
+                return Continue(state.channel());
+            }
+        }
+    }
+
+    pub fn take_notification(&self) {
+        self.lock().take_notification();
+    }
+
     fn block_until<V>(
         &self,
         deadline: Deadline,
@@ -74,8 +98,7 @@ impl<T: Traffic> Link<T> {
             }
             let sleeper = sleeper.get_or_insert_with(Sleeper::of_this_thread);
             ticket.enlist(&self.waiters, &sleeper.waker());
-            let channel =
-                state.endpoint.as_ref().filter(|_| !state.is_deaf).map(|end| end.queues.channel.clone());
+            let channel = state.channel();
             drop(state);
             was_notified = sleeper.sleep(channel.as_ref().map(AsFd::as_fd), deadline);
             ticket.withdraw();
@@ -131,6 +154,10 @@ impl<T: Traffic> State<T> {
         }
     }
 
+    fn channel(&self) -> Option<CompletionChannel> {
+        self.endpoint.as_ref().filter(|_| !self.is_deaf).map(|endpoint| endpoint.queues.channel.clone())
+    }
+
     fn take_notification(&mut self) {
         match self.endpoint.as_ref().map(|endpoint| endpoint.queues.channel.try_next()) {
             Some(Ok(Some(_))) => (self.is_armed, self.has_changed) = (false, true),
@@ -143,7 +170,7 @@ impl<T: Traffic> State<T> {
 #[cfg(feature = "tokio")]
 mod with_tokio {
     use std::sync::Arc;
-    use std::task::{Context, Poll, Waker};
+    use std::task::{Context, Poll};
 
     use tokio::io::Interest;
     use tokio::io::unix::AsyncFd;

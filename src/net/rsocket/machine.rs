@@ -23,11 +23,13 @@ enum Ended {
 
 /// What `poll` would say of the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Readiness {
+pub struct Readiness {
     /// A read would not block, be it with bytes, the end of the stream or an error: `POLLIN`.
     pub readable: bool,
     /// A write would not block: `POLLOUT`.
     pub writable: bool,
+    /// A write to a mapping would not block.
+    pub mapped_writable: bool,
     /// Reads will not wait for more bytes: `POLLRDHUP`.
     pub read_closed: bool,
     /// Writes fail. Together with `read_closed`, this is `POLLHUP`.
@@ -46,6 +48,8 @@ pub(crate) struct Machine {
     outbound: Outbound,
     exports: Exports,
     imports: Imports,
+    /// The handshake is not over, so nothing may be posted.
+    is_held: bool,
     reading: bool,
     /// What the user has ended, how much of that is posted, and what the peer has ended.
     ended: Ended,
@@ -64,12 +68,23 @@ impl Machine {
             outbound: Outbound::new(&peer),
             exports: Exports::default(),
             imports: Imports::new(&plan),
+            is_held: false,
             reading: true,
             ended: Ended::Nothing,
             told: Ended::Nothing,
             peer_ended: Ended::Nothing,
             failure: None,
         }
+    }
+
+    /// A machine that posts nothing until [`Self::start`].
+    pub fn held(plan: Plan, peer: Hello) -> Self {
+        Self { is_held: true, ..Self::new(plan, peer) }
+    }
+
+    pub fn start(&mut self, link: &mut impl Link) {
+        self.is_held = false;
+        self.advance(link);
     }
 
     /// Takes a successful completion. If the peer broke a rule, the stream fails.
@@ -104,7 +119,8 @@ impl Machine {
             }
             Message::KeepAlive => {}
             Message::Shutdown => self.peer_ended = Ended::Writing,
-            Message::Disconnect => self.peer_ended = Ended::Everything,
+            // A post that failed before this was seen only ran into the peer's orderly close.
+            Message::Disconnect => (self.peer_ended, self.failure) = (Ended::Everything, None),
         }
         Ok(())
     }
@@ -117,7 +133,7 @@ impl Machine {
     }
 
     fn post_due(&mut self, link: &mut impl Link) -> Result<()> {
-        if self.is_closed() {
+        if self.is_held || self.is_closed() {
             return Ok(());
         }
         self.inbound.repost(link)?;
@@ -234,8 +250,8 @@ impl Machine {
             return Err(Error::new(ErrorKind::InvalidInput, "write", cause).with_errno(libc::EINVAL));
         }
         self.send(&[IoSlice::new(bytes)], |this, unsent, done| {
-            let ready = this.queue.has_room_for_data() && !this.owes_announcements();
-            let (true, Some((to, room))) = (ready, this.imports.find(offset + done as u64)) else {
+            let (true, Some((to, room))) = (this.can_write_mapped(), this.imports.find(offset + done as u64))
+            else {
                 return Ok(None);
             };
             let (source, len) = this.queue.stage(link, unsent, room);
@@ -292,10 +308,15 @@ impl Machine {
     }
 
     fn can_write(&self) -> bool {
-        self.can_post_message() && self.outbound.room() > 0 && !self.owes_announcements()
+        self.outbound.has_credit() && self.outbound.room() > 0 && self.can_write_mapped()
+    }
+
+    fn can_write_mapped(&self) -> bool {
+        !self.is_held && self.queue.has_room_for_data() && !self.owes_announcements()
     }
 
     /// How many bytes a write is sure to take now. It may take more.
+    #[cfg(any(test, fuzzing))]
     pub fn writable_bytes(&self) -> usize {
         if self.write_closed() || !self.can_write() {
             return 0;
@@ -310,6 +331,7 @@ impl Machine {
         Readiness {
             readable: read_closed || self.available() > 0,
             writable: write_closed || self.can_write(),
+            mapped_writable: write_closed || self.can_write_mapped(),
             read_closed,
             write_closed,
             failed,
@@ -354,7 +376,9 @@ impl Machine {
     /// Ending reads is local, as with TCP: they return what has arrived, and no longer wait.
     pub fn shutdown(&mut self, link: &mut impl Link, how: Shutdown) {
         self.reading &= how == Shutdown::Write;
-        if how != Shutdown::Read || self.ended != Ended::Nothing {
+        // Once both ends have finished, the peer may be gone, and one more message would fail.
+        let has_finished = self.ended != Ended::Nothing && self.peer_ended != Ended::Nothing;
+        if !has_finished && (how != Shutdown::Read || self.ended != Ended::Nothing) {
             let expects_more = self.reading && self.peer_ended == Ended::Nothing;
             self.ended = self.ended.max(if expects_more { Ended::Writing } else { Ended::Everything });
         }

@@ -13,7 +13,8 @@
 //! 3. Register each [`Region`], zeroed and [`Plan::region_len`] bytes long.
 //! 4. [`Plan::prepare`] posts the receives and returns the private data to connect or accept with.
 //!    Ask for 7 retries and 7 RNR retries, and on iWARP an initiator depth of 1, as rdma-core does.
-//! 5. Once the connection is established, make the [`Machine`] from the plan and the peer's `Hello`.
+//! 5. Make a [`Machine::held`] from the plan and the peer's `Hello`, and [`start`](Machine::start) it
+//!    once the connection is established.
 //!
 //! # Running
 //! Hand every successful completion, in order, to [`Machine::complete`], and a failed one to
@@ -70,8 +71,10 @@ mod wire;
 pub use hostile::fuzz;
 pub(crate) use iomap::MapSlot;
 pub(crate) use link::{Completion, Link, Operation, Receive, Region, Remote, Source, Transport, Work};
-pub(crate) use machine::{Machine, Readiness};
-pub(crate) use plan::{Plan, Settings};
+pub(crate) use machine::Machine;
+pub use machine::Readiness;
+pub(crate) use plan::Plan;
+pub use plan::Settings;
 pub(crate) use wire::Hello;
 
 use crate::{Error, ErrorKind};

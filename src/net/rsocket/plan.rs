@@ -19,7 +19,7 @@ pub(super) const UNCREDITED: u16 = 8;
 
 /// The sizes that a user asks for. [`Plan::new`] brings them into range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Settings {
+pub struct Settings {
     /// Bytes in flight. `SO_SNDBUF` sets twice its argument.
     pub send_buffer: u32,
     /// Bytes that can wait to be read. `SO_RCVBUF` sets twice its argument.

@@ -127,6 +127,7 @@ impl SendQueue {
     }
 
     /// The least that [`Self::stage`] takes of a long write.
+    #[cfg(any(test, fuzzing))]
     pub fn sure_chunk(&self) -> usize {
         (self.ring_free() / 2).min(MAX_CHUNK)
     }

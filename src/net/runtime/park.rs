@@ -79,6 +79,7 @@ impl Sleeper {
     /// With no descriptor to spare, a thread cannot be woken, and looks this often instead.
     const NAP: Duration = Duration::from_millis(5);
 
+    /// The calling thread's.
     pub fn of_this_thread() -> Self {
         thread_local! {
             static WAKEUP: RefCell<Option<(Epoch, Arc<Wakeup>)>> = const { RefCell::new(None) };
@@ -93,13 +94,25 @@ impl Sleeper {
         Self(wakeup.ok().flatten())
     }
 
+    /// Wakes that thread.
     pub fn waker(&self) -> Waker {
         self.0.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
     }
 
+    /// For a caller with a `poll` of its own: readable from a wake-up until [`Self::reset`]. `None` if the
+    /// process had no descriptor to spare.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.as_deref().map(AsFd::as_fd)
+    }
+
+    /// Uses up the wake-ups so far.
+    pub fn reset(&self) {
+        self.0.iter().for_each(|wakeup| wakeup.reset());
+    }
+
     /// Sleeps until woken, the deadline, or `fd` is readable, and tells whether it is.
-    pub fn sleep(&self, fd: Option<BorrowedFd<'_>>, deadline: Deadline) -> bool {
-        let wakeup = self.0.as_deref().map(AsFd::as_fd);
+    pub(crate) fn sleep(&self, fd: Option<BorrowedFd<'_>>, deadline: Deadline) -> bool {
+        let wakeup = self.fd();
         let timeout = match wakeup {
             Some(_) => deadline.remaining(),
             None => Some(deadline.remaining().map_or(Self::NAP, |left| left.min(Self::NAP))),
@@ -112,8 +125,8 @@ impl Sleeper {
         // A failure is a passing lack of memory, and the same as a spurious wake-up.
         let _ = deadline::poll(&mut fds, timeout);
         let [is_readable, was_rung] = fds.map(|fd| fd.any() == Some(true));
-        if was_rung && let Some(wakeup) = &self.0 {
-            wakeup.reset();
+        if was_rung {
+            self.reset();
         }
         is_readable && fd.is_some()
     }

@@ -1,0 +1,229 @@
+//! Byte streams, for threads.
+
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{ReadHalf, WriteHalf};
+use crate::net::runtime::{Runtime, block_on};
+use crate::net::stream::{Session, Socket};
+use crate::net::{Config, ToAddresses};
+use crate::sync::Mutex;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// A byte stream that behaves as a [`TcpStream`](std::net::TcpStream) does. The peer is another one, or any
+/// rsocket program.
+///
+/// ```no_run
+/// use std::io::{Read, Write};
+///
+/// let mut stream = ucma::net::Stream::connect("storage-3:7471")?;
+/// stream.write_all(b"hello")?;
+/// stream.shutdown(std::net::Shutdown::Write)?;
+/// let mut reply = String::new();
+/// stream.read_to_string(&mut reply)?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+///
+/// A read gives 0 only if the peer ended the stream. If its process died or the network failed, reads give
+/// the bytes that did arrive and then [`ConnectionReset`](io::ErrorKind::ConnectionReset).
+///
+/// Written bytes leave at once, so `flush` does nothing. Dropping the last handle waits until the peer's device
+/// has them all, as [`close`](Self::close) does. Unlike TCP's, they are lost if the process exits before that.
+#[doc(alias = "rsocket")]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    socket: Socket,
+    patience: Mutex<Patience>,
+}
+
+#[derive(Clone, Copy)]
+struct Patience {
+    is_nonblocking: bool,
+    read: Option<Duration>,
+    write: Option<Duration>,
+}
+
+impl Stream {
+    pub(super) fn new(socket: Socket) -> Self {
+        let timeout = socket.config().io_timeout;
+        let patience = Mutex::new(Patience { is_nonblocking: false, read: timeout, write: timeout });
+        Self(Arc::new(Shared { socket, patience }))
+    }
+
+    /// Connects with the default [`Config`].
+    #[doc(alias = "rconnect")]
+    pub fn connect(target: impl ToAddresses) -> Result<Self> {
+        Self::connect_with(target, &Config::new())
+    }
+
+    /// Connects to the first of the target's addresses that answers, within [`Config::connect_timeout`].
+    ///
+    /// [`Config::stream_buffers`] sets its sizes. The settings for messages, which are `receive_buffers`,
+    /// `queue_depth`, `private_data` and `read_depths`, have no effect.
+    pub fn connect_with(target: impl ToAddresses, config: &Config) -> Result<Self> {
+        block_on(Socket::connect(target.to_target(), config, Runtime::Blocking)).map(Self::new)
+    }
+
+    /// Reads, and leaves the bytes to be read again.
+    pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
+        self.transfer("peek", |patience| patience.read, |session| session.peek(into))
+    }
+
+    /// Ends one direction or both, without waiting. The peer reads all that was written, and then the end.
+    ///
+    /// Calls that wait in that direction return. After reading is shut down, reads give what has arrived.
+    #[doc(alias = "rshutdown")]
+    pub fn shutdown(&self, how: Shutdown) -> Result<()> {
+        self.0.socket.shutdown(how)
+    }
+
+    /// Shuts down both directions, waits until the peer's device has all that was written, and disconnects,
+    /// within [`Config::close_timeout`]. It fails if the stream broke first. Repeating it does nothing.
+    #[doc(alias = "rclose")]
+    pub fn close(&self) -> Result<()> {
+        self.0.socket.close()
+    }
+
+    /// The longest that a read or a peek waits before it fails with [`TimedOut`](io::ErrorKind::TimedOut),
+    /// which does the stream no harm. Zero is refused. The default is [`Config::io_timeout`].
+    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        self.0.patience.lock().read = nonzero(timeout)?;
+        Ok(())
+    }
+
+    /// The same for a write.
+    pub fn set_write_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        self.0.patience.lock().write = nonzero(timeout)?;
+        Ok(())
+    }
+
+    /// See [`set_read_timeout`](Self::set_read_timeout).
+    pub fn read_timeout(&self) -> Option<Duration> {
+        self.0.patience.lock().read
+    }
+
+    /// See [`set_write_timeout`](Self::set_write_timeout).
+    pub fn write_timeout(&self) -> Option<Duration> {
+        self.0.patience.lock().write
+    }
+
+    /// Makes reads and writes fail with [`WouldBlock`](io::ErrorKind::WouldBlock) in place of waiting.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> Result<()> {
+        self.0.patience.lock().is_nonblocking = nonblocking;
+        Ok(())
+    }
+
+    /// Replaces [`Config::keep_alive`]. `None` stops the probes.
+    pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
+        self.0.socket.set_keep_alive(interval)
+    }
+
+    /// Why the stream broke, if it did.
+    #[doc(alias = "take_error")]
+    pub fn error(&self) -> Option<Error> {
+        self.0.socket.error()
+    }
+
+    /// Another handle to the same stream and its settings.
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self(Arc::clone(&self.0)))
+    }
+
+    /// Halves that can be owned separately. Dropping the one that writes shuts that direction down.
+    pub fn split(self) -> (ReadHalf, WriteHalf) {
+        (ReadHalf(Self(Arc::clone(&self.0))), WriteHalf(self))
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> Address {
+        self.0.socket.local_addr()
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> Address {
+        self.0.socket.peer_addr()
+    }
+
+    #[inline]
+    fn transfer(
+        &self,
+        operation: &'static str,
+        timeout: impl FnOnce(Patience) -> Option<Duration>,
+        mut call: impl FnMut(&mut Session<'_>) -> Result<Option<usize>>,
+    ) -> io::Result<usize> {
+        if let Some(len) = self.0.socket.attempt(operation, &mut call)? {
+            return Ok(len);
+        }
+        let patience = *self.0.patience.lock();
+        if patience.is_nonblocking {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        Ok(block_on(self.0.socket.wait(operation, timeout(patience), call))?)
+    }
+}
+
+fn nonzero(timeout: Option<Duration>) -> Result<Option<Duration>> {
+    if timeout == Some(Duration::ZERO) {
+        let cause = "it is zero; give `None` for no limit, or use `set_nonblocking`";
+        return Err(Error::new(ErrorKind::InvalidInput, "set the timeout", cause));
+    }
+    Ok(timeout)
+}
+
+impl Read for &Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.transfer("read", |patience| patience.read, |session| session.read(into))
+    }
+
+    fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.transfer("read", |patience| patience.read, |session| session.read_vectored(into))
+    }
+}
+
+impl Write for &Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.transfer("write", |patience| patience.write, |session| session.write(bytes))
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.transfer("write", |patience| patience.write, |session| session.write_vectored(slices))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        (&*self).read(into)
+    }
+
+    fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        (&*self).read_vectored(into)
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self).write(bytes)
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        (&*self).write_vectored(slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.socket.describe("Stream", f)
+    }
+}

@@ -1,0 +1,120 @@
+//! A stream's registered memory, and the machine's posts as verbs.
+
+use crate::net::rsocket::{self, Operation, Plan, Receive, Remote, Source};
+use crate::verbs::{Access, Local, ProtectionDomain, QueuePair, Region, RemoteRegion, Work};
+use crate::{Error, ErrorKind, Result};
+
+pub struct Memory {
+    send: Region,
+    receive: Region,
+    targets: Region,
+}
+
+impl Memory {
+    pub fn new(pd: &ProtectionDomain, plan: &Plan) -> Result<Self> {
+        let region = |which, access| Region::new(pd, plan.region_len(which), access);
+        Ok(Self {
+            send: region(rsocket::Region::Send, Access::empty())?,
+            receive: region(rsocket::Region::Receive, Access::REMOTE_WRITE)?,
+            targets: region(rsocket::Region::Targets, Access::REMOTE_WRITE)?,
+        })
+    }
+
+    /// Without a queue pair, what has arrived can still be read.
+    pub fn on<'a>(&'a self, qp: Option<&'a QueuePair>) -> Wire<'a> {
+        Wire { memory: self, qp }
+    }
+
+    fn region(&self, which: rsocket::Region) -> &Region {
+        match which {
+            rsocket::Region::Send => &self.send,
+            rsocket::Region::Receive => &self.receive,
+            rsocket::Region::Targets => &self.targets,
+        }
+    }
+}
+
+pub fn start_of(region: &Region) -> Remote {
+    let remote = region.remote();
+    Remote { address: remote.address(), key: remote.key() }
+}
+
+/// Any end of the connection that the stream did not announce is a reset, as with TCP.
+#[cold]
+pub fn as_breakage(error: Error) -> Error {
+    let error = match error.kind() {
+        ErrorKind::Disconnected => error.because(
+            ErrorKind::ConnectionReset,
+            "the connection went down before the stream ended, as when the peer's process dies",
+        ),
+        _ => error,
+    };
+    match error.kind() {
+        ErrorKind::ConnectionReset => error.with_errno(libc::ECONNRESET),
+        _ => error,
+    }
+}
+
+/// What the machine works on.
+pub struct Wire<'a> {
+    memory: &'a Memory,
+    qp: Option<&'a QueuePair>,
+}
+
+impl Wire<'_> {
+    fn qp(&self) -> Result<&QueuePair> {
+        self.qp.ok_or_else(|| as_breakage(Error::new(ErrorKind::Disconnected, "write", "")))
+    }
+
+    fn work<'a>(&self, operation: &'a Operation<'_>) -> Result<Work<'a>> {
+        let (source, to, immediate) = match operation {
+            Operation::Send(message) => return Ok(Work::send(message)),
+            Operation::Write { source, to, immediate } => (source, to, immediate),
+        };
+        let (local, len): (Local<'a>, _) = match source {
+            Source::Empty => (().into(), 0),
+            Source::Inline(bytes) => ((*bytes).into(), bytes.len()),
+            Source::Staged(range) => (self.memory.send.slice(range.clone())?, range.len()),
+        };
+        let write = Work::write(local, RemoteRegion::new(to.address, len as u64, to.key));
+        Ok(match immediate {
+            Some(message) => write.immediate(*message),
+            None => write,
+        })
+    }
+}
+
+const IN_BOUNDS: &str = "the machine stays within its plan, whatever the peer does";
+
+impl rsocket::Link for Wire<'_> {
+    fn remote(&self, region: rsocket::Region) -> Remote {
+        start_of(self.memory.region(region))
+    }
+
+    fn load(&self, region: rsocket::Region, offset: usize, into: &mut [u8]) {
+        self.memory.region(region).read_at(offset, into).expect(IN_BOUNDS);
+    }
+
+    fn store(&mut self, region: rsocket::Region, offset: usize, from: &[u8]) {
+        self.memory.region(region).write_at(offset, from).expect(IN_BOUNDS);
+    }
+
+    fn post(&mut self, chain: &[rsocket::Work<'_>]) -> Result<()> {
+        let qp = self.qp()?;
+        for request in chain {
+            let work = self.work(&request.operation)?.token(request.token);
+            let work = if request.signaled { work } else { work.unsignalled() };
+            qp.post(work).map_err(|failure| as_breakage(failure.into()))?;
+        }
+        Ok(())
+    }
+
+    fn post_receives(&mut self, receives: impl ExactSizeIterator<Item = Receive>) -> Result<()> {
+        let qp = self.qp()?;
+        for Receive { token, buffer } in receives {
+            let local = buffer.map_or(Ok(().into()), |range| self.memory.receive.slice(range))?;
+            qp.post_receive(token, local).map_err(|failure| as_breakage(failure.into()))?;
+        }
+        Ok(())
+    }
+}

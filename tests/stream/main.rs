@@ -1,0 +1,6 @@
+//! Byte streams, on real devices.
+#![cfg(feature = "verbs")]
+
+mod pair;
+mod pieces;
+mod stock;

@@ -1,0 +1,81 @@
+//! rdma-core's `rstream` as the peer. It checks our bytes, and we check its.
+
+use std::io::{Read, Write};
+use std::net::SocketAddr;
+use std::process::Command;
+
+use testkit::{Child, Fabric, PATIENCE, free_port, on_both};
+use ucma::net::{Stream, StreamListener};
+
+use crate::pair::config;
+
+on_both!(rstream_serves_us, we_serve_rstream);
+
+/// `iterations` times, the client sends `count` pieces of `size` bytes, and then the server does.
+#[derive(Clone, Copy)]
+struct Run {
+    size: usize,
+    count: usize,
+    iterations: usize,
+}
+
+/// The first uses up the credits, and the second goes round both rings.
+const RUNS: [Run; 2] =
+    [Run { size: 61, count: 450, iterations: 2 }, Run { size: 100_003, count: 3, iterations: 2 }];
+
+impl Run {
+    fn rstream(self, address_option: &str, address: SocketAddr) -> Child {
+        let Self { size, count, iterations } = self;
+        let (ip, port) = (address.ip(), address.port());
+        let options = format!(
+            "{address_option} {ip} -p {port} -S {size} -C {count} -I {iterations} -B 32768 -T v -T b"
+        );
+        Child::spawn(Command::new("rstream").args(options.split(' ')))
+    }
+
+    fn play(self, mut stream: &Stream, is_client: bool) {
+        let (mut sent, mut received) = ((0..=u8::MAX).cycle(), (0..=u8::MAX).cycle());
+        let greeting = (16, 1);
+        for (size, count) in [greeting].into_iter().chain(vec![(self.size, self.count); self.iterations]) {
+            for is_our_turn in [is_client, !is_client] {
+                for _ in 0..count {
+                    if is_our_turn {
+                        stream.write_all(&sent.by_ref().take(size).collect::<Vec<_>>()).unwrap();
+                    } else {
+                        let mut piece = vec![0; size];
+                        stream.read_exact(&mut piece).unwrap();
+                        assert!(piece.into_iter().eq(received.by_ref().take(size)), "wrong bytes arrived");
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn assert_content(rstream: Child) {
+    let output = rstream.wait().success();
+    assert!(output.stdout.contains("custom") && !output.stdout.contains("failed"), "{output:?}");
+}
+
+fn rstream_serves_us(fabric: Fabric) {
+    for run in RUNS {
+        let address = fabric.v4(free_port());
+        let mut server = run.rstream("-b", address);
+        server.wait_until_listening(address.port());
+        let mut stream = Stream::connect_with(address, &config()).unwrap();
+        run.play(&stream, true);
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        stream.close().unwrap();
+        assert_content(server);
+    }
+}
+
+fn we_serve_rstream(fabric: Fabric) {
+    let listener = StreamListener::bind_with(fabric.v4(0), &config()).unwrap();
+    for run in RUNS {
+        let client = run.rstream("-s", fabric.v4(listener.local_addr().port()));
+        // Dropped with its last bytes still in flight.
+        run.play(&listener.accept_timeout(PATIENCE).unwrap(), false);
+        assert_content(client);
+    }
+}
