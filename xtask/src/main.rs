@@ -1,5 +1,6 @@
 //! The project's own commands, run as `cargo xtask COMMAND`. See `docs/contributing.md`.
 
+mod bench;
 mod bindings;
 mod cargo;
 mod cc;
@@ -20,6 +21,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Measure this project beside librdmacm and bare kernel calls
+    Bench(bench::Args),
     /// Regenerate the bindings to libibverbs from the system's header
     Bindings,
     /// Connect a client to a server and exchange checked data
@@ -32,6 +35,9 @@ enum Task {
     Setup,
     /// Run the tests, those that need an RDMA device included
     Test(test::Args),
+    /// The half of `bench` that runs where the device is
+    #[command(hide = true)]
+    RunBench(bench::Measurement),
     /// The half of `demo` that runs where the device is
     #[command(hide = true)]
     RunDemo(demo::Programs),
@@ -42,12 +48,14 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Bench(args) => bench::run(&args),
         Task::Bindings => bindings::run().map(|()| ExitCode::SUCCESS),
         Task::Demo(args) => demo::run(&args),
         Task::Dist => dist::run(),
         Task::Guest(args) => guest::run(&args),
         Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
+        Task::RunBench(measurement) => bench::measure(&measurement),
         Task::RunDemo(programs) => demo::exchange(&programs),
         Task::RunTests(args) => test::runner::run(&args),
     };

@@ -9,7 +9,7 @@ use std::{env, io};
 use anyhow::Result;
 
 use super::image::Image;
-use super::{Failure, qemu};
+use super::{Failure, OUT, qemu};
 use crate::paths::{self, Scratch};
 use crate::process::{Run, Running, quote};
 
@@ -81,7 +81,7 @@ impl Job {
 }
 
 fn script(command: &Command, image: &Image) -> Result<String> {
-    let mut script = String::from(". /dev/.environment\nexport HOME=/run/tmp TMPDIR=/run/tmp OUT=/run/out\n");
+    let mut script = format!(". /dev/.environment\nexport HOME=/run/tmp TMPDIR=/run/tmp OUT={OUT}\n");
     let mut export = |name: &str, value: String| script += &format!("export {}={value}\n", quote(name));
     export("PATH", quote(paths::search_path()));
     export("MODPROBE_OPTIONS", quote(format!("-d {}", image.root.display())));

@@ -22,6 +22,9 @@ use crate::{packages, paths};
 /// The IPv4 address of `rxe0`.
 pub const ROCE_ADDRESS: &str = "192.0.2.1";
 
+/// Where the guest sees [`Options::out`].
+pub const OUT: &str = "/run/out";
+
 const PACKAGES: &[&str] = &["qemu-system-x86", "kmod", "iproute2", "xz-utils"];
 
 #[derive(Debug, clap::Args)]

@@ -1,0 +1,54 @@
+//! The workloads of `cargo xtask bench`, run as `ucma-bench WORKLOAD ADDRESS NUMBER...`.
+//!
+//! Each prints lines of a name and a number. Their peers, which do the same work in C, are in `c/`.
+
+mod connect;
+mod figures;
+mod ids;
+mod net;
+mod pair;
+mod timers;
+mod transfer;
+
+use std::env;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use figures::Figures;
+use testkit::CountingAllocator;
+use ucma::Address;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// For waits that are not what is measured.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+fn main() -> Result {
+    let words: Vec<_> = env::args().skip(1).collect();
+    let [workload, ip, numbers @ ..] = words.as_slice() else {
+        return Err("usage: ucma-bench WORKLOAD ADDRESS NUMBER...".into());
+    };
+    let ip: IpAddr = ip.parse()?;
+    let local = Address::from(SocketAddr::new(ip, 0));
+    let numbers = numbers.iter().map(|number| Ok(number.parse()?)).collect::<Result<Vec<usize>>>()?;
+    let figures = match (workload.as_str(), numbers.as_slice()) {
+        ("connect", &[in_flight, count]) => connect::churn(local, in_flight, count),
+        ("pool", &[in_flight, count, receives]) => net::pool(local, in_flight, count, receives),
+        ("connect-many", &[parallelism, count]) => net::connect_many(local, parallelism, count),
+        ("memory", &[count]) => ids::memory(local, count),
+        ("idle", &[count]) => ids::idle(count),
+        ("unfetched", &[count]) => ids::unfetched(ip, count),
+        ("send", &[size, count]) => transfer::round_trips(local, size, count),
+        ("write", &[size, count]) => transfer::writes(local, size, count),
+        ("allocations", &[count]) => transfer::allocations(local, count),
+        ("unanswered-disconnect", &[deadline]) => timers::unanswered_disconnect(local, deadline),
+        ("unanswered-request", &[deadline]) => timers::unanswered_request(local, deadline),
+        ("late-receive", &[delay]) => timers::late_receive(local, delay),
+        ("burst", &[count]) => timers::burst(local, count),
+        _ => Err(format!("there is no workload {workload:?} that takes {} numbers", numbers.len()).into()),
+    };
+    figures.map(Figures::print)
+}

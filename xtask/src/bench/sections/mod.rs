@@ -1,0 +1,43 @@
+//! The parts of the benchmark. Each runs workloads and gives the rows of one table.
+//!
+//! To add one: write its workloads in `crates/bench`, a function here, an entry in [`SECTIONS`], and a line
+//! `<!-- bench NAME -->` in `docs/performance.md`.
+
+mod connect;
+mod ids;
+mod timers;
+mod transfer;
+
+use anyhow::Result;
+
+use super::report::Row;
+use super::workloads::Workloads;
+
+#[derive(Debug)]
+pub struct Section {
+    pub name: &'static str,
+    pub title: &'static str,
+    /// Builds or installs what only this section needs, outside the guest.
+    pub prepare: fn() -> Result<()>,
+    /// Runs where the device is.
+    pub measure: Measure,
+}
+
+type Measure = fn(&Workloads) -> Result<Vec<Row>>;
+
+impl Section {
+    const fn new(name: &'static str, title: &'static str, measure: Measure) -> Self {
+        Self { name, title, prepare: || Ok(()), measure }
+    }
+}
+
+pub const SECTIONS: &[Section] = &[
+    Section::new("connect", "set-up and teardown on `cm`, both ends", connect::on_cm),
+    Section::new("calls", "kernel calls for each connection, both ends", connect::calls),
+    Section::new("pool", "set-up and teardown from a warm pool, both ends", connect::from_pool),
+    Section::new("parallel", "connecting with a slow adapter, simulated", connect::in_parallel),
+    Section::new("memory", "heap use", ids::memory),
+    Section::new("scale", "creating and destroying many ids", ids::scale),
+    Section::new("transfer", "the data path through the safe API", transfer::on_verbs),
+    Section::new("timers", "waits that librdmacm leaves to the kernel's timers", timers::of_connection),
+];
