@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::bench::report::Row;
 use crate::bench::workloads::{Figures, Workloads, time};
+use crate::paths;
 
 /// Connections in a round.
 const COUNT: usize = 128;
@@ -21,6 +22,19 @@ pub fn on_cm(workloads: &Workloads) -> Result<Vec<Row>> {
         let row = || Row::new(format!("`cm`, {in_flight} in flight"), ours, "µs");
         rows.push(row().against(LIBRDMACM, time(workloads.c("connect", &arguments))?));
         rows.push(row().against("the floor", time(workloads.c("floor", &arguments))?).gain_of(0.98));
+    }
+    Ok(rows)
+}
+
+pub fn on_our_librdmacm(workloads: &Workloads) -> Result<Vec<Row>> {
+    let library = paths::build()?.with_file_name("dist/lib/librdmacm.so.1");
+    ensure!(library.exists(), "{} is missing", library.display());
+    let mut rows = Vec::new();
+    for in_flight in [1, 32] {
+        let [stock, mut ours] = [(); 2].map(|()| workloads.c("connect", &format!("{in_flight} {COUNT}")));
+        ours.env("LD_LIBRARY_PATH", library.with_file_name(""));
+        let row = Row::new(format!("C on our `librdmacm.so.1`, {in_flight} in flight"), time(ours)?, "µs");
+        rows.push(row.against(LIBRDMACM, time(stock)?).gain_of(1.03));
     }
     Ok(rows)
 }

@@ -12,6 +12,7 @@ use anyhow::Result;
 
 use super::report::Row;
 use super::workloads::Workloads;
+use crate::dist;
 
 #[derive(Debug)]
 pub struct Section {
@@ -34,6 +35,10 @@ impl Section {
 pub const SECTIONS: &[Section] = &[
     Section::new("connect", "set-up and teardown on `cm`, both ends", connect::on_cm),
     Section::new("calls", "kernel calls for each connection, both ends", connect::calls),
+    Section {
+        prepare: || dist::build().map(drop),
+        ..Section::new("drop-in", "a C program on our `librdmacm.so.1`", connect::on_our_librdmacm)
+    },
     Section::new("pool", "set-up and teardown from a warm pool, both ends", connect::from_pool),
     Section::new("parallel", "connecting with a slow adapter, simulated", connect::in_parallel),
     Section::new("memory", "heap use", ids::memory),
