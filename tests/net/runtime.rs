@@ -1,0 +1,98 @@
+//! What is particular to tokio, and tracing.
+
+use std::fmt::Write;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use testkit::{Fabric, on_both, on_iwarp, on_roce};
+use tracing::{Event, Metadata, Subscriber, span};
+use ucma::net::tokio::{Connection, Listener};
+
+use crate::support::assert_nothing_is_left;
+
+on_iwarp!(dropping_an_unanswered_connect_does_not_block_the_runtime);
+on_both!(a_cancelled_accept_hands_its_client_to_the_next);
+on_roce!(tracing_shows_every_command_and_event);
+
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// The kernel holds such a destroy until the server answers, or for 10 s. The server is on this thread.
+fn dropping_an_unanswered_connect_does_not_block_the_runtime(fabric: Fabric) {
+    runtime().block_on(async {
+        let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+        let mut connect = Box::pin(Connection::connect(listener.local_addr()));
+        let incoming = tokio::select! {
+            incoming = listener.next() => incoming.unwrap(),
+            outcome = &mut connect => panic!("{outcome:?}"),
+        };
+        assert!(tokio::time::timeout(Duration::from_millis(100), &mut connect).await.is_err());
+        let start = Instant::now();
+        drop(connect);
+        assert!(start.elapsed() < Duration::from_secs(5));
+        drop(incoming);
+    });
+    assert_nothing_is_left();
+}
+
+fn a_cancelled_accept_hands_its_client_to_the_next(fabric: Fabric) {
+    runtime().block_on(async {
+        let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+        let accept_in_single_polls = async {
+            loop {
+                tokio::select! {
+                    biased;
+                    server = listener.accept() => break server.unwrap(),
+                    () = std::future::ready(()) => tokio::time::sleep(Duration::from_millis(1)).await,
+                }
+            }
+        };
+        let (client, server) =
+            tokio::join!(Connection::connect(listener.local_addr()), accept_in_single_polls);
+        assert_eq!(client.unwrap().local_addr(), server.peer_addr());
+    });
+}
+
+static LOG: Mutex<String> = Mutex::new(String::new());
+
+struct Recorder;
+
+impl Subscriber for Recorder {
+    fn event(&self, event: &Event<'_>) {
+        let mut log = LOG.lock().unwrap();
+        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+            write!(log, "{value:?} ").unwrap()
+        });
+    }
+
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target() == "ucma"
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+fn tracing_shows_every_command_and_event(fabric: Fabric) {
+    tracing::subscriber::set_global_default(Recorder).unwrap();
+    runtime().block_on(async {
+        let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+        let (client, server) = tokio::join!(Connection::connect(listener.local_addr()), listener.accept());
+        client.unwrap().close().await.unwrap();
+        server.unwrap().close().await.unwrap();
+    });
+    let log = LOG.lock().unwrap().clone();
+    let commands = "CreateId Bind Listen ResolveAddr ResolveRoute QueryRoute InitQpAttr Connect Accept Disconnect DestroyId";
+    let events =
+        ["address resolved", "route resolved", "connect request", "connect response", "disconnected"];
+    for name in commands.split(' ').chain(events) {
+        assert!(log.contains(name), "{name} is not in {log}");
+    }
+}
