@@ -49,7 +49,8 @@ impl Identifier {
     /// Starts to find the local device that leads to `peer`, binding to `source` if given.
     ///
     /// The outcome is [`AddressResolved`](super::EventKind::AddressResolved) or
-    /// [`AddressError`](super::EventKind::AddressError).
+    /// [`AddressError`](super::EventKind::AddressError). Keep the timeout short and try again: if a
+    /// neighbour answers very quickly, the kernel can miss that, and look again only at the timeout.
     #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_addr(
         &self,

@@ -127,6 +127,7 @@ impl Identifier {
         plan.receive.max_dest_rd_atomic = params.read_depths.responder;
         plan.receive.min_rnr_timer = params.rnr_timer.unwrap_or(plan.receive.min_rnr_timer);
         plan.send.max_rd_atomic = params.read_depths.initiator;
+        plan.send.retry_cnt = plan.send.retry_cnt.min(params.own_retry_limit);
         self.make_ready(qp, plan)?;
         if let (None, Some(peer)) = (params.ece, self.update(|state| state.peer_ece)) {
             params.ece = qp.ece().map(|agreed| Ece::new(peer.vendor_id, agreed.options));

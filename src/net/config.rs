@@ -65,7 +65,7 @@ impl Config {
             domains: Vec::new(),
             pool: None,
             private_data: Vec::new(),
-            params: Params::new().rnr_delay(Duration::from_micros(640)),
+            params: Params::new().retry_count(6).rnr_delay(Duration::from_micros(640)),
             port_space: PortSpace::Tcp,
             local_addr: None,
             path: None,
@@ -96,7 +96,7 @@ impl Config {
     }
 
     /// Probes an idle peer at this interval, with an empty RDMA operation that its program never sees, and
-    /// ends the connection if its host is gone. Off by default.
+    /// ends the connection if its host is gone, some seconds after the probe. Off by default.
     pub fn keep_alive(self, interval: Duration) -> Self {
         Self { keep_alive: Some(interval.max(SHORTEST_KEEP_ALIVE)), ..self }
     }
@@ -161,7 +161,8 @@ impl Config {
         Self { params: self.params.read_depths(depths), ..self }
     }
 
-    /// See [`Params::retry_count`]. The default is 7.
+    /// See [`Params::retry_count`]. A server lowers its own end to this. The default here is 6, because
+    /// Soft-RoCE takes 7 to mean without end, and would never notice a dead host.
     pub fn retry_count(self, count: u8) -> Self {
         Self { params: self.params.retry_count(count), ..self }
     }

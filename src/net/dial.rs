@@ -15,6 +15,11 @@ use crate::deadline::Deadline;
 use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
+// The kernel can miss a neighbour's quick answer and then sleep until the timeout. So the timeouts
+// start short and double, for 7.75 s in all.
+const FIRST_RESOLVE: Duration = Duration::from_millis(250);
+const LAST_RESOLVE: Duration = Duration::from_secs(4);
+
 /// Tries each address of the target in turn, within one deadline.
 pub async fn connect<T: Traffic>(
     target: Result<Target>,
@@ -33,10 +38,11 @@ pub async fn connect_from<T: Traffic>(
 ) -> Result<Owner<T>> {
     let Bound { id, mailbox, driver, .. } = bound;
     let (deadline, watch) = (Deadline::after(config.connect_timeout), Stopwatch::start());
-    id.resolve_addr(None, peer, config.connect_timeout)?;
+    id.resolve_addr(None, peer, FIRST_RESOLVE)?;
     let dialler = Dialler { config, runtime, lane: runtime.lane() };
     let outcome =
-        within(&driver, deadline, dialler.handshake(id, mailbox, driver.clone(), deadline, watch)).await;
+        within(&driver, deadline, dialler.handshake(id, peer, mailbox, driver.clone(), deadline, watch))
+            .await;
     outcome.unwrap_or_else(|| Err(dialler.unanswered(peer)))
 }
 
@@ -109,24 +115,23 @@ impl Dialler<'_> {
         deadline: Deadline,
         watch: Stopwatch,
     ) -> Result<Owner<T>> {
-        let timeout = deadline.remaining().unwrap_or(Duration::MAX);
         let mailbox = Arc::new(Mailbox::default());
-        let (driver, id) =
-            Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer, timeout))?;
-        self.handshake(id, mailbox, driver, deadline, watch).await
+        let (driver, id) = Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer))?;
+        self.handshake(id, peer, mailbox, driver, deadline, watch).await
     }
 
     /// Takes over an id that is resolving its address.
     async fn handshake<T: Traffic>(
         self,
         id: Identifier,
+        peer: Address,
         mailbox: Arc<Mailbox>,
         driver: Driver,
         deadline: Deadline,
         mut watch: Stopwatch,
     ) -> Result<Owner<T>> {
         let id = Disposal::new(id, self.lane);
-        mailbox.expect(EventKind::AddressResolved).await?;
+        finish_resolving(&id, peer, &mailbox).await?;
         watch.finished(SetupStep::ResolveAddress);
         self.config.set_path_options(&id)?;
         match &self.config.path {
@@ -170,16 +175,29 @@ impl Dialler<'_> {
         channel: &EventChannel,
         mailbox: &Arc<Mailbox>,
         peer: Address,
-        timeout: Duration,
     ) -> Result<Identifier> {
         let builder = self.config.id_builder(channel)?.context(Arc::clone(mailbox) as _);
         if !self.config.has_bind_options() {
-            return builder.resolve_addr(self.config.local_addr, peer, timeout);
+            return builder.resolve_addr(self.config.local_addr, peer, FIRST_RESOLVE);
         }
         let id = builder.create()?;
         self.config.set_bind_options(&id)?;
-        id.resolve_addr(self.config.local_addr, peer, timeout)?;
+        id.resolve_addr(self.config.local_addr, peer, FIRST_RESOLVE)?;
         Ok(id)
+    }
+}
+
+async fn finish_resolving(id: &Identifier, peer: Address, mailbox: &Mailbox) -> Result<()> {
+    let mut timeout = FIRST_RESOLVE;
+    loop {
+        match mailbox.expect(EventKind::AddressResolved).await {
+            Err(error) if error.raw_os_error() == Some(libc::ETIMEDOUT) && timeout < LAST_RESOLVE => {
+                timeout *= 2;
+                // The first try has bound the id.
+                id.resolve_addr(None, peer, timeout)?;
+            }
+            outcome => return outcome.map(drop),
+        }
     }
 }
 

@@ -245,8 +245,9 @@ impl Caller {
         let mailbox = Arc::new(Mailbox::default());
         self.request.id().set_context(Arc::clone(&mailbox) as _);
         let runtime = self.runtime;
-        let accept =
-            |request: Request| request.accept(&queues.qp, &config.params.private_data(&private_data));
+        let accept = |request: Request| {
+            request.accept(&queues.qp, &config.params.with_own_retry_limit().private_data(&private_data))
+        };
         let (id, driver) = self.consume(accept)?;
         let parts = Parts { endpoint: Endpoint::new(id, queues), traffic, mailbox, driver, runtime, config };
         Ok(Link::adopt(parts, facts, false))

@@ -5,14 +5,12 @@ use std::sync::Arc;
 
 use super::Config;
 use super::link::Traffic;
+use super::liveness::Liveness;
 use super::message::{Message, Spares};
 use super::operations::{Operations, address_of};
 use super::queues::{Queues, Shape};
-use crate::cm::Transport;
-use crate::verbs::{
-    Access, Buffer, Completion, Device, Local, Opcode, PostError, QueuePair, Region, RemoteRegion, Work,
-};
-use crate::{Error, ErrorKind, Result};
+use crate::verbs::{Buffer, Completion, Device, Local, PostError, QueuePair, Region, RemoteRegion, Work};
+use crate::{ErrorKind, Result};
 
 // Tokens of the work that nobody waits for. Those of operations count up from 0.
 const RECEIVE: u64 = u64::MAX;
@@ -34,13 +32,6 @@ pub struct Messages {
     /// Where copying reads land.
     pub read_sink: Option<Region>,
     liveness: Liveness,
-}
-
-#[derive(Default)]
-struct Liveness {
-    has_heard: bool,
-    is_probing: bool,
-    sink: Option<Region>,
 }
 
 impl Messages {
@@ -78,7 +69,7 @@ impl Messages {
     }
 
     pub fn has_room(&self, qp: &QueuePair) -> bool {
-        qp.send_space() > usize::from(!self.liveness.is_probing)
+        qp.send_space() > usize::from(!self.liveness.is_probing())
     }
 
     /// Posts `work` for an operation, and gives that operation's slot.
@@ -151,13 +142,11 @@ impl Traffic for Messages {
         self.replenish(qp).map(|()| config.private_data.clone())
     }
 
-    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
+    fn complete(&mut self, _: &QueuePair, completion: Completion) -> Result<()> {
         let (outcome, opcode) = (completion.result(), completion.opcode());
-        // On iWARP, sends and writes complete without a word from the peer.
-        self.liveness.has_heard |=
-            qp.device().transport() != Transport::Iwarp || !matches!(opcode, Opcode::Send | Opcode::Write);
+        self.liveness.saw(opcode);
         match completion.token() {
-            PROBE => self.liveness = Liveness { sink: self.liveness.sink.take(), ..Liveness::default() },
+            PROBE => self.liveness.probe_completed(),
             RECEIVE => {
                 self.receives_posted -= 1;
                 let immediate = completion.immediate();
@@ -191,43 +180,14 @@ impl Traffic for Messages {
         self.has_lost_data
     }
 
-    /// InfiniBand gives up on an unacknowledged packet within seconds, so any work is a probe. TCP takes
-    /// many minutes, so on iWARP a read has to come back within the interval.
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {
-        let is_iwarp = qp.device().transport() == Transport::Iwarp;
-        if std::mem::take(&mut self.liveness.has_heard) || (!is_iwarp && self.unfinished > 0) {
-            return Ok(());
-        }
-        if self.liveness.is_probing {
-            let cause = "the peer does not answer: it is gone, or the network is down";
-            return if is_iwarp {
-                Err(Error::new(ErrorKind::ConnectionReset, "probe the peer", cause))
-            } else {
-                Ok(())
-            };
-        }
-        // Keys are not checked for an empty range, but some devices refuse key 0.
-        let nowhere = RemoteRegion::new(1, 0, 1);
-        let probe = if is_iwarp {
-            let sink = self
-                .liveness
-                .sink
-                .take()
-                .map_or_else(|| Region::new(qp.protection_domain(), 1, Access::READ_SINK), Ok);
-            // Out of locked memory is no sign of a dead peer.
-            let Ok(sink) = sink else { return Ok(()) };
-            Work::read(self.liveness.sink.insert(sink).slice(..0)?, nowhere)
-        } else {
-            Work::write((), nowhere)
-        };
-        self.liveness.is_probing = qp.post(probe.token(PROBE)).is_ok();
-        Ok(())
+        self.liveness.check(qp, PROBE, self.unfinished > 0)
     }
 
     fn reclaim(&mut self, posted: Vec<Buffer>, shape: Shape) -> Vec<Buffer> {
         self.has_lost_data |= self.unfinished_sends > 0;
         (self.unfinished, self.unfinished_sends, self.receives_posted) = (0, 0, 0);
-        (self.read_sink, self.liveness.sink) = (None, None);
+        (self.read_sink, self.liveness) = (None, Liveness::default());
         let mut ours = self.operations.abort(posted);
         ours.append(&mut self.spares.close());
         ours.retain(|buffer| buffer.capacity() == shape.buffer_size);

@@ -28,6 +28,7 @@ mod config;
 mod dial;
 mod link;
 mod listen;
+mod liveness;
 mod message;
 mod messages;
 mod operations;

@@ -3,7 +3,9 @@
 use std::thread;
 use std::time::Duration;
 
-use testkit::{CountingAllocator, Fabric, ScratchDevice, eventually_eq, on_both, on_roce, open_descriptors};
+use testkit::{
+    CountingAllocator, Fabric, Netem, ScratchDevice, eventually_eq, on_both, on_roce, open_descriptors,
+};
 use ucma::ErrorKind;
 use ucma::net::{Connection, Listener};
 use ucma::verbs::{Buffer, Work};
@@ -16,7 +18,10 @@ on_both!(
 );
 on_both!(guest: a_removed_device_ends_its_connections_and_a_new_one_works);
 on_roce!(forgetting_an_operation_leaves_its_buffer_with_the_connection);
-on_roce!(guest: after_setuid_an_old_listener_says_so_and_a_new_one_works);
+on_roce!(
+    guest: after_setuid_an_old_listener_says_so_and_a_new_one_works,
+    a_neighbour_that_answers_late_is_found_by_a_later_try,
+);
 
 fn connect(listener: &Listener) -> (Connection, Connection) {
     thread::scope(|scope| {
@@ -133,4 +138,18 @@ fn after_setuid_an_old_listener_says_so_and_a_new_one_works(fabric: Fabric) {
     drop((old, client, server));
     assert!(dialler.join().unwrap().is_err());
     assert_nothing_is_left();
+}
+
+fn a_neighbour_that_answers_late_is_found_by_a_later_try(fabric: Fabric) {
+    let listener = Listener::bind(fabric.v4(0)).unwrap();
+    let cut = Netem::new("loss 100%");
+    testkit::shell(&format!("ip -4 neighbour flush dev {}", Fabric::roce_peer().interface.name));
+    let (client, server) = thread::scope(|scope| {
+        let pair = scope.spawn(|| connect(&listener));
+        thread::sleep(Duration::from_millis(600));
+        assert!(!pair.is_finished());
+        drop(cut);
+        pair.join().unwrap()
+    });
+    pass(&client, &server);
 }

@@ -278,7 +278,7 @@ impl<T: Traffic> State<T> {
                 Err(_) if is_peers_close => self.end(closed_by_peer()),
                 Err(error) if error.kind() == ErrorKind::Disconnected => {
                     let cause =
-                        "the queue pair failed, as when the peer oversteps a region or sends too much";
+                        "the queue pair failed: the network refused a packet, or the peer broke a limit";
                     self.end(error.because(ErrorKind::ConnectionReset, cause));
                 }
                 Err(error) => self.end(error),

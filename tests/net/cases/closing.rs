@@ -113,20 +113,21 @@ fn every_waiting_call_fails_when_the_peer_is_killed(fabric: Fabric) {
 }
 
 fn keep_alive_spares_a_quiet_peer_and_finds_a_dead_host(fabric: Fabric) {
-    // On iWARP the interval is also the time that an answer may take.
-    let interval = Duration::from_millis(if fabric.is_iwarp() { 1000 } else { 100 });
-    let config = Config::new().keep_alive(interval).ack_timeout(15);
-    let (client, server) = connect(&listen(fabric, &Config::new()), &config);
+    let interval = Duration::from_millis(100);
+    let config = Config::new().keep_alive(interval).ack_timeout(16);
+    // Seven retries never end on Soft-RoCE, whoever asks for them.
+    let (client, server) = connect(&listen(fabric, &config), &Config::new().retry_count(7).ack_timeout(16));
     thread::sleep(interval * 5 / 2);
     exchange(&client, &server);
 
     // Soft-iWARP reaches its own address through the loopback interface.
     let cut = Netem::new("loss 100%");
     shell("tc qdisc add dev lo root netem loss 100%");
-    let outcome = client.recv();
+    let outcome = server.recv();
     shell("tc qdisc del dev lo root");
     drop(cut);
-    assert_fails(outcome, ErrorKind::ConnectionReset, "the peer does not answer");
+    // The words differ if a probe leaves just as the cut is made, and is refused rather than lost.
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
 fn a_close_reports_what_the_peer_never_took(fabric: Fabric) {

@@ -1,0 +1,67 @@
+//! The keep-alive of a `Connection`: empty RDMA operations, which the peer's program never sees.
+
+use std::time::{Duration, Instant};
+
+use crate::cm::Transport;
+use crate::verbs::{Access, Opcode, QueuePair, Region, RemoteRegion, Work};
+use crate::{Error, ErrorKind, Result};
+
+/// How long an answer may take on iWARP: several of TCP's retransmissions.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// InfiniBand gives up on an unacknowledged packet within seconds, so there any work is a probe. TCP takes
+/// many minutes, and completes a write without a word from the peer, so iWARP needs a read and a deadline.
+#[derive(Default)]
+pub struct Liveness {
+    has_heard: bool,
+    /// When the probe was posted, or last seen to come closer to the head of the queue.
+    probing_since: Option<Instant>,
+    sink: Option<Region>,
+}
+
+impl Liveness {
+    pub fn is_probing(&self) -> bool {
+        self.probing_since.is_some()
+    }
+
+    /// Other work has completed.
+    pub fn saw(&mut self, opcode: Opcode) {
+        self.has_heard |= self.is_probing() || !matches!(opcode, Opcode::Send | Opcode::Write);
+    }
+
+    pub fn probe_completed(&mut self) {
+        (self.has_heard, self.probing_since) = (false, None);
+    }
+
+    /// One interval has passed. A probe is posted with `token`.
+    pub fn check(&mut self, qp: &QueuePair, token: u64, has_work: bool) -> Result<()> {
+        let is_iwarp = qp.device().transport() == Transport::Iwarp;
+        match (std::mem::take(&mut self.has_heard), &mut self.probing_since) {
+            (true, Some(since)) => *since = Instant::now(),
+            (false, Some(since)) if is_iwarp && since.elapsed() >= PATIENCE => {
+                let cause = "the peer does not answer: it is gone, or the network is down";
+                return Err(Error::new(ErrorKind::ConnectionReset, "probe the peer", cause));
+            }
+            // A probe that cannot be posted, for lack of locked memory say, is no sign of a dead peer.
+            (false, None) if is_iwarp || !has_work => {
+                self.probing_since = self.post_probe(qp, token, is_iwarp).ok().map(|()| Instant::now());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn post_probe(&mut self, qp: &QueuePair, token: u64, is_iwarp: bool) -> Result<()> {
+        // Keys are not checked for an empty range, but some devices refuse key 0.
+        let nowhere = RemoteRegion::new(1, 0, 1);
+        let probe = match &mut self.sink {
+            _ if !is_iwarp => Work::write((), nowhere),
+            Some(sink) => Work::read(sink.slice(..0)?, nowhere),
+            none => Work::read(
+                none.insert(Region::new(qp.protection_domain(), 1, Access::READ_SINK)?).slice(..0)?,
+                nowhere,
+            ),
+        };
+        Ok(qp.post(probe.token(token))?)
+    }
+}
