@@ -168,6 +168,11 @@ impl Identifier {
     }
 
     fn send_rejection(&self, reason: i32, private_data: &[u8]) -> Result<()> {
+        // On iWARP a misplaced REJECT fails, but also makes the kernel forget that a connect is in
+        // progress. Destroying the id would then hit a BUG().
+        if self.phase() != Phase::Requested && matches!(self.transport(), Ok(Transport::Iwarp)) {
+            return Err(self.wrong_state(REJECT));
+        }
         self.check_private_data(Message::Rejection, private_data)?;
         let (id, private_data_len, reason) = (self.handle.number, private_data.len() as u8, reason as u8);
         let mut command = Reject { id, private_data_len, reason, ..FromZeros::new_zeroed() };
