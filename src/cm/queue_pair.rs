@@ -19,6 +19,12 @@ pub trait QueuePair {
         false
     }
 
+    /// Whether it was already moved to [`ReadyToSend`](super::QpState::ReadyToSend). A datagram queue
+    /// pair that says so is left as it is, and so can serve many lookups.
+    fn is_ready_to_send(&self) -> bool {
+        false
+    }
+
     /// The most that its device allows. Requested depths are lowered to these.
     fn max_read_depths(&self) -> ReadDepths {
         ReadDepths::new(u8::MAX, u8::MAX)
@@ -48,6 +54,10 @@ impl<Q: QueuePair + ?Sized> QueuePair for &mut Q {
 
     fn has_shared_receive_queue(&self) -> bool {
         (**self).has_shared_receive_queue()
+    }
+
+    fn is_ready_to_send(&self) -> bool {
+        (**self).is_ready_to_send()
     }
 
     fn max_read_depths(&self) -> ReadDepths {

@@ -52,12 +52,14 @@ pub(super) fn attribute_query(id: u32, state: QpState) -> Exchange<InitQpAttr> {
 impl Identifier {
     /// Whether the id's device is InfiniBand or RoCE, or iWARP.
     pub fn transport(&self) -> Result<Transport> {
-        // Only InfiniBand has partitions.
-        Ok(if self.initial()?.mask & mask::PKEY_INDEX != 0 {
-            Transport::InfiniBand
+        // Only InfiniBand has partitions. The kernel gives a listener no queue pair attributes.
+        let has_partition = if self.phase() == Phase::Listening {
+            self.device()?;
+            self.query_route()?.0.ib_route[0].pkey != 0
         } else {
-            Transport::Iwarp
-        })
+            self.initial()?.mask & mask::PKEY_INDEX != 0
+        };
+        Ok(if has_partition { Transport::InfiniBand } else { Transport::Iwarp })
     }
 
     /// What to give `ibv_modify_qp` to reach `state`, for those who move their queue pair themselves.
@@ -106,7 +108,9 @@ impl Identifier {
     }
 
     pub(super) fn ensure_prepared(&self, qp: &mut impl QueuePair) -> Result<()> {
-        if self.prepared(qp).is_some() { Ok(()) } else { self.prepare(qp) }
+        // A datagram queue pair may have been prepared through another id, and serves them all.
+        let is_shared = self.qp_type() == QpType::UnreliableDatagram && qp.is_ready_to_send();
+        if is_shared || self.prepared(qp).is_some() { Ok(()) } else { self.prepare(qp) }
     }
 
     /// The moves that the handshake has settled, with one system call or none.

@@ -356,6 +356,10 @@ macro_rules! drive_by_connection_manager {
                 self.shared_receive_queue().is_some()
             }
 
+            fn is_ready_to_send(&self) -> bool {
+                self.state.load(Ordering::Relaxed) == QpState::ReadyToSend.as_raw()
+            }
+
             fn max_read_depths(&self) -> ReadDepths {
                 self.device().limits().read_depths
             }
