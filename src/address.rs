@@ -71,6 +71,10 @@ impl Address {
             }
     }
 
+    pub(crate) fn has_family_of(&self, other: Self) -> bool {
+        self.ip().map(|ip| ip.is_ipv4()) == other.ip().map(|ip| ip.is_ipv4())
+    }
+
     pub(crate) fn ip(&self) -> Option<IpAddr> {
         self.as_socket_addr().map(|address| address.ip())
     }

@@ -10,11 +10,9 @@ use super::{Identifier, QpState, diagnosis};
 use crate::ucma_abi::{Bind, Exchange, Listen, ResolveAddr, ResolveRoute, encode_sockaddr};
 use crate::{Address, Error, ErrorKind, Result};
 
-const BIND: Operation =
-    Operation { name: "bind", needs: "a new id, and a zone if the address is link-local" };
+const BIND: Operation = Operation { name: "bind", needs: "a new id" };
 const LISTEN: Operation = Operation { name: "listen", needs: "a new or bound id" };
-const RESOLVE_ADDR: Operation =
-    Operation { name: "resolve the address", needs: "a new or bound id, and addresses of one family" };
+const RESOLVE_ADDR: Operation = Operation { name: "resolve the address", needs: "a new or bound id" };
 const RESOLVE_ROUTE: Operation = Operation { name: "resolve the route", needs: "a resolved address" };
 
 impl Identifier {
@@ -41,7 +39,12 @@ impl Identifier {
     /// than `net.rdma_ucm.max_backlog` (1024), means that maximum.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: u32) -> Result<()> {
-        self.execute(LISTEN, Listen { id: self.handle.number, backlog })?;
+        self.execute(LISTEN, Listen { id: self.handle.number, backlog }).map_err(|error| {
+            match error.kind() {
+                ErrorKind::AddrInUse => diagnosis::cannot_listen(error.with_local(self.local_addr().ok())),
+                _ => error,
+            }
+        })?;
         self.advance(Phase::Listening);
         Ok(())
     }
@@ -69,6 +72,15 @@ impl Identifier {
         Err(match (error.raw_os_error(), source) {
             (Some(libc::ENETUNREACH), _) => {
                 error.because(ErrorKind::Unreachable, "this host has no route to it")
+            }
+            (Some(libc::EINVAL), _) if self.phase() <= Phase::Bound => {
+                match self.update(|state| state.names.local).or(source) {
+                    Some(local) if !local.has_family_of(peer) => error
+                        .with_local(local)
+                        .because(ErrorKind::InvalidInput, "the two addresses are of different families"),
+                    Some(local) => self.explain_bind(error, local),
+                    None => error,
+                }
             }
             (_, Some(source)) => self.explain_bind(error, source),
             (Some(libc::ENODEV), None) => diagnosis::no_device_towards(error, Some(peer)),
@@ -120,6 +132,13 @@ impl Identifier {
         if error.raw_os_error() == Some(libc::EACCES) && self.query_route().is_ok() {
             let cause = "a port below 1024 needs the capability CAP_NET_BIND_SERVICE";
             return error.because(ErrorKind::PermissionDenied, cause);
+        }
+        if error.raw_os_error() == Some(libc::EINVAL) {
+            return match self.update(|state| (state.phase, state.is_ip_over_ib)) {
+                (Phase::Fresh, true) => diagnosis::lacks_zone(diagnosis::not_infiniband(error), address),
+                (Phase::Fresh, false) => diagnosis::lacks_zone(error, address),
+                _ => error,
+            };
         }
         diagnosis::cannot_bind(error, address)
     }

@@ -137,7 +137,7 @@ impl<'a> IdentifierBuilder<'a> {
                 format!("port space {space:?} has no {qp_type:?} queue pairs; use PortSpace::InfiniBand");
             return Err(Error::new(ErrorKind::InvalidInput, CREATE, cause).with_errno(libc::EINVAL));
         }
-        let mut state = State { context, ..State::default() };
+        let mut state = State { context, is_ip_over_ib: space == PortSpace::IpOverIb, ..State::default() };
         if let Some(peer) = peer {
             state.start_resolving(peer);
         }

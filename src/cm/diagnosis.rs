@@ -7,7 +7,12 @@ use crate::{Address, Error, ErrorKind};
 
 pub(super) fn cannot_bind(error: Error, address: Address) -> Error {
     let in_use = |error: Error| error.because(ErrorKind::AddrInUse, "address in use");
-    let Some(ip) = address.ip() else { return error };
+    let Some(ip) = address.ip() else {
+        return match error.raw_os_error() {
+            Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL) => in_use(error),
+            _ => error,
+        };
+    };
     match error.raw_os_error() {
         Some(libc::EADDRINUSE) => in_use(error),
         // The kernel says this too when either of two clashing addresses is a wildcard.
@@ -31,9 +36,31 @@ pub(super) fn cannot_bind(error: Error, address: Address) -> Error {
     }
 }
 
+pub(super) fn cannot_listen(error: Error) -> Error {
+    let cause = "address in use: another id is bound to it or, on iWARP, a TCP socket";
+    error.because(ErrorKind::AddrInUse, cause)
+}
+
+/// Explains an EINVAL if `address` is link-local and names no interface.
+pub(super) fn lacks_zone(error: Error, address: Address) -> Error {
+    match address.as_socket_addr() {
+        Some(SocketAddr::V6(v6)) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => error.because(
+            ErrorKind::InvalidInput,
+            format!("a link-local address needs a zone, as in [{}%eth0]:{}", v6.ip(), v6.port()),
+        ),
+        _ => error,
+    }
+}
+
+pub(super) fn not_infiniband(error: Error) -> Error {
+    let cause = "PortSpace::IpOverIb needs an InfiniBand interface; on Ethernet, use PortSpace::Udp";
+    error.because(ErrorKind::Unsupported, cause)
+}
+
 pub(super) fn no_device_towards(error: Error, peer: Option<Address>) -> Error {
     let Some(peer) = peer.and_then(|peer| peer.as_socket_addr()) else {
-        return error.because(ErrorKind::NoDevice, "no RDMA device leads there");
+        let cause = "no InfiniBand port leads there; on RoCE and iWARP, use an IP address";
+        return error.because(ErrorKind::NoDevice, cause);
     };
     let (ip, advice) = (peer.ip(), advice(peer.ip()));
     let cause = match outgoing_interface(peer) {

@@ -30,7 +30,11 @@ pub(super) fn explain(event: &Event) -> Option<Error> {
         DeviceRemoved => return Some(Error::os("use the id", libc::ENXIO).with_peer(event.address)),
         _ => return None,
     };
-    let errno = if status < 0 { status.saturating_neg() } else { libc::ECONNREFUSED };
+    let errno = match (event.kind, status) {
+        (_, ..0) => status.saturating_neg(),
+        (MulticastError, 0) => libc::EADDRNOTAVAIL,
+        _ => libc::ECONNREFUSED,
+    };
     let error = Error::os(operation, errno).with_peer(event.address);
     let has_data = !event.private_data().is_empty();
     let rejected = |error: Error, cause: &'static str| {
@@ -42,6 +46,14 @@ pub(super) fn explain(event: &Event) -> Option<Error> {
         }
         (AddressError, _) if errno == libc::ETIMEDOUT => {
             error.because(ErrorKind::Unreachable, "no host answers at that address, or its gateway's")
+        }
+        (AddressError, _) if errno == libc::EINVAL && event.is_datagram => diagnosis::not_infiniband(error),
+        // The kernel found no GID to send from, and reports no status for that.
+        (MulticastError, 0) => {
+            error.because(ErrorKind::AddrNotAvailable, "the device no longer has the id's local address")
+        }
+        (ConnectError, _) if errno == libc::EINVAL || errno == libc::EPROTO => {
+            error.because(ErrorKind::Protocol, "the peer's answer is not a valid iWARP handshake")
         }
         (Unreachable, SERVICE_UNSUPPORTED) => error,
         (Unreachable, SERVICE_REJECTED) => rejected(error, "rejected by the peer"),

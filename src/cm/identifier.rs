@@ -171,6 +171,9 @@ impl Identifier {
         if self.handle.link.is_inherited() {
             return Error::inherited(operation.name);
         }
+        if self.phase() == Phase::Removed {
+            return self.addressed(Error::os(operation.name, libc::ENXIO));
+        }
         let cause = format!("this needs {}, and the id {}", operation.needs, self.phase().describe());
         self.addressed(Error::new(ErrorKind::InvalidState, operation.name, cause).with_errno(libc::EINVAL))
     }

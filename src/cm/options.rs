@@ -40,7 +40,7 @@ impl Identifier {
     }
 
     /// Whether a listener on `::` takes IPv6 clients only. Set it before binding; the default is
-    /// `net.ipv6.bindv6only`.
+    /// `net.ipv6.bindv6only`. Soft-iWARP resets IPv4 clients of `::` either way.
     #[doc(alias = "RDMA_OPTION_ID_AFONLY")]
     pub fn set_only_v6(&self, only: bool) -> Result<()> {
         let operation = Operation { name: "set IPv6-only", needs: "a new or bound id" };

@@ -36,6 +36,7 @@ pub(super) struct State {
     /// From a client's parameters, for when it establishes.
     pub rnr_timer: Option<u8>,
     pub has_response: bool,
+    pub is_ip_over_ib: bool,
     pub groups: Vec<Group>,
 }
 
@@ -74,6 +75,7 @@ pub(super) enum Phase {
     Responded,
     Connected,
     Ended,
+    Removed,
 }
 
 impl Phase {
@@ -91,6 +93,7 @@ impl Phase {
             Self::Responded => "has the server's response",
             Self::Connected => "is connected",
             Self::Ended => "has failed or been disconnected",
+            Self::Removed => "has lost its device",
         }
     }
 }
@@ -126,7 +129,8 @@ impl State {
                 self.advance(Phase::Responded);
             }
             Established => self.advance(Phase::Connected),
-            ConnectError | Rejected | Disconnected | DeviceRemoved => self.advance(Phase::Ended),
+            ConnectError | Rejected | Disconnected => self.advance(Phase::Ended),
+            DeviceRemoved => self.advance(Phase::Removed),
             // A change of neighbour raises it too, and the handshake may still succeed.
             Unreachable => {}
             AddressError => self.stop_resolving(Phase::Bound),
