@@ -6,16 +6,17 @@ use std::thread;
 
 use testkit::{
     Fabric, Hidden, KernelLog, PATIENCE, Resources, ScratchDevice, eventually, hiding, in_guest, on_both,
-    open_descriptors, rerun, role, run, shell,
+    on_roce, open_descriptors, rerun, role, run, shell,
 };
 use ucma::ErrorKind;
 use ucma::cm::{EventKind, Params, PortSpace};
 use ucma::verbs::Device;
 
-use crate::pair::Pair;
+use crate::pair::{Pair, complete};
 use crate::support::*;
 
-on_both!(guest: a_device_is_removed_under_live_connections_and_comes_back, devices_may_share_a_guid);
+on_both!(guest: a_device_is_removed_under_live_connections_and_comes_back);
+on_roce!(guest: devices_may_share_a_guid, a_request_on_a_removed_device_is_gone);
 in_guest!(a_hidden_device_does_not_spoil_the_others, a_bonds_failover_changes_the_address);
 
 fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
@@ -51,11 +52,15 @@ fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
         }
         assert_eq!(removed(&routed.channel), routed.id.key());
         assert_fails(routed.id.connect_manual(1, &Params::new()), ErrorKind::DeviceRemoved, &["removed"]);
-        eventually("commands fail", || {
-            routed.id.paths().is_err_and(|error| error.kind() == ErrorKind::DeviceRemoved)
-        });
+        for id in [&routed.id, &pairs[0].client.id, &pairs[1].client.id] {
+            eventually("commands fail", || id.paths().is_err_and(|it| it.kind() == ErrorKind::DeviceRemoved));
+        }
 
-        drop(pairs);
+        for mut pair in pairs {
+            let client = &mut pair.client;
+            assert_fails(client.id.disconnect(&mut client.queues), ErrorKind::DeviceRemoved, &["removed"]);
+            assert!(complete(client.queues.qp.receive_cq()).is_flushed());
+        }
         // Ids alone hold up nothing.
         removal.join().unwrap();
     });
@@ -75,7 +80,21 @@ fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
     log.assert_clean();
 }
 
-/// A soft device makes its GUID of its interface's hardware address.
+/// The kernel raises no event for a request that is not accepted yet.
+fn a_request_on_a_removed_device_is_gone(fabric: Fabric) {
+    let scratch = ScratchDevice::new(fabric.transport);
+    let server = Server::new(scratch.fabric().v4(0));
+    let _client = Client::phantom(server.address);
+    let request = server.request();
+    scratch.delete();
+
+    let failure = request.accept_manual(phantom_qp(), &Params::new()).unwrap_err();
+    assert_says(failure.error(), ErrorKind::DeviceRemoved, &["device was removed"]);
+    assert!(failure.into_request().is_none());
+}
+
+/// A soft device makes its GUID of its interface's hardware address. That is also how Linux 6.1
+/// finds an address's iWARP device, so there the kernel itself confuses such twins.
 fn devices_may_share_a_guid(fabric: Fabric) {
     let twins = [(); 2].map(|()| {
         let twin = ScratchDevice::new(fabric.transport);
