@@ -2,12 +2,13 @@
 //! memory: `cm_client 192.0.2.1:7471 hello`.
 
 use std::error::Error;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucma::Address;
 use ucma::cm::{EventChannel, EventKind, Params, PortSpace};
 use ucma::verbs::{
-    Access, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region, Work,
+    Access, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region, RemoteRegion,
+    Work,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,8 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let device = Device::open(id.device()?)?;
     let pd = ProtectionDomain::new(&device)?;
     let notifications = CompletionChannel::new(&device)?;
-    let cq = CompletionQueue::with_channel(&notifications, 32)?;
-    let qp = QueuePair::builder(&pd, &cq).build()?;
+    let cq = CompletionQueue::with_channel(&notifications, 64)?;
+    let qp = QueuePair::builder(&pd, &cq).send_depth(32).build()?;
     let region = Region::new(&pd, text.len(), Access::REMOTE_READ | Access::REMOTE_WRITE)?;
     region.write_at(0, text.as_bytes())?;
 
@@ -41,7 +42,14 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // Empty messages say "begin" and "done".
     qp.post(Work::send(()).unsignalled())?;
-    notifications.next_timeout(TIMEOUT)?.ok_or("the server is silent")?;
+    let start = Instant::now();
+    while notifications.next_timeout(Duration::from_secs(1))?.is_none() {
+        if start.elapsed() > TIMEOUT {
+            return Err("the server is silent".into());
+        }
+        // Soft-iWARP overlooks a message that arrives during the server's accept, until more follows.
+        qp.post(Work::write((), RemoteRegion::new(0, 0, 0)).unsignalled())?;
+    }
     cq.poll()?.ok_or("a notification came without a completion")?.result()?;
 
     let mut answer = vec![0; text.len()];

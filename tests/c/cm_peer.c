@@ -5,7 +5,8 @@
  *
  *     server|client IP PORT REJECTS INITIATOR RESPONDER RETRIES RNR_RETRIES TOS ACK_TIMEOUT
  *
- * A server prints "listening PORT". Both ends then print "transcript: ...", with what they saw.
+ * A server prints "listening PORT", and later "established". A connected client waits for the word
+ * "go" before it sends. Both ends then print "transcript: ...", with what they saw.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -165,6 +166,9 @@ static void set_private_data(struct scenario *scenario, const char *text)
 
 static void talk_to_server(struct rdma_cm_id *id, struct ibv_mr *region)
 {
+	char word[8];
+
+	CHECK(scanf("%7s", word) == 1 && !strcmp(word, "go"));
 	note_attributes();
 	memory.where.address = htobe64((uintptr_t)memory.text);
 	memory.where.key = htobe64(region->rkey);
@@ -261,6 +265,7 @@ static void run_server(struct scenario *scenario, struct sockaddr *address)
 		set_private_data(scenario, "from the server");
 		CHECK(!rdma_accept(id, &scenario->params));
 		expect(RDMA_CM_EVENT_ESTABLISHED);
+		puts("established");
 		note_attributes();
 		talk_to_client(id, region, scenario->params.initiator_depth);
 		destroy(id, region);

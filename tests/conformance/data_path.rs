@@ -2,7 +2,7 @@
 
 use testkit::{Fabric, PATIENCE, on_both, on_roce};
 use ucma::cm::{Params, ReadDepths};
-use ucma::verbs::{Access, AsyncEventKind, Buffer, Region, SharedReceiveQueue, Work};
+use ucma::verbs::{Access, AsyncEventKind, Buffer, Region, RemoteRegion, SharedReceiveQueue, Work};
 
 use crate::pair::{Dialling, End, Pair, Queues};
 use crate::support::*;
@@ -20,6 +20,8 @@ fn contents(region: &Region) -> Vec<u8> {
 fn each_end_reads_and_writes_the_other(fabric: Fabric) {
     let (_server, pair) = Pair::on(fabric);
     pair.exchange();
+    // An empty write needs no key and takes no receive.
+    pair.client.queues.run(Work::write((), RemoteRegion::new(0, 0, 0)));
     for (active, passive) in [(&pair.server, &pair.client), (&pair.client, &pair.server)] {
         let (active, passive) = (&active.queues, &passive.queues);
         let mut data = pattern(10_000);

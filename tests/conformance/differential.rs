@@ -77,24 +77,30 @@ fn transcripts_equal_those_of_librdmacm(fabric: Fabric) {
     ];
     for (address, client, server, landmark) in scenarios {
         client.start_c(&mut c_client, "client", listen_in_c(&mut c_server, server, address));
+        // Soft-iWARP overlooks a message that arrives while the server is still inside its accept.
+        if !server.rejects {
+            c_server.wait_for_line("established");
+            c_client.send_line("go");
+        }
         let stock = (transcript(&mut c_client), transcript(&mut c_server));
         println!("{stock:#?}");
         assert!(stock.1.contains(landmark));
 
-        let ours = run_client(client, listen_in_c(&mut c_server, server, address));
+        let listening = listen_in_c(&mut c_server, server, address);
+        let ours = run_client(client, listening, || drop(c_server.wait_for_line("established")));
         assert_eq!((ours, transcript(&mut c_server)), stock, "as the client");
 
         let channel = channel();
         let listener = server.create_id(&channel);
         let listening = Server::listening(channel, listener, address);
         client.start_c(&mut c_client, "client", listening.address);
-        let ours = run_server(server, &listening);
+        let ours = run_server(server, &listening, || c_client.send_line("go"));
         assert_eq!((transcript(&mut c_client), ours), stock, "as the server");
     }
 
     let nowhere = fabric.v4(free_port());
     plain.start_c(&mut c_client, "client", nowhere);
-    assert_eq!(run_client(plain, nowhere), transcript(&mut c_client));
+    assert_eq!(run_client(plain, nowhere, || unreachable!()), transcript(&mut c_client));
     c_client.wait().assert_success();
     c_server.wait().assert_success();
 }
@@ -145,7 +151,7 @@ fn attributes(modifies: &[QpAttributes]) -> String {
     )
 }
 
-fn run_client(role: Role, server: SocketAddr) -> String {
+fn run_client(role: Role, server: SocketAddr, wait_for_server: impl FnOnce()) -> String {
     let channel = channel();
     let id = role.create_id(&channel);
     id.resolve_addr(None, server, testkit::PATIENCE).unwrap();
@@ -166,6 +172,7 @@ fn run_client(role: Role, server: SocketAddr) -> String {
     id.establish(&mut queues).unwrap();
     let mut notes = data("response", event.private_data()) + &attributes(&queues.modifies);
 
+    wait_for_server();
     let remote = memory.remote();
     queues.send([remote.address(), remote.key().into()].map(u64::to_be_bytes).as_flattened());
     let reply = queues.receive();
@@ -175,7 +182,7 @@ fn run_client(role: Role, server: SocketAddr) -> String {
     notes + "disconnected"
 }
 
-fn run_server(role: Role, server: &Server) -> String {
+fn run_server(role: Role, server: &Server, release_client: impl FnOnce()) -> String {
     let request = server.request();
     let offer = request.peer_params();
     let mut notes = data("request", request.private_data());
@@ -195,6 +202,7 @@ fn run_server(role: Role, server: &Server) -> String {
     let mut queues = Queues::new(request.id());
     let _id = request.accept(&mut queues, &role.params("from the server")).unwrap();
     expect(&server.channel, EventKind::Established);
+    release_client();
     notes += &attributes(&queues.modifies);
 
     let message = queues.receive();
