@@ -35,6 +35,7 @@ impl Event {
         // Own the child before looking for its listener: a fetched request outlives the listener in
         // the kernel, and only destroying its handle frees it and answers the client.
         let child = (kind == EventKind::ConnectRequest).then(|| Identifier::own_child(link, raw.id));
+        #[allow(clippy::question_mark, reason = "the branch does more with the feature `tracing`")]
         let Some(record) = link.table.find(cookie) else {
             trace!(id = raw.uid, %kind, status = raw.status, "event for a dropped id");
             return None;
