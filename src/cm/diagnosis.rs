@@ -1,6 +1,7 @@
 //! Finding the cause behind the errnos of binding and resolving. It runs only after a failure.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::interfaces::{interface_with, interfaces};
 use crate::{Address, Error, ErrorKind};
@@ -83,8 +84,19 @@ fn outgoing_interface(mut peer: SocketAddr) -> Option<String> {
     interface_with(socket.local_addr().ok()?.ip())
 }
 
+static OMITS_ADVICE: AtomicBool = AtomicBool::new(false);
+
+/// For a process that reads only errnos. Advice costs a bind for each of the host's addresses, which
+/// is quadratic for a program that itself tries them all.
+pub fn omit_advice() {
+    OMITS_ADVICE.store(true, Ordering::Relaxed);
+}
+
 /// The addresses that would work, those most like `tried` first.
 fn advice(tried: IpAddr) -> String {
+    if OMITS_ADVICE.load(Ordering::Relaxed) {
+        return "see `rdma link`".to_owned();
+    }
     let mut usable = interfaces().unwrap_or_default();
     usable.sort_by_key(|interface| {
         let is_link_local = matches!(interface.address, SocketAddr::V6(v6) if v6.scope_id() != 0);

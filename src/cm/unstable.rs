@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+pub use super::diagnosis::omit_advice;
 use super::identifier::Operation;
 pub use super::table::Table;
 use super::{Event, EventChannel, Identifier, Params, QueuePair, Request};

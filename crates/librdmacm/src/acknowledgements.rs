@@ -12,6 +12,7 @@ use std::{env, io};
 use ucma::Address;
 use ucma::internal::Epoch;
 
+use crate::channel::Channel;
 use crate::event::name_of;
 use crate::id::Id;
 
@@ -32,16 +33,18 @@ pub struct Held {
     kind: u32,
     thread: libc::pid_t,
     pub group: Option<Address>,
+    /// Where it was fetched; only for comparing.
+    pub channel: *const Channel,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Ticket(u64);
 
 impl Unacknowledged {
-    pub fn issue(&mut self, kind: u32, group: Option<Address>) -> Ticket {
+    pub fn issue(&mut self, kind: u32, group: Option<Address>, channel: &Channel) -> Ticket {
         let ticket = Ticket(self.issued);
         self.issued += 1;
-        self.held.push(Held { ticket, kind, thread: thread_id(), group });
+        self.held.push(Held { ticket, kind, thread: thread_id(), group, channel });
         ticket
     }
 }

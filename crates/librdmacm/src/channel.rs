@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ucma::cm::{EventChannel, Identifier};
-use ucma::internal::abi::Mode;
 use ucma::internal::{self, Epoch, ProcessLocal};
 
 use crate::abi::rdma_event_channel;
@@ -45,7 +44,7 @@ impl Channel {
     /// The channel lives until [`close`](Self::close).
     pub fn open() -> Result<Arc<Self>> {
         device::require_any()?;
-        let kernel = internal::open_channel(Mode::Blocking)?;
+        let kernel = crate::kernel::open_channel()?;
         let channel = Arc::new_cyclic(|this| Self {
             public: rdma_event_channel { fd: AtomicI32::new(kernel.as_raw_fd()) },
             epoch: Epoch::current(),

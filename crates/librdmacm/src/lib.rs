@@ -25,6 +25,7 @@ mod event;
 mod handshake;
 mod ibv;
 mod id;
+mod kernel;
 mod lookup;
 mod migration;
 mod multicast;
@@ -34,3 +35,5 @@ mod queues;
 mod route;
 mod socket;
 mod translation;
+
+pub use kernel::stand_in_for_the_kernel;

@@ -25,7 +25,9 @@ extern "C" fn rdma_migrate_id(id: Option<&Id>, channel: Option<&Channel>) -> c_i
                 migrate(&id, Arc::clone(&own), true).inspect_err(|_| own.close())?;
             }
         }
-        acknowledgements::wait(&id, "rdma_migrate_id", |_| true);
+        // A reader of the new channel may already hold one of the events that moved.
+        let current = id.channel.get();
+        acknowledgements::wait(&id, "rdma_migrate_id", |held| !ptr::addr_eq(held.channel, current));
         Ok(())
     })
 }

@@ -4,8 +4,10 @@ use std::ffi::c_int;
 
 use ucma::Address;
 use ucma::cm::Identifier;
-use ucma::internal::abi::{PRIMARY_PATH, SockaddrIb, SockaddrStorage, UserPathRec};
-use ucma::internal::{self, abi::decode_sockaddr, abi::encode_sockaddr};
+use ucma::internal;
+use ucma::internal::abi::{
+    PRIMARY_PATH, QueryAddr, SockaddrIb, SockaddrStorage, UserPathRec, decode_sockaddr, query,
+};
 
 use crate::abi::{AF_IB, ibv_sa_path_rec, rdma_ib_addr};
 use crate::device::{self, Name};
@@ -16,10 +18,9 @@ use crate::id::{Id, State};
 pub fn refresh(id: &Id, kernel: &Identifier, state: &mut State) -> Result<()> {
     let (reply, route) = (internal::query_route(kernel)?, &id.route);
     if reply.src_addr.starts_with(&(AF_IB as u16).to_ne_bytes()) {
-        route.addr.src_storage.set(encode_sockaddr(kernel.local_addr()?).0);
-        if let Ok(peer) = kernel.peer_addr() {
-            route.addr.dst_storage.set(encode_sockaddr(peer).0);
-        }
+        let whole = internal::execute(kernel, |id| QueryAddr { response: 0, id, option: query::ADDR })?;
+        route.addr.src_storage.set(whole.src_addr);
+        route.addr.dst_storage.set(whole.dst_addr);
     } else {
         route.addr.src_storage.set(padded(&reply.src_addr));
         route.addr.dst_storage.set(padded(&reply.dst_addr));

@@ -26,7 +26,7 @@ pub fn translate(source: cm::Event, channel: &Channel, holder: Holder) -> Result
             None => apply(&source, &id, kernel, state, &mut event),
         };
         if is_shown && holder == Holder::Program {
-            event.ticket = Some(state.unacknowledged.issue(event.public.event, source.group()));
+            event.ticket = Some(state.unacknowledged.issue(event.public.event, source.group(), channel));
         }
         Ok(is_shown)
     });

@@ -2,8 +2,9 @@
 
 /// Yields zeros once it is used up, so that every input is valid.
 #[derive(Debug)]
-pub(super) struct Input<'a>(pub &'a [u8]);
+pub struct Input<'a>(pub &'a [u8]);
 
+#[allow(missing_docs)]
 impl<'a> Input<'a> {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

@@ -7,5 +7,6 @@ mod ledger;
 mod replies;
 
 pub use calls::calls;
+pub use input::Input;
 pub use ledger::Reach;
 pub use replies::decode;
