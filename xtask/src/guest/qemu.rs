@@ -19,6 +19,9 @@ use crate::paths::{self, Scratch};
 use crate::process::{Run, Running, quote, step};
 
 const QEMU: &str = "qemu-system-x86_64";
+/// ERMS and FSRM invite bytewise copies, which QEMU is slow at and counts as an instruction a byte. It
+/// is slow at five-level paging too.
+const EMULATED_CPU: &str = "max,erms=off,fsrm=off,la57=off";
 const TICK: Duration = Duration::from_millis(20);
 
 /// What runs the guest's instructions.
@@ -47,10 +50,9 @@ impl Hardware {
         let mut qemu = Command::new(QEMU);
         qemu.args(match self.engine {
             Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
-            // QEMU is slow at the bytewise copies that ERMS and FSRM invite, and at five-level paging.
-            Engine::Emulation => &["-accel", "tcg", "-cpu", "max,erms=off,fsrm=off,la57=off"],
+            Engine::Emulation => &["-accel", "tcg", "-cpu", EMULATED_CPU],
             // With `sleep=off` the clock would leap by minutes whenever the guest waits for a file.
-            Engine::Counting => &["-accel", "tcg", "-cpu", "max", "-icount", "shift=0,sleep=on"],
+            Engine::Counting => &["-accel", "tcg", "-cpu", EMULATED_CPU, "-icount", "shift=0,sleep=on"],
         });
         qemu.args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()]);
         qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
