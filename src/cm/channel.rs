@@ -93,7 +93,7 @@ impl EventChannel {
         }
     }
 
-    /// Fetches up to 64 events with one system call, waiting for the first.
+    /// Fetches up to 64 events with one system call, or two as a burst begins, waiting for the first.
     ///
     /// At the timeout it returns with `events` empty; `None` waits without end. If `events` still
     /// holds some from before, it returns at once and adds none.

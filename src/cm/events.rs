@@ -7,6 +7,8 @@ use super::Event;
 use super::link::Link;
 use crate::ucma_abi::{Errno, Exchange, GetEvent, MAX_BATCH};
 
+const FEW: usize = 4;
+
 /// A reusable buffer for [`EventChannel::fetch`](super::EventChannel::fetch), read by iterating.
 ///
 /// Each event is matched to its id only as it is read, so after you drop an id, the rest of the
@@ -36,9 +38,24 @@ impl Events {
 
     pub(super) fn refill(&mut self, link: &Arc<Link>) -> Result<(), Errno> {
         debug_assert!(!self.has_unread());
+        let was_quiet = self.fetched < FEW;
         (self.read, self.fetched) = (0, 0);
-        match link.batch(&mut self.slots.each_mut().map(Exchange::call)) {
-            Ok(fetched) => (self.fetched, self.source) = (fetched, Some(Arc::clone(link))),
+        if !was_quiet {
+            return self.append::<MAX_BATCH>(link);
+        }
+        // Every slot costs time, here and in the kernel, even if no event fills it.
+        self.append::<FEW>(link)?;
+        if self.fetched == FEW {
+            // The events in hand come first. A lasting failure shows at the next fetch.
+            let _ = self.append::<{ MAX_BATCH - FEW }>(link);
+        }
+        Ok(())
+    }
+
+    fn append<const COUNT: usize>(&mut self, link: &Arc<Link>) -> Result<(), Errno> {
+        let slots = self.slots[self.fetched..].first_chunk_mut::<COUNT>().expect("the caller left room");
+        match link.batch(&mut slots.each_mut().map(Exchange::call)) {
+            Ok(count) => (self.fetched, self.source) = (self.fetched + count, Some(Arc::clone(link))),
             Err(libc::EAGAIN) => {}
             Err(errno) => return Err(errno),
         }
