@@ -1,14 +1,16 @@
 //! What lets the logic be written once, as futures, for blocking callers and for tokio.
 
+mod bounded;
 mod driver;
 mod mailbox;
 mod park;
 mod waiters;
 mod workers;
 
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::task::Poll;
 
+pub use bounded::all_bounded;
 pub use driver::{Driver, Timer};
 pub use mailbox::{Handler, Mailbox};
 pub use park::{Sleeper, block_on};
@@ -48,36 +50,6 @@ pub async fn within<F: Future>(driver: &Driver, deadline: Deadline, future: F) -
         }
     })
     .await
-}
-
-/// Runs the futures, at most `limit` at once, and gives their outputs in order.
-pub async fn all_bounded<F: Future>(futures: impl Iterator<Item = F>, limit: usize) -> Vec<F::Output> {
-    let mut waiting = futures.fuse();
-    let mut running: Vec<(usize, Pin<Box<F>>)> = Vec::new();
-    let mut outputs = Vec::new();
-    std::future::poll_fn(|cx| {
-        let mut next = 0;
-        loop {
-            while running.len() < limit.max(1)
-                && let Some(future) = waiting.next()
-            {
-                running.push((outputs.len(), Box::pin(future)));
-                outputs.push(None);
-            }
-            let Some((index, future)) = running.get_mut(next) else {
-                return if running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
-            };
-            match future.as_mut().poll(cx) {
-                Poll::Ready(output) => {
-                    outputs[*index] = Some(output);
-                    running.swap_remove(next);
-                }
-                Poll::Pending => next += 1,
-            }
-        }
-    })
-    .await;
-    outputs.into_iter().flatten().collect()
 }
 
 /// Starts a thread of ours. It blocks all signals, so that they reach the application's threads.
