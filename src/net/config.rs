@@ -41,7 +41,7 @@ pub struct Config {
     pub(super) local_addr: Option<Address>,
     pub(super) path: Option<Box<PathRecord>>,
     type_of_service: Option<u8>,
-    ack_timeout: Option<u8>,
+    pub(super) ack_timeout: Option<u8>,
     reuse_address: bool,
     only_v6: Option<bool>,
     pub(super) backlog: u32,

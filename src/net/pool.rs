@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Config;
+use super::link::LAST_ACKNOWLEDGEMENTS;
 use super::messages::Messages;
 use super::queues::{Remains, Shape};
+use crate::cm::Identifier;
 use crate::process::Epoch;
 use crate::sync::Mutex;
 use crate::verbs::{Device, ProtectionDomain, QueuePair};
@@ -30,7 +32,7 @@ use crate::{Error, Result};
 ///
 /// Nothing of one connection reaches the next: the queue pair is reset, its completions are discarded and
 /// its buffers are zeroed. It is kept only if both ends saw the disconnect, and then rests for the
-/// protocol's timewait, typically between 0.7 and 3 s, so that no late packet can match it. On iWARP, where a
+/// protocol's timewait, typically between 0.9 and 3 s, so that no late packet can match it. On iWARP, where a
 /// queue pair serves one connection, only the rest is reused.
 ///
 /// Unless the config gives domains, a pool's connections share one protection domain for each device, so a
@@ -117,15 +119,15 @@ impl Pool {
 
     /// How long a connected queue pair's number must rest after a disconnect, if that can be told.
     ///
-    /// Timewait lasts one acknowledgement timeout. The kernel's timers can be an eighth late, and the
-    /// peer's starts a moment after ours.
-    pub(super) fn rest_for(qp: &QueuePair) -> Option<Duration> {
-        let exponent = qp
-            .query()
-            .ok()
-            .map(|attributes| attributes.timeout)
-            .filter(|timeout| (1..32).contains(timeout))?;
-        Some(Duration::from_nanos(4096 << exponent) * 5 / 4 + Duration::from_millis(20))
+    /// Timewait lasts one acknowledgement timeout, and the kernel's timers can be an eighth late. Before
+    /// that, the peer may go on resending for a moment.
+    pub(super) fn rest_for(id: &Identifier, qp: &QueuePair, config: &Config) -> Option<Duration> {
+        let mut exponent = Some(qp.ack_timeout()).filter(|&exponent| exponent != 0)?;
+        // A timeout of our own hides the path's, by which timewait and the peer go.
+        if config.ack_timeout.is_some() {
+            exponent = exponent.max(id.paths().ok()?.first()?.packet_lifetime() + 1);
+        }
+        Some(Duration::from_nanos(4096 << exponent.min(31)) * 5 / 4 + LAST_ACKNOWLEDGEMENTS)
     }
 
     /// Takes in what a connection has left, with no trace of it.

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::{fmt, io, mem};
 
 use super::ledger::{Entry, Lease};
@@ -32,6 +32,8 @@ pub struct QueuePair {
     number: u32,
     /// The state that it was last moved to from here.
     state: AtomicU32,
+    /// The exponent that it was last given from here.
+    ack_timeout: AtomicU8,
     pub(super) send_lease: Lease,
     pub(super) receive_lease: Lease,
     groups: Mutex<Vec<Group>>,
@@ -48,6 +50,7 @@ impl QueuePair {
             number: unsafe { (*raw.as_ptr()).qp_num },
             raw: Some(raw),
             state: AtomicU32::new(QpState::Reset.as_raw()),
+            ack_timeout: AtomicU8::new(0),
             send_lease: Lease::NONE,
             receive_lease: Lease::NONE,
             groups: Mutex::default(),
@@ -111,7 +114,15 @@ impl QueuePair {
         if attributes.mask & sys::IBV_QP_STATE != 0 {
             self.state.store(attributes.state.as_raw(), Ordering::Relaxed);
         }
+        if attributes.mask & sys::IBV_QP_TIMEOUT != 0 {
+            self.ack_timeout.store(attributes.timeout, Ordering::Relaxed);
+        }
         Ok(())
+    }
+
+    /// Without asking the device, which can take as long as a modify.
+    pub(crate) fn ack_timeout(&self) -> u8 {
+        self.ack_timeout.load(Ordering::Relaxed)
     }
 
     /// Its present state and attributes, from the device.

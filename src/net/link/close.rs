@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::task::Wake;
 use std::time::Duration;
 
 use super::wait::Wait;
@@ -14,7 +15,10 @@ use crate::{ErrorKind, Result};
 const CLOSE: &str = "close the connection";
 
 /// A peer that closes on receiving our last message can be heard before its acknowledgement is.
-const LAST_ACKNOWLEDGEMENTS: Duration = Duration::from_millis(200);
+pub const LAST_ACKNOWLEDGEMENTS: Duration = Duration::from_millis(200);
+
+/// The kernel gives up on an answer long before, and a timer needs a deadline that the clock can hold.
+const LONGEST_LINGER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// Closes the link when dropped. Operations in flight may keep its state alive for longer.
 pub struct Owner<T: Traffic>(pub(super) Arc<Link<T>>);
@@ -91,8 +95,15 @@ impl<T: Traffic> Link<T> {
         outcome
     }
 
+    /// Releases the link after `delay`, unless that has happened by then.
+    pub(super) fn release_after(&self, state: &mut State<T>, delay: Duration) {
+        let Some(link) = self.this.upgrade().filter(|_| state.endpoint.is_some()) else { return };
+        state.timer =
+            self.driver.wake_at(Deadline::after(delay.min(LONGEST_LINGER)), Arc::new(Release(link)).into());
+    }
+
     /// Starts to destroy the id and stop the queue pair. Waiters are woken when that is done.
-    fn release(&self, lane: Lane) {
+    pub(super) fn release(&self, lane: Lane) {
         let Some(link) = self.this.upgrade() else { return };
         let mut state = self.lock();
         state.drain();
@@ -100,7 +111,7 @@ impl<T: Traffic> Link<T> {
         // With the endpoint gone this sends nothing; destroying the id tells the peer.
         let closed = state.end_error(CLOSE);
         state.end(closed);
-        state.awaits_answer = false;
+        (state.awaits_answer, state.timer) = (false, None);
         // A peer that has not seen the disconnect would take this queue pair's next connection as stale.
         let may_reuse = state.is_disconnected && !state.is_deaf;
         drop(state);
@@ -109,9 +120,10 @@ impl<T: Traffic> Link<T> {
 
     fn dismantle(&self, endpoint: Endpoint, may_reuse: bool) {
         let Endpoint { id, queues, .. } = { endpoint };
-        drop(id);
         let pool = self.config.pool.as_ref().filter(|_| may_reuse);
-        let rest = pool.filter(|_| !queues.is_iwarp()).and_then(|_| Pool::rest_for(&queues.qp));
+        let rest =
+            pool.filter(|_| !queues.is_iwarp()).and_then(|_| Pool::rest_for(&id, &queues.qp, &self.config));
+        drop(id);
         let mut remains = queues.stop(rest.is_some());
         remains.buffers = self.lock().traffic.reclaim(remains.buffers, remains.shape);
         match pool {
@@ -123,7 +135,20 @@ impl<T: Traffic> Link<T> {
     }
 }
 
+/// Keeps a link alive until its timer fires or is dropped.
+struct Release<T>(Arc<Link<T>>);
+
+impl<T: Traffic> Wake for Release<T> {
+    fn wake(self: Arc<Self>) {
+        self.0.release(Lane::Quick);
+    }
+}
+
 impl<T: Traffic> State<T> {
+    fn is_idle(&self) -> bool {
+        self.is_established && !self.has_ended() && self.traffic.is_flushed()
+    }
+
     fn say_goodbye(&mut self) {
         if !self.has_ended() {
             self.awaits_answer = self.is_established;
@@ -143,6 +168,12 @@ impl<T: Traffic> Drop for Owner<T> {
             return;
         };
         state.drain();
+        // A pool needs the peer's answer, but no thread has to wait for that.
+        if link.config.pool.is_some() && !is_iwarp && state.is_idle() {
+            state.say_goodbye();
+            state.is_orphaned = true;
+            return link.release_after(&mut state, link.config.close_timeout);
+        }
         // On iWARP a completion only means that TCP has the bytes; the answer means that they are out.
         let hears_answer = is_iwarp || link.config.pool.is_some();
         let has_nothing_to_wait_for =

@@ -4,11 +4,11 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use super::{Link, State, Traffic, closed_by_peer};
+use super::{LAST_ACKNOWLEDGEMENTS, Link, State, Traffic, closed_by_peer};
 use crate::cm::{Event, EventKind};
 use crate::deadline::Deadline;
 use crate::net::config::SHORTEST_KEEP_ALIVE;
-use crate::net::runtime::Handler;
+use crate::net::runtime::{Handler, Lane};
 use crate::{Error, ErrorKind, Result};
 
 impl<T: Traffic> Handler for Link<T> {
@@ -25,6 +25,10 @@ impl<T: Traffic> Handler for Link<T> {
                 state.end(closed_by_peer());
                 (state.is_disconnected, state.has_changed) = (event.status() == 0, true);
                 state.awaits_answer = false;
+                // The queue pair would go on resending, perhaps to the next user of the peer's number.
+                if !state.traffic.is_flushed() {
+                    self.release_after(&mut state, LAST_ACKNOWLEDGEMENTS);
+                }
             }
             // A change of the next hop raises it too. A peer that is really gone fails the next send.
             EventKind::Unreachable if state.is_established => {}
@@ -34,6 +38,10 @@ impl<T: Traffic> Handler for Link<T> {
                     (state.awaits_answer, state.has_changed) = (false, true);
                 }
             }
+        }
+        if state.is_orphaned && !state.awaits_answer {
+            drop(state);
+            self.release(Lane::Quick);
         }
     }
 
@@ -54,8 +62,11 @@ impl<T: Traffic> Link<T> {
     }
 
     pub(super) fn set_timer(&self, state: &mut State<T>) {
+        if state.has_ended() {
+            return;
+        }
         let delay = if state.is_established { state.keep_alive } else { Some(self.config.connect_timeout) };
-        state.timer = delay.filter(|_| !state.has_ended()).and_then(|delay| {
+        state.timer = delay.and_then(|delay| {
             self.driver.wake_at(Deadline::after(delay), Waker::from(Arc::new(Alarm(self.this.clone()))))
         });
     }

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::Duration;
 
-pub use close::Owner;
+pub use close::{LAST_ACKNOWLEDGEMENTS, Owner};
 #[cfg(feature = "tokio")]
 pub use wait::Spin;
 pub use wait::Wait;
@@ -114,13 +114,15 @@ pub struct State<T> {
     is_disconnected: bool,
     /// The queue pair has stopped, and its buffers are back.
     is_released: bool,
+    /// The owner is gone, so the peer's answer releases the link.
+    is_orphaned: bool,
     /// A close has returned.
     is_closed: bool,
     is_armed: bool,
     /// The completion queue or its channel failed, as when the device is removed.
     is_deaf: bool,
     keep_alive: Option<Duration>,
-    /// The handshake's deadline, and then the next keep-alive.
+    /// The handshake's deadline, then the next keep-alive, and after the end a release.
     timer: Option<Timer>,
     /// Waiters have to look again.
     has_changed: bool,
@@ -140,6 +142,7 @@ impl<T: Traffic> Link<T> {
             awaits_answer: false,
             is_disconnected: false,
             is_released: false,
+            is_orphaned: false,
             is_closed: false,
             is_armed: false,
             is_deaf: false,

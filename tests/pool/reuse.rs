@@ -1,0 +1,61 @@
+//! What a pool keeps, and when it hands that out.
+
+use std::time::Duration;
+
+use testkit::{Fabric, Resources, eventually_eq, on_both, on_roce};
+use ucma::Result;
+use ucma::net::{Listener, Pool};
+use ucma::verbs::Device;
+
+use crate::setup::{ManualServer, config, connect};
+
+on_both!(a_warm_pool_serves_both_ends_and_gets_all_back, it_keeps_to_its_capacity_and_to_each_shape);
+on_roce!(an_unanswered_disconnect_leaves_nothing_to_reuse);
+
+fn a_warm_pool_serves_both_ends_and_gets_all_back(fabric: Fabric) -> Result<()> {
+    let pool = Pool::new(8);
+    let config = config(fabric).pool(&pool);
+    pool.warm_up(&config, &Device::open_by_name(fabric.device)?, 2)?;
+    let warm = Resources::current();
+    assert_eq!((pool.len(), warm.qps, warm.cqs, warm.mrs, warm.pds), (2, 2, 2, 2, 1));
+
+    let listener = Listener::bind_with(fabric.v4(0), &config)?;
+    let (client, server) = connect(&listener, &config)?;
+    client.send(&[7; 4096])?;
+    assert_eq!(*server.recv()?, [7; 4096]);
+    assert_eq!((pool.len(), Resources::current()), (0, Resources { cm_ids: 3, ..warm }));
+
+    drop((client, server, listener));
+    eventually_eq(|| pool.len(), 2);
+    assert_eq!(Resources::current(), Resources { qps: if fabric.is_iwarp() { 0 } else { 2 }, ..warm });
+    pool.clear();
+    eventually_eq(Resources::current, Resources::default());
+    Ok(())
+}
+
+fn it_keeps_to_its_capacity_and_to_each_shape(fabric: Fabric) -> Result<()> {
+    let pool = Pool::new(3);
+    let small = config(fabric).pool(&pool).receive_buffers(4, 64);
+    pool.warm_up(&small, &Device::open_by_name(fabric.device)?, 100)?;
+    assert_eq!(pool.len(), 3);
+
+    let large = small.receive_buffers(4, 8192);
+    let (client, server) = connect(&Listener::bind_with(fabric.v4(0), &large)?, &large)?;
+    client.send(&[7; 8192])?;
+    assert_eq!((server.recv()?.len(), pool.len()), (8192, 3));
+    client.close()?;
+    server.close()?;
+    assert_eq!((pool.len(), Resources::current().qps), (3, 3));
+    Ok(())
+}
+
+fn an_unanswered_disconnect_leaves_nothing_to_reuse(fabric: Fabric) -> Result<()> {
+    let (pool, mut server) = (Pool::new(8), ManualServer::new(fabric)?);
+    let config = config(fabric).pool(&pool).close_timeout(Duration::from_millis(100));
+    let (closed, dropped) = (server.connect(&config)?, server.connect(&config)?);
+    closed.client.close()?;
+    drop(dropped.client);
+    eventually_eq(|| Resources::current().qps, 2);
+    assert!(pool.is_empty());
+    Ok(())
+}
