@@ -15,6 +15,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use figures::Figures;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use testkit::CountingAllocator;
 use ucma::Address;
 
@@ -34,9 +35,12 @@ fn main() -> Result {
     let ip: IpAddr = ip.parse()?;
     let local = Address::from(SocketAddr::new(ip, 0));
     let numbers = numbers.iter().map(|number| Ok(number.parse()?)).collect::<Result<Vec<usize>>>()?;
+    // Each connection has a descriptor.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let figures = match (workload.as_str(), numbers.as_slice()) {
         ("connect", &[in_flight, count]) => connect::churn(local, in_flight, count),
-        ("pool", &[in_flight, count, receives]) => net::pool(local, in_flight, count, receives),
+        ("pool", &[in_flight, count]) => net::pool(local, in_flight, count),
         ("connect-many", &[parallelism, count]) => net::connect_many(local, parallelism, count),
         ("memory", &[count]) => ids::memory(local, count),
         ("idle", &[count]) => ids::idle(count),

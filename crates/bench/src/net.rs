@@ -1,7 +1,6 @@
 //! Setting up connections on `net`.
 
 use std::thread;
-use std::time::Duration;
 
 use ucma::net::{Config, Connection, Listener, Pool};
 use ucma::verbs::Device;
@@ -11,40 +10,31 @@ use crate::figures::ROUNDS;
 use crate::pair::Host;
 use crate::{Figures, Result};
 
-/// Longer than a queue pair rests, with the default acknowledgement timeout.
-const REST: Duration = Duration::from_secs(3);
-
 /// Waves of `in_flight` connections from a warm pool. Each round ends when all is back in the pool.
-pub fn pool(local: Address, in_flight: usize, count: usize, receives: usize) -> Result<Figures> {
-    let pool = Pool::new(2 * count);
-    let config = Config::new().local_addr(local).receive_buffers(receives as u32, 4096).pool(&pool);
-    pool.warm_up(&config, &device(local)?, 2 * count)?;
+pub fn pool(local: Address, in_flight: usize, count: usize) -> Result<Figures> {
+    // Enough that none has to wait out its rest.
+    let size = 2 * count * (1 + ROUNDS);
+    let pool = Pool::new(size);
+    let config = Config::new().local_addr(local).pool(&pool);
+    pool.warm_up(&config, &device(local)?, size)?;
     let listener = Listener::bind_with(local, &config)?;
     let serve = || -> Result {
         let wave = (0..in_flight).map(|_| listener.accept()).collect::<ucma::Result<Vec<_>>>()?;
         wave.into_iter().try_for_each(await_disconnect)
     };
     let dial = || connect_all(&listener, &config, in_flight, in_flight).map(drop);
-    let round = || -> Result {
+    Figures::of_rounds(count, || {
         let waves = 0..count / in_flight;
         thread::scope(|scope| {
             let server = scope.spawn(|| waves.clone().try_for_each(|_| serve()));
             waves.clone().try_for_each(|_| dial()).inspect_err(|_| listener.shutdown())?;
             server.join().expect("the server panicked")
         })?;
-        while pool.len() < 2 * count {
+        while pool.len() < size {
             thread::yield_now();
         }
         Ok(())
-    };
-    let mut figures = Figures::default();
-    round()?;
-    for _ in 0..ROUNDS {
-        thread::sleep(REST);
-        // The library's threads have ended meanwhile, and starting them again is part of the time.
-        figures.time(count, round)?;
-    }
-    Ok(figures)
+    })
 }
 
 /// The time until `count` clients are connected, to as many servers as there are clients at a time.

@@ -63,7 +63,7 @@ pub fn calls(workloads: &Workloads) -> Result<Vec<Row>> {
 
 pub fn from_pool(workloads: &Workloads) -> Result<Vec<Row>> {
     let arguments = format!("32 {COUNT}");
-    let ours = time(workloads.rust("pool", &format!("{arguments} 16")))?;
+    let ours = time(workloads.rust("pool", &arguments))?;
     let peer = |program, mode| time(workloads.c(program, &format!("{arguments} {mode}")));
     let row = || Row::new("`Connection` from a warm pool, 32 in flight", ours, "µs");
     Ok(vec![
