@@ -109,7 +109,8 @@ fn a_server_with_a_short_timeout_rests_for_the_clients(fabric: Fabric) -> Result
 fn no_old_packet_is_delivered(fabric: Fabric) -> Result<()> {
     let (pool, mut server) = (Pool::new(1), ManualServer::new(fabric)?);
     let config = config(fabric).pool(&pool).ack_timeout(SHORT_ACK_TIMEOUT + 2);
-    let old = server.connect(&config)?;
+    // With the default count, Soft-RoCE never gives up.
+    let old = server.connect(&config.clone().retry_count(2))?;
     let old_number = old.client_qp_number;
     let (_old_id, old_qp) = server.disconnect(old)?;
 
