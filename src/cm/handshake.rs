@@ -209,6 +209,9 @@ impl Identifier {
 
     /// Reports that data arrived on an accepted connection before the client's confirmation did.
     /// [`Established`](super::EventKind::Established) then comes at once, unless it already has.
+    ///
+    /// Call it only if the confirmation is overdue. Should either end disconnect before that event is
+    /// raised, the kernel goes on resending its response, and dropping the id blocks for over a minute.
     #[doc(alias = "rdma_notify")]
     pub fn notify_established(&self) -> Result<()> {
         const COMMUNICATION_ESTABLISHED: u32 = 4;

@@ -76,7 +76,7 @@ impl<T: Traffic> Link<T> {
         }
         let wait = Wait { operation: CLOSE, runtime, deadline: Deadline::after(self.config.close_timeout) };
         // Destroying the id any earlier would turn an accepted client's connect into a rejection.
-        let _ = self.until(wait, |state| (state.is_established || state.has_ended()).then_some(())).await;
+        let _ = self.until(wait, |state| (state.is_confirmed || state.has_ended()).then_some(())).await;
         let outcome = self.flush(wait).await.map_err(|error| match error.kind() {
             ErrorKind::TimedOut if wait.deadline.has_passed() => {
                 let cause =
@@ -151,7 +151,7 @@ impl<T: Traffic> State<T> {
 
     fn say_goodbye(&mut self) {
         if !self.has_ended() {
-            self.awaits_answer = self.is_established;
+            self.awaits_answer = self.is_confirmed;
             self.end(self.end_error(CLOSE));
         }
     }
@@ -177,7 +177,7 @@ impl<T: Traffic> Drop for Owner<T> {
         // On iWARP a completion only means that TCP has the bytes; the answer means that they are out.
         let hears_answer = is_iwarp || link.config.pool.is_some();
         let has_nothing_to_wait_for =
-            state.has_ended() || (state.is_established && state.traffic.is_flushed() && !hears_answer);
+            state.has_ended() || (state.is_confirmed && state.traffic.is_flushed() && !hears_answer);
         // A thread flushes before it goes on, because the process may exit next.
         let must_flush_here = link.runtime == Runtime::Blocking && (is_iwarp || !state.traffic.is_flushed());
         drop(state);

@@ -16,6 +16,7 @@ impl<T: Traffic> Handler for Link<T> {
         let mut state = self.lock();
         match event.kind() {
             EventKind::Established => {
+                (state.is_confirmed, state.has_changed) = (true, true);
                 state.establish();
                 self.set_timer(&mut state);
             }

@@ -104,6 +104,8 @@ pub struct State<T> {
     endpoint: Option<Endpoint>,
     /// A server may not send until the client has confirmed: its queue pair is not ready before.
     is_established: bool,
+    /// The kernel has finished the handshake too. Until then it cannot disconnect, only reject.
+    is_confirmed: bool,
     /// A close has begun, so no more may be sent.
     is_closing: bool,
     /// Why the connection has ended.
@@ -137,6 +139,7 @@ impl<T: Traffic> Link<T> {
             traffic,
             endpoint: Some(endpoint),
             is_established: false,
+            is_confirmed: is_established,
             is_closing: false,
             end: None,
             awaits_answer: false,
@@ -262,18 +265,16 @@ impl<T: Traffic> State<T> {
 
     /// Hands the traffic all that has completed.
     pub fn drain(&mut self) {
-        while let Some(Endpoint { id, queues, .. }) = self.endpoint.as_ref().filter(|_| !self.is_deaf) {
+        while let Some(Endpoint { queues, .. }) = self.endpoint.as_ref().filter(|_| !self.is_deaf) {
             let completion = match queues.cq().poll() {
                 Ok(Some(completion)) => completion,
                 Ok(None) => return,
                 Err(error) => return self.go_deaf(error),
             };
             self.has_changed = true;
-            // The client's first message overtook its confirmation, which may have been lost.
+            // The client's first message overtook its confirmation, which may have been lost. The
+            // kernel is not told: see `Identifier::notify_established` for the harm that can do.
             let confirms = !self.is_established && completion.is_success();
-            if confirms {
-                let _ = id.notify_established();
-            }
             // The driver of an iWARP queue pair flushes it before the disconnect is reported.
             let is_peers_close = completion.is_flushed() && queues.is_iwarp();
             match self.traffic.complete(&queues.qp, completion) {
