@@ -221,9 +221,12 @@ impl Completion {
                 InvalidInput,
                 "the local memory is not registered for this, in this protection domain".into(),
             ),
-            (sys::IBV_WC_LOC_QP_OP_ERR, _) => {
-                (InvalidState, "the queue pair is not set up for this work".into())
-            }
+            // Soft-iWARP reports a broken TCP connection so, and Soft-RoCE a packet that it could not send.
+            (sys::IBV_WC_LOC_QP_OP_ERR, _) => (
+                ConnectionReset,
+                "the device could not send: the connection broke, or the queue pair cannot do this work"
+                    .into(),
+            ),
             _ => (
                 Other,
                 format!("the device failed it: status {status}, vendor code {:#x}", self.raw.vendor_err)
