@@ -221,3 +221,16 @@ fn a_plan_fits_its_device() {
     assert_eq!(plan.set_inline(0).unwrap_err().kind(), ErrorKind::Unsupported);
     assert_eq!(Plan::new(greedy, Transport::Send, 8).unwrap_err().kind(), ErrorKind::Unsupported);
 }
+
+#[test]
+fn a_stream_that_both_ends_have_shut_down_stays_closed() {
+    let [mut a, mut b] = pair(Settings::default(), Transport::Immediate);
+    a.shutdown(Shutdown::Write);
+    settle(&mut a, &mut b);
+    b.shutdown(Shutdown::Write);
+    settle(&mut a, &mut b);
+    assert!(a.machine.is_closed());
+    a.shutdown(Shutdown::Both);
+    assert!(a.machine.is_closed());
+    assert_eq!(a.device.transmit(), None);
+}
