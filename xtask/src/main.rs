@@ -11,6 +11,7 @@ mod guest;
 mod packages;
 mod paths;
 mod process;
+mod stress;
 mod test;
 
 use std::process::ExitCode;
@@ -33,6 +34,8 @@ enum Task {
     Guest(guest::Args),
     /// Install the packages that the tests need
     Setup,
+    /// Race destroys and make connections under faults, in the guest
+    Stress(stress::Args),
     /// Run the tests, those that need an RDMA device included
     Test(test::Args),
     /// The half of `bench` that runs where the device is
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Task::Dist => dist::run(),
         Task::Guest(args) => guest::run(&args),
         Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),
+        Task::Stress(args) => stress::run(&args),
         Task::Test(args) => test::run(&args),
         Task::RunBench(measurement) => bench::measure(&measurement),
         Task::RunDemo(programs) => demo::exchange(&programs),

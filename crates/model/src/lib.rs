@@ -9,6 +9,19 @@ mod kernel;
 mod queue_pair;
 mod threads;
 
+use ucma::cm::Identifier;
+use ucma::internal::{self, abi};
+
 pub use kernel::{Census, Fetched, Model, Serial};
 pub use queue_pair::PaperQp;
 pub use threads::{OneThread, Threads};
+
+/// The kernel's handle of an id, on any kernel.
+pub fn handle(id: &Identifier) -> u32 {
+    let mut handle = abi::NO_HANDLE;
+    let _ = internal::execute(id, |id| {
+        handle = id;
+        abi::QueryRoute { response: 0, id, option: 0 }
+    });
+    handle
+}

@@ -10,7 +10,7 @@ use ucma::cm::EventKind::*;
 use ucma::cm::PortSpace::{Tcp, Udp};
 use ucma::cm::{Event, EventChannel, Events, Identifier, Membership, Params};
 use ucma::{Address, ErrorKind, internal};
-use ucma_model::{Model, PaperQp};
+use ucma_model::{Model, PaperQp, handle};
 
 use crate::checker::{in_every_order, in_many_orders};
 use crate::world::*;

@@ -7,7 +7,7 @@ use ucma::cm::EventKind::*;
 use ucma::cm::PortSpace::{Tcp, Udp};
 use ucma::cm::{Events, Membership, Params, QpState};
 use ucma::{ErrorKind, internal};
-use ucma_model::PaperQp;
+use ucma_model::{PaperQp, handle};
 
 use crate::world::*;
 
@@ -275,6 +275,7 @@ fn device_removal(world: &World) {
     // The client may first be rejected, as its server's end goes.
     while client.channel.next_timeout(PATIENCE).unwrap().kind() != DeviceRemoved {}
     let is_removed = |error: ucma::Error| error.kind() == ErrorKind::DeviceRemoved;
+    assert!(is_removed(client.id.connect(PaperQp::unique(), &Params::new()).unwrap_err()));
     eventually("commands fail", || internal::query_route(unanswered.id()).is_err_and(is_removed));
     assert!(is_removed(unanswered.accept_manual(1, &Params::new()).unwrap_err().into()));
     expect_nothing(&server.channel);

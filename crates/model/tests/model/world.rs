@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use testkit::{PATIENCE, Resources, ScratchDevice, Transport};
 use ucma::cm::{Event, EventChannel, EventKind, Identifier, Params, PortSpace, Request};
-use ucma::internal::{self, abi};
 use ucma_model::{Model, OneThread, PaperQp};
 
 pub const RESOLVE_TIMEOUT: Duration = PATIENCE;
@@ -139,14 +138,4 @@ pub fn dial(channel: &EventChannel, space: PortSpace, server: SocketAddr) -> Ide
     expect(channel, EventKind::RouteResolved);
     id.connect(PaperQp::unique(), &Params::new().private_data(b"hello")).unwrap();
     id
-}
-
-/// The kernel's handle of an id.
-pub fn handle(id: &Identifier) -> u32 {
-    let mut handle = abi::NO_HANDLE;
-    let _ = internal::execute(id, |id| {
-        handle = id;
-        abi::QueryRoute { response: 0, id, option: 0 }
-    });
-    handle
 }

@@ -1,0 +1,14 @@
+//! The short form of `cargo xtask stress`.
+
+use std::time::Duration;
+
+use testkit::{Child, binary, in_guest};
+
+in_guest!(a_short_storm_leaves_nothing_behind);
+
+fn a_short_storm_leaves_nothing_behind() {
+    let stress =
+        Child::spawn(binary("stress").args(["--destroys=2000", "--connections=200", "--seconds=15"]));
+    // The test runner's watchdog is the limit.
+    print!("{}", stress.with_patience(Duration::from_secs(3600)).wait().success().stdout);
+}
