@@ -79,14 +79,14 @@ fn serve(incoming: Incoming) -> Result<()> {
     match order {
         REJECT => Ok(incoming.reject(&token)?),
         IGNORE => Ok(()),
+        HANG_UP => Ok(incoming.accept().map(drop)?),
         _ => {
             let connection = incoming.accept()?;
-            while order == ECHO {
+            loop {
                 let message = connection.recv()?;
                 assert!(message.starts_with(&token), "a message reached the wrong connection");
                 connection.send(&message)?;
             }
-            Ok(())
         }
     }
 }
