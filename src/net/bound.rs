@@ -28,6 +28,11 @@ impl Bound {
         Ok(Self { local: id.local_addr()?, id, mailbox, driver })
     }
 
+    /// Applies the config's `reuse_address` and `only_v6`, which a listen still takes into account.
+    pub fn reconfigure(&self, config: &Config) -> Result<()> {
+        config.set_bind_options(&self.id)
+    }
+
     /// The address, with the port that the kernel chose if it was 0.
     pub fn local_addr(&self) -> Address {
         self.local

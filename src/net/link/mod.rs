@@ -222,6 +222,11 @@ impl<T: Traffic> State<T> {
         (&mut self.traffic, endpoint.map(|endpoint| &endpoint.queues.qp))
     }
 
+    /// The id, until it is released.
+    pub fn id(&self) -> Option<&Identifier> {
+        self.endpoint.as_ref().map(|endpoint| &endpoint.id)
+    }
+
     /// Makes waiters look again, after a change that no completion announces.
     pub fn touch(&mut self) {
         self.has_changed = true;

@@ -16,6 +16,7 @@ struct List {
 }
 
 impl Waiters {
+    /// Wakes and forgets those who wait now.
     pub fn wake_all(&self) {
         // Not under the lock: a waker is the application's code.
         let mut woken = match &mut self.0.lock().wakers {

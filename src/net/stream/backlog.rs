@@ -29,7 +29,6 @@ pub struct Backlog {
 }
 
 struct Shared {
-    config: Config,
     queue: Mutex<Queue>,
     waiters: Arc<Waiters>,
     /// Woken when a request comes.
@@ -37,6 +36,7 @@ struct Shared {
 }
 
 struct Queue {
+    config: Config,
     /// Or why it no longer listens.
     acceptor: Result<Acceptor>,
     ticket: Ticket,
@@ -57,19 +57,27 @@ impl Backlog {
     fn new(acceptor: Acceptor, config: &Config) -> Result<Self> {
         let (local, driver) = (acceptor.local, Driver::current()?);
         let queue = Queue {
+            config: for_streams(config),
             acceptor: Ok(acceptor),
             ticket: Ticket::default(),
             answering: 0,
             answered: VecDeque::new(),
         };
         let shared = Arc::new_cyclic(|shared| Shared {
-            config: for_streams(config),
             queue: Mutex::new(queue),
             waiters: Arc::default(),
             doorbell: Arc::new(Doorbell(shared.clone())).into(),
         });
         shared.fill();
         Ok(Self { shared, driver, local })
+    }
+
+    /// Gives another config to the streams whose clients are yet to be answered.
+    pub fn reconfigure(&self, config: &Config) -> Result<()> {
+        self.check()?;
+        self.shared.queue.lock().config = for_streams(config);
+        self.shared.fill();
+        Ok(())
     }
 
     /// The next client, or `None` if that would block. An error is one client's, such as a lack of locked
@@ -147,9 +155,9 @@ impl Shared {
     }
 
     fn next_caller(&self) -> Option<Caller> {
-        let limit = if self.config.backlog == 0 { DEFAULT_LIMIT } else { self.config.backlog as usize };
         let mut guard = self.queue.lock();
         let queue = &mut *guard;
+        let limit = if queue.config.backlog == 0 { DEFAULT_LIMIT } else { queue.config.backlog as usize };
         let acceptor =
             queue.acceptor.as_ref().ok().filter(|_| queue.answering + queue.answered.len() < limit)?;
         let Poll::Ready(outcome) = acceptor.poll_next(&mut queue.ticket, &self.doorbell) else { return None };
@@ -169,9 +177,10 @@ impl Shared {
     }
 
     fn answer(self: Arc<Self>, caller: Caller) {
+        let config = self.queue.lock().config.clone();
         // A stranger is turned away before any memory is spent on it.
         let outcome = Hello::parse(caller.request.private_data())
-            .and_then(|_| caller.answer(self.config.clone()).map(Socket).map_err(Error::from));
+            .and_then(|_| caller.answer(config).map(Socket).map_err(Error::from));
         let is_clients_fault = outcome
             .as_ref()
             .is_err_and(|error| matches!(error.kind(), ErrorKind::Protocol | ErrorKind::ConnectionAborted));

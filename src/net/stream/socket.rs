@@ -11,6 +11,7 @@ use super::for_streams;
 use super::memory::{as_breakage, start_of};
 use super::traffic::{Rsocket, Session};
 use super::watch::Watch;
+use crate::cm::{Identifier, PathRecord};
 use crate::deadline::Deadline;
 use crate::net::link::{Owner, State, Wait};
 use crate::net::rsocket::{MapSlot, Readiness, Settings};
@@ -18,7 +19,7 @@ use crate::net::runtime::{Runtime, block_on};
 use crate::net::target::Target;
 use crate::net::{Config, dial};
 use crate::verbs::{Access, Region};
-use crate::{Address, Error, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// A connected stream. Any number of threads may use it at once. Dropping it closes it in good order, which
 /// blocks until the peer's device has all that was written.
@@ -108,6 +109,28 @@ impl Socket {
             is_wanted(Rsocket::run(state, |session| session.machine().readiness())).then_some(())
         };
         Ok(Watch::on_link(&self.0, waker, check))
+    }
+
+    /// Watches for a shutdown of writing, and all before it, to have reached the peer's device or failed.
+    pub fn watch_flush(&self, waker: &Waker) -> Result<Watch> {
+        drop(self.0.enter("flush")?);
+        let check = |state: &mut State<Rsocket>| {
+            Rsocket::run(state, |session| session.machine().is_flushed()).then_some(())
+        };
+        Ok(Watch::on_link(&self.0, waker, check))
+    }
+
+    /// Whether the connection ended with a disconnect rather than a fault. A stream that broke in this way was
+    /// abandoned by its peer, as when that process exits.
+    pub fn is_disconnected(&self) -> bool {
+        const USE: &str = "use the stream";
+        let state = self.0.enter(USE);
+        state.is_ok_and(|state| state.has_ended() && state.end_error(USE).kind() == ErrorKind::Disconnected)
+    }
+
+    /// The connection's paths. There are none on iWARP, or once it is released.
+    pub fn paths(&self) -> Result<Vec<PathRecord>> {
+        self.0.enter("get the paths")?.id().map_or(Ok(Vec::new()), Identifier::paths)
     }
 
     /// Why the stream broke, if it did. It stays.

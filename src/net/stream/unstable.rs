@@ -60,7 +60,7 @@ pub use super::watch::Watch;
 use crate::net::Config;
 pub use crate::net::bound::Bound;
 pub use crate::net::rsocket::{Readiness, Settings};
-pub use crate::net::runtime::Sleeper;
+pub use crate::net::runtime::{Sleeper, Waiters};
 
 /// The config with these sizes. [`Settings::normalized`] tells what they come to, short of a device's limits.
 pub fn with_settings(mut config: Config, settings: Settings) -> Config {

@@ -37,7 +37,7 @@ impl Watch {
     }
 
     /// Call it under the lock that guards what `is_ready` tells of.
-    pub(super) fn unless(is_ready: bool, waiters: &Arc<Waiters>, waker: &Waker) -> Self {
+    pub fn unless(is_ready: bool, waiters: &Arc<Waiters>, waker: &Waker) -> Self {
         if is_ready {
             return Self::READY;
         }
