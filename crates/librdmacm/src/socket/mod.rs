@@ -1,10 +1,27 @@
-//! The calls of `<rdma/rsocket.h>`.
+//! The calls of `<rdma/rsocket.h>`, on the streams of [`ucma::internal::stream`]. See `docs/c-sockets.md`.
+//!
+//! A call looks its descriptor up in [`table`], and tries its work under the socket's lock, which is never
+//! held while waiting. All waiting is in [`wait`], where the thread owns nothing and may be cancelled.
+//!
+//! A repoll set's lock comes before a socket's. The table's is taken alone.
 
-use std::ffi::c_int;
+mod buffers;
+mod connection;
+mod epoll;
+mod mapping;
+mod options;
+mod poll;
+mod preferences;
+mod state;
+mod table;
+mod transfer;
+mod wait;
 
-/// Programs that use no rsockets poll their ordinary descriptors with this.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rpoll(fds: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
-    // SAFETY: the program gives that many entries.
-    unsafe { libc::poll(fds, count, timeout) }
-}
+use crate::entry::Errno;
+
+const BAD_DESCRIPTOR: Errno = Errno(libc::EBADF);
+const BAD_POINTER: Errno = Errno(libc::EFAULT);
+const INHERITED: Errno = Errno(libc::EACCES);
+const NOT_CONNECTED: Errno = Errno(libc::ENOTCONN);
+const UNSUPPORTED: Errno = Errno(libc::ENOTSUP);
+const WOULD_BLOCK: Errno = Errno(libc::EAGAIN);
