@@ -23,16 +23,14 @@ on_roce!(
     layouts_are_the_headers
 );
 
-/// The socket calls that the library lacks.
-const STILL_TO_COME: &str = "raccept rbind rclose rconnect rfcntl rgetpeername rgetsockname rgetsockopt riomap \
-    riounmap riowrite rlisten rread rreadv rrecv rrecvfrom rrecvmsg rselect rsend rsendmsg rsendto rsetsockopt \
-    rshutdown rsocket rwrite rwritev repoll_create repoll_ctl repoll_wait";
-
 /// What rdma-core 65 has and older releases do not.
-const RECENT: [&str; 3] = [
+const RECENT: [&str; 6] = [
     "rdma_query_addrinfo@@RDMACM_1.4",
     "rdma_resolve_addrinfo@@RDMACM_1.4",
     "rdma_write_cm_event@@RDMACM_1.4",
+    "repoll_create@@RDMACM_1.5",
+    "repoll_ctl@@RDMACM_1.5",
+    "repoll_wait@@RDMACM_1.5",
 ];
 
 fn exports(library: Library) -> BTreeSet<String> {
@@ -45,7 +43,6 @@ fn exports(library: Library) -> BTreeSet<String> {
 fn symbols_and_versions_are_the_stock_ones(_: Fabric) {
     let mut expected = exports(Library::Stock);
     expected.extend(RECENT.map(String::from));
-    expected.retain(|symbol| !STILL_TO_COME.split(' ').any(|name| symbol.split('@').next() == Some(name)));
     assert_eq!(exports(Library::Ours), expected);
 }
 
