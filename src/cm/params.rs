@@ -19,7 +19,7 @@ use crate::ucma_abi::{ConnParam, EceParam};
 #[doc(alias = "rdma_conn_param")]
 pub struct Params<'a> {
     pub(super) private_data: &'a [u8],
-    pub(super) read_depths: ReadDepths,
+    pub(crate) read_depths: ReadDepths,
     retry_count: u8,
     /// A server's limit for its own queue pair.
     pub(super) own_retry_limit: u8,

@@ -159,7 +159,8 @@ impl Dialler<'_> {
             setup_times: None,
         };
         let addressed = |error: Error| error.with_local(facts.local).with_peer(facts.peer);
-        attempt.1.meet(&facts.peer_private_data).map_err(addressed)?;
+        let (endpoint, traffic) = &mut *attempt;
+        traffic.meet(&endpoint.queues.qp, self.config, &facts).map_err(addressed)?;
         let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
         let (endpoint, traffic) =
             if is_iwarp { Lane::Inline } else { lane }.run(establish).await?.into_inner();

@@ -227,20 +227,20 @@ impl Caller {
     }
 
     pub fn answer<T: Traffic>(self, config: Config) -> Result<Owner<T>, AnswerError<Self>> {
-        let (traffic, queues, private_data) = match self.prepare::<T>(&config) {
-            Ok(prepared) => prepared,
-            Err(error) => {
-                let is_gone = matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::DeviceRemoved);
-                let error = error.with_local(self.local).with_peer(self.peer);
-                return Err(AnswerError { error, request: (!is_gone).then(|| Box::new(self)) });
-            }
-        };
         let facts = Facts {
             local: self.local,
             peer: self.peer,
             peer_private_data: self.request.private_data().into(),
             peer_params: self.request.peer_params(),
             setup_times: None,
+        };
+        let (traffic, queues, private_data) = match self.prepare::<T>(&config, &facts) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                let is_gone = matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::DeviceRemoved);
+                let error = error.with_local(self.local).with_peer(self.peer);
+                return Err(AnswerError { error, request: (!is_gone).then(|| Box::new(self)) });
+            }
         };
         let mailbox = Arc::new(Mailbox::default());
         self.request.id().set_context(Arc::clone(&mailbox) as _);
@@ -253,13 +253,13 @@ impl Caller {
         Ok(Link::adopt(parts, facts, false))
     }
 
-    fn prepare<T: Traffic>(&self, config: &Config) -> Result<(T, Queues, Vec<u8>)> {
+    fn prepare<T: Traffic>(&self, config: &Config, facts: &Facts) -> Result<(T, Queues, Vec<u8>)> {
         let id = self.request.id();
         config.set_path_options(id)?;
         let (mut traffic, queues) = T::open(config, &Device::open(self.device)?)?;
         id.prepare(&queues.qp)?;
         let private_data = traffic.prepare(&queues.qp, config)?;
-        traffic.meet(self.request.private_data())?;
+        traffic.meet(&queues.qp, config, facts)?;
         Ok((traffic, queues, private_data))
     }
 

@@ -1,7 +1,9 @@
-//! The keep-alive of a `Connection`: empty RDMA operations, which the peer's program never sees.
+//! The keep-alive of a link: empty RDMA operations, which the peer's program never sees.
 
 use std::time::{Duration, Instant};
 
+use super::Config;
+use super::link::Facts;
 use crate::cm::Transport;
 use crate::verbs::{Access, Opcode, QueuePair, Region, RemoteRegion, Work};
 use crate::{Error, ErrorKind, Result};
@@ -13,13 +15,27 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// many minutes, and completes a write without a word from the peer, so iWARP needs a read and a deadline.
 #[derive(Default)]
 pub struct Liveness {
+    /// An iWARP peer that serves no reads gets writes, and is given up only when TCP gives up.
+    probes_by_reading: bool,
     has_heard: bool,
     /// When the probe was posted, or last seen to come closer to the head of the queue.
     probing_since: Option<Instant>,
     sink: Option<Region>,
 }
 
+/// Keys are not checked for an empty range, but some devices refuse key 0.
+pub const NOWHERE: RemoteRegion = RemoteRegion::new(1, 0, 1);
+
+/// Whether the handshake lets this end issue reads.
+pub fn may_read(config: &Config, facts: &Facts) -> bool {
+    config.params.read_depths.initiator.min(facts.peer_params.read_depths.initiator) > 0
+}
+
 impl Liveness {
+    pub fn new(qp: &QueuePair, may_read: bool) -> Self {
+        Self { probes_by_reading: may_read && qp.device().transport() == Transport::Iwarp, ..Self::default() }
+    }
+
     pub fn is_probing(&self) -> bool {
         self.probing_since.is_some()
     }
@@ -44,22 +60,20 @@ impl Liveness {
             }
             // A probe that cannot be posted, for lack of locked memory say, is no sign of a dead peer.
             (false, None) if is_iwarp || !has_work => {
-                self.probing_since = self.post_probe(qp, token, is_iwarp).ok().map(|()| Instant::now());
+                self.probing_since = self.post_probe(qp, token).ok().map(|()| Instant::now());
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn post_probe(&mut self, qp: &QueuePair, token: u64, is_iwarp: bool) -> Result<()> {
-        // Keys are not checked for an empty range, but some devices refuse key 0.
-        let nowhere = RemoteRegion::new(1, 0, 1);
+    fn post_probe(&mut self, qp: &QueuePair, token: u64) -> Result<()> {
         let probe = match &mut self.sink {
-            _ if !is_iwarp => Work::write((), nowhere),
-            Some(sink) => Work::read(sink.slice(..0)?, nowhere),
+            _ if !self.probes_by_reading => Work::write((), NOWHERE),
+            Some(sink) => Work::read(sink.slice(..0)?, NOWHERE),
             none => Work::read(
                 none.insert(Region::new(qp.protection_domain(), 1, Access::READ_SINK)?).slice(..0)?,
-                nowhere,
+                NOWHERE,
             ),
         };
         Ok(qp.post(probe.token(token))?)

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Config;
-use super::link::Traffic;
-use super::liveness::Liveness;
+use super::link::{Facts, Traffic};
+use super::liveness::{Liveness, may_read};
 use super::message::{Message, Spares};
 use super::operations::{Operations, address_of};
 use super::queues::{Queues, Shape};
@@ -140,6 +140,11 @@ impl Traffic for Messages {
 
     fn prepare(&mut self, qp: &QueuePair, config: &Config) -> Result<Vec<u8>> {
         self.replenish(qp).map(|()| config.private_data.clone())
+    }
+
+    fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()> {
+        self.liveness = Liveness::new(qp, may_read(config, facts));
+        Ok(())
     }
 
     fn complete(&mut self, _: &QueuePair, completion: Completion) -> Result<()> {

@@ -20,6 +20,9 @@ pub const LAST_ACKNOWLEDGEMENTS: Duration = Duration::from_millis(200);
 /// The kernel gives up on an answer long before, and a timer needs a deadline that the clock can hold.
 const LONGEST_LINGER: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// How long a close that is in doubt leaves TCP to deliver: several of its retransmissions.
+const LINGER: Duration = Duration::from_secs(1);
+
 /// Closes the link when dropped. Operations in flight may keep its state alive for longer.
 pub struct Owner<T: Traffic>(pub(super) Arc<Link<T>>);
 
@@ -85,6 +88,10 @@ impl<T: Traffic> Link<T> {
             }
             _ => error,
         });
+        let patience = wait.deadline.remaining().map_or(LINGER, |left| left.min(LINGER));
+        let is_sure =
+            |state: &mut State<T>| (state.has_ended() || !state.traffic.is_in_doubt()).then_some(());
+        let _ = self.until(Wait { deadline: Deadline::after(patience), ..wait }, is_sure).await;
         if hears_answer {
             self.lock().say_goodbye();
             let _ = self.until(wait, |state| (!state.awaits_answer).then_some(())).await;

@@ -29,10 +29,8 @@ pub trait Traffic: Send + Sized + 'static {
     /// Posts the first receives, and gives the private data for the handshake.
     fn prepare(&mut self, qp: &QueuePair, config: &Config) -> Result<Vec<u8>>;
 
-    /// Sees the peer's private data, after `prepare` and before this end agrees. An error rejects the peer.
-    fn meet(&mut self, _peer_private_data: &[u8]) -> Result<()> {
-        Ok(())
-    }
+    /// Sees what the peer offers, after `prepare` and before this end agrees. An error rejects the peer.
+    fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()>;
 
     /// The handshake is over, so it may send. An error ends the connection.
     fn start_sending(&mut self, _qp: &QueuePair) -> Result<()> {
@@ -47,6 +45,11 @@ pub trait Traffic: Send + Sized + 'static {
 
     /// Whether something that the caller was told is on its way has failed.
     fn has_lost_data(&self) -> bool;
+
+    /// Whether, though flushed, it cannot tell if the peer has all. A close then lets the peer go first.
+    fn is_in_doubt(&self) -> bool {
+        false
+    }
 
     /// Called at each keep-alive interval. An error ends the connection.
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()>;

@@ -130,8 +130,7 @@ impl Victim {
             }
             190..195 => self.slots.extend(machine.map(device, script.size() as u64, Device::MAPPABLE, 64)),
             195..200 => self.slots.pop().into_iter().for_each(|slot| machine.unmap(slot)),
-            200..245 => (0..script.byte() % 16).for_each(|_| self.transmit()),
-            245..248 => machine.keep_alive(device),
+            200..248 => (0..script.byte() % 16).for_each(|_| self.transmit()),
             248 => {
                 let region = script.pick(&[Region::Targets, Region::Receive]);
                 let offset = script.size() % (self.plan.region_len(region) - 7);

@@ -360,17 +360,6 @@ impl Machine {
         self.exports.remove(slot);
     }
 
-    /// Probes the peer's device. If it is gone, a failed completion follows.
-    pub fn keep_alive(&mut self, link: &mut impl Link) {
-        // A busy queue is its own probe.
-        if !self.is_closed()
-            && self.queue.has_room_for_data()
-            && let Err(error) = self.queue.probe(link)
-        {
-            self.fail(error);
-        }
-    }
-
     /// Ends one direction or both. The peer reads every byte written before, and then the end.
     ///
     /// Ending reads is local, as with TCP: they return what has arrived, and no longer wait.
@@ -388,6 +377,11 @@ impl Machine {
     /// Whether a shutdown of writing, and all before it, has completed or never will.
     pub fn is_flushed(&self) -> bool {
         self.failure.is_some() || self.peer_ended == Ended::Everything || self.end_completed()
+    }
+
+    /// Whether the peer has said that it will not read any more.
+    pub fn has_peer_left(&self) -> bool {
+        self.peer_ended == Ended::Everything
     }
 
     fn end_completed(&self) -> bool {

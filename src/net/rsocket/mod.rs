@@ -12,7 +12,7 @@
 //!    tell [`Plan::set_inline`].
 //! 3. Register each [`Region`], zeroed and [`Plan::region_len`] bytes long.
 //! 4. [`Plan::prepare`] posts the receives and returns the private data to connect or accept with.
-//!    Ask for 7 retries and 7 RNR retries, and on iWARP an initiator depth of 1, as rdma-core does.
+//!    Ask for RNR retries without end, and on iWARP an initiator depth of 1, as rdma-core does.
 //! 5. Make a [`Machine::held`] from the plan and the peer's `Hello`, and [`start`](Machine::start) it
 //!    once the connection is established.
 //!
@@ -36,19 +36,8 @@
 //! Call [`Machine::shutdown`], and keep completing until [`Machine::is_flushed`]; leaving earlier
 //! loses bytes. That waits for the peer's device, never for its application. When
 //! [`Machine::is_closed`], which a flushed `Shutdown::Both` and any failure imply, disconnect. On
-//! iWARP a completion only says that TCP has the bytes, so disconnect gracefully before destroying
-//! the queue pair. Bytes that have arrived stay readable for as long as the regions live.
-//!
-//! # The C calls
-//! | Call | Machine |
-//! |---|---|
-//! | `rrecv`, `rreadv`, `MSG_PEEK` | [`read`](Machine::read), [`read_vectored`](Machine::read_vectored), [`peek`](Machine::peek) |
-//! | `rsend`, `rwritev` | [`write`](Machine::write), [`write_vectored`](Machine::write_vectored), repeated if blocking |
-//! | `rpoll`, `SO_ERROR` | [`readiness`](Machine::readiness), [`error`](Machine::error) |
-//! | `SO_KEEPALIVE` | [`keep_alive`](Machine::keep_alive), from the driver's timer |
-//! | `riomap` with `PROT_WRITE` | register the memory, then [`map`](Machine::map) |
-//! | `riounmap` | [`unmap`](Machine::unmap), then deregister |
-//! | `riowrite` | [`write_mapped`](Machine::write_mapped) |
+//! iWARP a completion only says that TCP has the bytes, which a disconnect can still destroy, so
+//! the driver must first learn that they have arrived. Bytes that have arrived stay readable for as long as the regions live.
 
 #![forbid(unsafe_code)]
 
@@ -81,7 +70,7 @@ use crate::{Error, ErrorKind};
 
 /// The error for a peer that broke a rule. `what` completes the words "the peer ...".
 #[cold]
-fn violation(what: std::fmt::Arguments<'_>) -> Error {
+pub(super) fn violation(what: std::fmt::Arguments<'_>) -> Error {
     Error::new(ErrorKind::Protocol, "follow the rsocket protocol", format!("the peer {what}"))
         .with_errno(libc::EPROTO)
 }

@@ -171,13 +171,7 @@ impl SendQueue {
 
     /// Posts a write that the peer's software does not notice.
     pub fn write(&mut self, link: &mut impl Link, source: Source<'_>, to: Remote) -> Result<()> {
-        link.post(&[self.work(Operation::Write { source, to, immediate: None }, false)])
-    }
-
-    /// Posts a write of nothing, which fails if the peer's device no longer answers.
-    pub fn probe(&mut self, link: &mut impl Link) -> Result<()> {
-        let operation = Operation::Write { source: Source::Empty, to: self.anchor, immediate: None };
-        link.post(&[self.work(operation, true)])
+        link.post(&[self.work(Operation::Write { source, to, immediate: None })])
     }
 
     /// Posts a message on its own.
@@ -201,22 +195,21 @@ impl SendQueue {
     ) -> Result<()> {
         let word = message.encode();
         if self.plan.transport == Transport::Immediate {
-            return link.post(&[self.work(Operation::Write { source, to, immediate: Some(word) }, false)]);
+            return link.post(&[self.work(Operation::Write { source, to, immediate: Some(word) })]);
         }
         let send = Operation::Send(self.plan.order.arrange(word.to_be_bytes()));
         if source == Source::Empty {
-            return link.post(&[self.work(send, false)]);
+            return link.post(&[self.work(send)]);
         }
-        let write = self.work(Operation::Write { source, to, immediate: None }, false);
-        link.post(&[write, self.work(send, false)])
+        let write = self.work(Operation::Write { source, to, immediate: None });
+        link.post(&[write, self.work(send)])
     }
 
     /// Asks for a completion every quarter of the queue or ring, so one is due whenever either is full.
-    fn work<'a>(&mut self, operation: Operation<'a>, signal: bool) -> Work<'a> {
+    fn work<'a>(&mut self, operation: Operation<'a>) -> Work<'a> {
         self.posted.requests = self.posted.requests.wrapping_add(1);
         let silent = self.posted.since(self.signaled);
-        let signaled = signal
-            || self.awaited == Some(self.posted.requests)
+        let signaled = self.awaited == Some(self.posted.requests)
             || u32::from(silent.requests) >= self.plan.send_depth() / 4
             || silent.ring_bytes as usize >= self.ring_len() / 4;
         if signaled {

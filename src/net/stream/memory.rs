@@ -1,8 +1,9 @@
 //! A stream's registered memory, and the machine's posts as verbs.
 
+use super::breakage::{as_breakage, went_down};
+use crate::Result;
 use crate::net::rsocket::{self, Operation, Plan, Receive, Remote, Source};
 use crate::verbs::{Access, Local, ProtectionDomain, QueuePair, Region, RemoteRegion, Work};
-use crate::{Error, ErrorKind, Result};
 
 pub struct Memory {
     send: Region,
@@ -25,6 +26,11 @@ impl Memory {
         Wire { memory: self, qp }
     }
 
+    /// For a read of nothing, which on iWARP still needs memory that the peer may write.
+    pub fn empty_sink(&self) -> Result<Local<'static>> {
+        self.targets.slice(..0)
+    }
+
     fn region(&self, which: rsocket::Region) -> &Region {
         match which {
             rsocket::Region::Send => &self.send,
@@ -39,22 +45,6 @@ pub fn start_of(region: &Region) -> Remote {
     Remote { address: remote.address(), key: remote.key() }
 }
 
-/// Any end of the connection that the stream did not announce is a reset, as with TCP.
-#[cold]
-pub fn as_breakage(error: Error) -> Error {
-    let error = match error.kind() {
-        ErrorKind::Disconnected => error.because(
-            ErrorKind::ConnectionReset,
-            "the connection went down before the stream ended, as when the peer's process dies",
-        ),
-        _ => error,
-    };
-    match error.kind() {
-        ErrorKind::ConnectionReset => error.with_errno(libc::ECONNRESET),
-        _ => error,
-    }
-}
-
 /// What the machine works on.
 pub struct Wire<'a> {
     memory: &'a Memory,
@@ -63,7 +53,7 @@ pub struct Wire<'a> {
 
 impl Wire<'_> {
     fn qp(&self) -> Result<&QueuePair> {
-        self.qp.ok_or_else(|| as_breakage(Error::new(ErrorKind::Disconnected, "write", "")))
+        self.qp.ok_or_else(went_down)
     }
 
     fn work<'a>(&self, operation: &'a Operation<'_>) -> Result<Work<'a>> {

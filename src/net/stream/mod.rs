@@ -1,6 +1,7 @@
 //! Byte streams: the rsocket machine on a link. The blocking, tokio and C front ends are thin layers on this.
 
 mod backlog;
+mod breakage;
 mod connecting;
 mod memory;
 mod socket;

@@ -7,8 +7,9 @@ use std::ptr::NonNull;
 use std::task::Waker;
 use std::time::Duration;
 
+use super::breakage::as_breakage;
 use super::for_streams;
-use super::memory::{as_breakage, start_of};
+use super::memory::start_of;
 use super::traffic::{Rsocket, Session};
 use super::watch::Watch;
 use crate::cm::{Identifier, PathRecord};
@@ -94,7 +95,7 @@ impl Socket {
     /// Like [`Self::try_write`], into what the peer has mapped at `offset`. It stops short where the
     /// mappings end, and fails with `EINVAL` if none holds `offset`.
     pub fn try_write_mapped(&self, bytes: &[u8], offset: u64) -> Result<Option<usize>> {
-        self.attempt("write", |Session { machine, wire }| machine.write_mapped(wire, bytes, offset))
+        self.attempt("write", |Session { machine, wire, .. }| machine.write_mapped(wire, bytes, offset))
     }
 
     /// What `poll` would say now.
@@ -147,7 +148,7 @@ impl Socket {
     pub fn shutdown(&self, how: Shutdown) -> Result<()> {
         let mut state = self.0.enter("shut down the stream")?;
         state.drain();
-        Rsocket::run(&mut state, |Session { machine, wire }| machine.shutdown(wire, how));
+        Rsocket::run(&mut state, |Session { machine, wire, .. }| machine.shutdown(wire, how));
         state.touch();
         Ok(())
     }
@@ -175,8 +176,8 @@ impl Socket {
         // SAFETY: the caller's promise. No work of ours holds the region, so it goes with the mapping.
         let region = unsafe { Region::from_raw_parts(&self.0.pd, memory, Access::REMOTE_WRITE, ()) }?;
         let (start, len) = (start_of(&region), region.len());
-        let slot =
-            self.attempt("map a buffer", |Session { machine, wire }| machine.map(wire, offset, start, len))?;
+        let slot = self
+            .attempt("map a buffer", |Session { machine, wire, .. }| machine.map(wire, offset, start, len))?;
         Ok(Mapping { slot, _region: region })
     }
 

@@ -2,20 +2,47 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
-use super::memory::{Memory, Wire, as_breakage};
+use super::breakage::{as_breakage, blame_peer, went_down};
+use super::memory::{Memory, Wire};
 use crate::cm::Transport;
 use crate::net::Config;
-use crate::net::link::{State, Traffic};
+use crate::net::link::{Facts, State, Traffic};
+use crate::net::liveness::{Liveness, NOWHERE, may_read};
 use crate::net::queues::{Queues, Shape};
 use crate::net::rsocket::{self, Hello, Machine, Plan};
-use crate::verbs::{Buffer, Completion, Device, QueuePair};
-use crate::{Error, ErrorKind, Result};
+use crate::verbs::{Buffer, Completion, Device, QueuePair, Work};
+use crate::{Error, Result};
+
+// Tokens of the work that is not the machine's, each with a place of its own in the send queue.
+const PROBE: u64 = u64::MAX;
+const RECEIPT: u64 = u64::MAX - 1;
+const OWN_WORK: u32 = 2;
+
+/// On iWARP, a completion only says that TCP has the bytes. If we then disconnect and the peer sends anything,
+/// such as a credit, the connection is reset and they are lost. An empty read that follows the end of the
+/// stream comes back only once all has arrived.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Receipt {
+    Needed,
+    Requested,
+    /// rdma-core's clients serve no reads.
+    Unobtainable,
+    Settled,
+}
+
+impl Receipt {
+    fn completes(self, machine: &Machine) -> bool {
+        machine.is_flushed() && self != Self::Requested
+    }
+}
 
 pub struct Rsocket {
     pub plan: Plan,
     memory: Memory,
     /// Made when the peer is met, which is before there is a link.
     machine: Option<Machine>,
+    liveness: Liveness,
+    receipt: Receipt,
 }
 
 impl Rsocket {
@@ -24,10 +51,10 @@ impl Rsocket {
     pub fn run<V>(state: &mut State<Self>, call: impl FnOnce(&mut Session<'_>) -> V) -> V {
         let cause = state.has_ended().then(|| as_breakage(state.end_error("use the stream")));
         let (traffic, qp) = state.parts();
-        let mut session = traffic.session(qp);
         if let Some(cause) = cause {
-            session.machine.fail(cause);
+            traffic.give_up(cause);
         }
+        let mut session = traffic.session(qp);
         let value = call(&mut session);
         if let Err(error) = session.outcome() {
             state.end(error);
@@ -37,7 +64,28 @@ impl Rsocket {
 
     fn session<'a>(&'a mut self, qp: Option<&'a QueuePair>) -> Session<'a> {
         let machine = self.machine.as_mut().expect("the handshake has met the peer");
-        Session { machine, wire: self.memory.on(qp) }
+        Session { machine, wire: self.memory.on(qp), receipt: self.receipt }
+    }
+
+    fn give_up(&mut self, cause: Error) {
+        self.receipt = Receipt::Settled;
+        self.session(None).machine.fail(cause);
+    }
+
+    fn advance(&mut self, qp: &QueuePair, completion: &Completion) -> Result<()> {
+        let (token, immediate) = (completion.token(), completion.immediate());
+        let mut session = self.session(Some(qp));
+        let len = completion.byte_len() as u32;
+        session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
+        session.outcome()?;
+        if session.machine.has_peer_left() {
+            self.receipt = Receipt::Settled;
+        } else if session.receipt == Receipt::Needed && session.machine.is_flushed() {
+            let posted = qp.post(Work::read(self.memory.empty_sink()?, NOWHERE).token(RECEIPT));
+            // It fails only if the connection has ended.
+            self.receipt = if posted.is_ok() { Receipt::Requested } else { Receipt::Settled };
+        }
+        Ok(())
     }
 }
 
@@ -45,6 +93,7 @@ impl Rsocket {
 pub struct Session<'a> {
     pub(super) machine: &'a mut Machine,
     pub(super) wire: Wire<'a>,
+    receipt: Receipt,
 }
 
 impl Session<'_> {
@@ -72,6 +121,12 @@ impl Session<'_> {
         self.machine
     }
 
+    /// Whether a shutdown of writing, and all before it, has reached the peer's device or never will.
+    #[cfg(feature = "tokio")]
+    pub fn is_flushed(&self) -> bool {
+        self.receipt.completes(self.machine)
+    }
+
     pub fn outcome(&self) -> Result<()> {
         self.machine.error().map_or(Ok(()), |error| Err(error.clone()))
     }
@@ -84,9 +139,9 @@ impl Traffic for Rsocket {
             _ => rsocket::Transport::Immediate,
         };
         let settings = rsocket::Settings { inline: config.max_inline, ..config.stream };
-        let mut plan = Plan::new(settings, transport, device.limits().queue_depth)?;
+        let mut plan = Plan::new(settings, transport, device.limits().queue_depth.saturating_sub(OWN_WORK))?;
         let shape = Shape {
-            send_depth: plan.send_depth(),
+            send_depth: plan.send_depth() + OWN_WORK,
             receive_depth: plan.receive_depth(),
             max_inline: plan.inline(),
             buffer_count: 0,
@@ -95,15 +150,23 @@ impl Traffic for Rsocket {
         let (queues, _) = Queues::open(config, device, shape)?;
         plan.set_inline(queues.qp.max_inline() as u32)?;
         let memory = Memory::new(queues.qp.protection_domain(), &plan)?;
-        Ok((Self { plan, memory, machine: None }, queues))
+        Ok((
+            Self { plan, memory, machine: None, liveness: Liveness::default(), receipt: Receipt::Settled },
+            queues,
+        ))
     }
 
     fn prepare(&mut self, qp: &QueuePair, _: &Config) -> Result<Vec<u8>> {
         self.plan.prepare(&mut self.memory.on(Some(qp))).map(Vec::from)
     }
 
-    fn meet(&mut self, peer_private_data: &[u8]) -> Result<()> {
-        self.machine = Some(Machine::held(self.plan, Hello::parse(peer_private_data)?));
+    fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()> {
+        self.machine = Some(Machine::held(self.plan, Hello::parse(&facts.peer_private_data)?));
+        let may_read = may_read(config, facts);
+        self.liveness = Liveness::new(qp, may_read);
+        if qp.device().transport() == Transport::Iwarp {
+            self.receipt = if may_read { Receipt::Needed } else { Receipt::Unobtainable };
+        }
         Ok(())
     }
 
@@ -114,32 +177,36 @@ impl Traffic for Rsocket {
     }
 
     fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
-        // The link words the failure, and `run` passes it on to the machine.
-        completion.result()?;
-        let (token, immediate, len) =
-            (completion.token(), completion.immediate(), completion.byte_len() as u32);
-        let mut session = self.session(Some(qp));
-        session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
-        session.outcome()
+        self.liveness.saw(completion.opcode());
+        match completion.token() {
+            PROBE => self.liveness.probe_completed(),
+            RECEIPT => self.receipt = Receipt::Settled,
+            _ if completion.is_success() => return self.advance(qp, &completion),
+            _ => {}
+        }
+        // The link ends on a failure, and `run` passes that on to the machine.
+        completion.result().map_err(blame_peer)
     }
 
     fn is_flushed(&self) -> bool {
-        self.machine.as_ref().is_none_or(Machine::is_flushed)
+        self.machine.as_ref().is_none_or(|machine| self.receipt.completes(machine))
     }
 
     fn has_lost_data(&self) -> bool {
         self.machine.as_ref().is_some_and(|machine| machine.error().is_some())
     }
 
+    fn is_in_doubt(&self) -> bool {
+        self.receipt == Receipt::Unobtainable
+    }
+
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {
-        let mut session = self.session(Some(qp));
-        session.machine.keep_alive(&mut session.wire);
-        session.outcome()
+        // Unsignalled work may be long done, so it cannot stand in for a probe.
+        self.liveness.check(qp, PROBE, false)
     }
 
     fn reclaim(&mut self, _: Vec<Buffer>, _: Shape) -> Vec<Buffer> {
-        let cause = Error::new(ErrorKind::Disconnected, "use the stream", "");
-        self.session(None).machine.fail(as_breakage(cause));
+        self.give_up(went_down());
         Vec::new()
     }
 }

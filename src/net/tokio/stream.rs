@@ -149,9 +149,8 @@ impl AsyncWrite for Stream {
         if !std::mem::replace(has_shut_down, true) {
             socket.shutdown(Shutdown::Write)?;
         }
-        let flushed = |session: &mut Session<'_>| {
-            session.outcome().map(|()| session.machine().is_flushed().then_some(()))
-        };
+        let flushed =
+            |session: &mut Session<'_>| session.outcome().map(|()| session.is_flushed().then_some(()));
         socket.poll(cx, writing, "shut down the stream", flushed).map_err(Into::into)
     }
 }

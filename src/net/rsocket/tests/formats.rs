@@ -96,27 +96,18 @@ fn table_entries_are_written_in_the_readers_byte_order() {
 }
 
 #[test]
-fn each_transport_frames_data_a_probe_and_a_shutdown() {
+fn each_transport_frames_data_and_a_shutdown() {
     let write = |bytes: &[u8], region: Region, immediate| {
         let to = Remote { key: region as u32, ..Device::MAPPABLE };
         Packet::Write { inline: bytes.to_vec(), staged: 0..0, to, immediate }
     };
-    let probe = write(b"", Region::Targets, None);
-    let with_immediates = vec![
-        write(b"abc", Region::Receive, Some(3)),
-        probe.clone(),
-        write(b"", Region::Targets, Some(0xE000_0002)),
-    ];
-    let with_sends = vec![
-        write(b"abc", Region::Receive, None),
-        Packet::Send([3, 0, 0, 0]),
-        probe,
-        Packet::Send([2, 0, 0, 0xE0]),
-    ];
+    let with_immediates =
+        vec![write(b"abc", Region::Receive, Some(3)), write(b"", Region::Targets, Some(0xE000_0002))];
+    let with_sends =
+        vec![write(b"abc", Region::Receive, None), Packet::Send([3, 0, 0, 0]), Packet::Send([2, 0, 0, 0xE0])];
     for (transport, expected) in TRANSPORTS.into_iter().zip([with_immediates, with_sends]) {
         let [mut a, _] = pair(Settings::default(), transport);
         a.write(b"abc").unwrap();
-        a.machine.keep_alive(&mut a.device);
         a.shutdown(std::net::Shutdown::Write);
         assert_eq!(std::iter::from_fn(|| a.device.transmit()).collect::<Vec<_>>(), expected);
     }

@@ -65,7 +65,6 @@ impl User<'_> {
         }
         let End { machine, device } = &mut self.end;
         if random.below(50) == 0 {
-            machine.keep_alive(device);
             machine.map(device, 0, Device::MAPPABLE, 1).into_iter().for_each(|slot| machine.unmap(slot));
         }
         let bytes = &self.unsent[..random.size(self.write_bits).min(self.unsent.len())];
