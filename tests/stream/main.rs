@@ -1,6 +1,17 @@
 //! Byte streams, on real devices.
 #![cfg(feature = "verbs")]
 
+mod failures;
+mod hostile;
+mod like_tcp;
+mod listener;
+mod long;
 mod pair;
 mod pieces;
+mod seeded;
 mod stock;
+#[cfg(feature = "tokio")]
+mod with_tokio;
+
+#[global_allocator]
+static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;

@@ -3,13 +3,15 @@
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::process::Command;
+use std::time::Duration;
 
-use testkit::{Child, Fabric, PATIENCE, free_port, on_both};
+use testkit::{Child, Fabric, PATIENCE, free_port, on_both, on_iwarp};
 use ucma::net::{Stream, StreamListener};
 
-use crate::pair::config;
+use crate::pair::{Impairment, config};
 
 on_both!(rstream_serves_us, we_serve_rstream);
+on_iwarp!(guest: a_client_that_serves_no_reads_gets_every_byte);
 
 /// `iterations` times, the client sends `count` pieces of `size` bytes, and then the server does.
 #[derive(Clone, Copy)]
@@ -78,4 +80,14 @@ fn we_serve_rstream(fabric: Fabric) {
         run.play(&listener.accept_timeout(PATIENCE).unwrap(), false);
         assert_content(client);
     }
+}
+
+fn a_client_that_serves_no_reads_gets_every_byte(fabric: Fabric) {
+    let config = config().keep_alive(Duration::from_millis(10));
+    let listener = StreamListener::bind_with(fabric.v4(0), &config).unwrap();
+    let _delay = Impairment::new(fabric, "delay 20ms rate 8mbit");
+    let run = Run { size: 100_000, count: 1, iterations: 1 };
+    let client = run.rstream("-s", fabric.v4(listener.local_addr().port()));
+    run.play(&listener.accept_timeout(PATIENCE).unwrap(), false);
+    assert_content(client);
 }
