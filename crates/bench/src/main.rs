@@ -7,6 +7,7 @@ mod figures;
 mod ids;
 mod net;
 mod pair;
+mod stream;
 mod timers;
 mod transfer;
 
@@ -47,6 +48,11 @@ fn main() -> Result {
         ("unfetched", &[count]) => ids::unfetched(ip, count),
         ("send", &[size, count]) => transfer::round_trips(local, size, count),
         ("write", &[size, count]) => transfer::writes(local, size, count),
+        ("stream", &[size, count, turns]) => stream::ours(ip, stream::Run { size, count, turns }),
+        ("stream-peer", &[port, size, count, turns]) => {
+            stream::serve(ip, port, stream::Run { size, count, turns })
+        }
+        ("rstream", &[size, count, turns]) => stream::stock(ip, stream::Run { size, count, turns }),
         ("allocations", &[count]) => transfer::allocations(local, count),
         ("unanswered-disconnect", &[deadline]) => timers::unanswered_disconnect(local, deadline),
         ("unanswered-request", &[deadline]) => timers::unanswered_request(local, deadline),

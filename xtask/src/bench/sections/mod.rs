@@ -5,6 +5,7 @@
 
 mod connect;
 mod ids;
+mod stream;
 mod timers;
 mod transfer;
 
@@ -12,7 +13,7 @@ use anyhow::Result;
 
 use super::report::Row;
 use super::workloads::Workloads;
-use crate::dist;
+use crate::{dist, packages};
 
 #[derive(Debug)]
 pub struct Section {
@@ -44,5 +45,9 @@ pub const SECTIONS: &[Section] = &[
     Section::new("memory", "heap use", ids::memory),
     Section::new("scale", "creating and destroying many ids", ids::scale),
     Section::new("transfer", "the data path through the safe API", transfer::on_verbs),
+    Section {
+        prepare: || packages::install(&["rdmacm-utils"]),
+        ..Section::new("stream", "a byte stream between two processes", stream::against_rstream)
+    },
     Section::new("timers", "waits that librdmacm leaves to the kernel's timers", timers::of_connection),
 ];
