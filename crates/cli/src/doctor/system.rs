@@ -1,0 +1,167 @@
+//! Checks of what is installed and permitted.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use ucma::ErrorKind;
+use ucma::internal::abi::{ABI_VERSION, NODE, SYSFS};
+use ucma::verbs::Device;
+
+use super::report::Finding;
+use crate::inventory::{self, attribute, entries};
+use crate::units;
+
+const VERBS_SYSFS: &str = "/sys/class/infiniband_verbs";
+const PASS_DEVICES: &str = "docker run --device /dev/infiniband ...";
+
+pub fn cm_module() -> Finding {
+    module("rdma_ucm", SYSFS)
+}
+
+pub fn verbs_module() -> Finding {
+    module("ib_uverbs", VERBS_SYSFS)
+}
+
+fn module(name: &str, sign: &str) -> Finding {
+    let finding = if Path::new(sign).exists() {
+        Finding::good((), "loaded")
+    } else if Path::new("/sys/class").exists() {
+        Finding::bad("not loaded", format!("sudo modprobe {name}")).in_container("run that on the host")
+    } else {
+        Finding::bad("not visible, because sysfs is not mounted", "sudo mount -t sysfs sysfs /sys")
+            .in_container("docker run --volume /sys:/sys:ro ...")
+    };
+    finding.about(name)
+}
+
+pub fn abi() -> Finding {
+    let version = attribute(Path::new(SYSFS).join("abi_version")).unwrap_or_else(|| "unknown".into());
+    if version.parse() == Ok(ABI_VERSION) {
+        return Finding::good((), format!("version {version}"));
+    }
+    let detail = format!("the kernel speaks version {version}, and this program {ABI_VERSION}");
+    Finding::bad(detail, "uname -r   # and install a release of ucma that knows that kernel")
+}
+
+pub fn cm_node() -> Finding {
+    node((), NODE, Path::new(SYSFS))
+}
+
+pub fn verbs_node(device: String) -> Finding<String> {
+    let folder = |name: &str| Path::new(VERBS_SYSFS).join(name);
+    let is_ours = |name: &String| attribute(folder(name).join("ibdev")).as_ref() == Some(&device);
+    match entries(VERBS_SYSFS).into_iter().find(is_ours) {
+        Some(name) => node(device.clone(), &format!("/dev/infiniband/{name}"), &folder(&name)),
+        None => Finding::bad("its driver offers no node to programs", format!("sudo dmesg | grep {device}")),
+    }
+    .about(device)
+}
+
+fn node<T>(value: T, path: &str, sysfs: &Path) -> Finding<T> {
+    let Err(error) = File::options().read(true).write(true).open(path) else {
+        return Finding::good(value, format!("{path} can be opened"));
+    };
+    let number = attribute(sysfs.join("dev")).unwrap_or_else(|| "MAJOR:MINOR".into()).replace(':', " ");
+    let make = format!("sudo mknod -m 666 {path} c {number}");
+    match error.kind() {
+        io::ErrorKind::NotFound => {
+            Finding::bad(format!("{path} is missing"), format!("sudo mkdir -p /dev/infiniband && {make}"))
+        }
+        io::ErrorKind::PermissionDenied => {
+            Finding::bad(format!("no permission to open {path}"), format!("sudo chmod 666 {path}"))
+        }
+        // A node that outlived its driver has the wrong number.
+        _ => Finding::bad(format!("cannot open {path}: {error}"), format!("sudo rm {path} && {make}")),
+    }
+    .in_container(PASS_DEVICES)
+}
+
+pub fn libibverbs() -> Finding {
+    match Device::list() {
+        // Other errors are about devices, which have checks of their own.
+        Err(error) if error.operation() == "load libibverbs" => missing_package(&error, "libibverbs1"),
+        _ => Finding::good((), "installed"),
+    }
+}
+
+pub fn provider(name: String) -> Finding<Device> {
+    match Device::open_by_name(&name) {
+        Ok(device) => Finding::good(device, "libibverbs can drive it"),
+        Err(error) if error.kind() == ErrorKind::NotInstalled => missing_package(&error, "ibverbs-providers"),
+        Err(error) => Finding::bad(error.to_string(), format!("VERBS_LOG_LEVEL=4 ibv_devinfo -d {name}")),
+    }
+    .about(name)
+}
+
+/// Outside Debian's family, one package holds the library and its providers.
+fn missing_package<T>(error: &ucma::Error, debian_package: &str) -> Finding<T> {
+    let has = |program: &str| Path::new("/usr/bin").join(program).exists();
+    let others =
+        [("dnf", "install libibverbs"), ("zypper", "install libibverbs"), ("pacman", "-S rdma-core")];
+    let command = match others.into_iter().find(|(program, _)| has(program) && !has("apt-get")) {
+        Some((program, arguments)) => format!("{program} {arguments}"),
+        None => format!("apt-get install {debian_package}"),
+    };
+    Finding::bad(error.to_string(), format!("sudo {command}")).in_container("install that in the image")
+}
+
+pub fn devices(wanted: Option<&str>) -> Finding<Vec<String>> {
+    let names = inventory::device_names();
+    let list = names.join(", ");
+    match wanted {
+        _ if names.is_empty() => Finding::bad(
+            "no RDMA device: load the adapter's driver, or add a software device to an Ethernet interface",
+            "sudo rdma link add rxe0 type rxe netdev INTERFACE",
+        )
+        .in_container(
+            "docker run --network host ..., or on the host: sudo rdma dev set DEVICE netns NAMESPACE",
+        ),
+        None => Finding::good(names, list),
+        Some(name) if names.iter().any(|known| known == name) => Finding::good(vec![name.into()], name),
+        Some(name) => Finding::bad(
+            format!("no device is named {name:?}; this host has {list}"),
+            format!("ucma doctor --device {}", names[0]),
+        ),
+    }
+}
+
+pub fn memlock() -> Finding {
+    /// Below this a program gets a dozen connections with the default buffers, and nothing else.
+    const NEEDED: u64 = 1 << 20;
+    const COMFORTABLE: u64 = 64 << 20;
+    let (soft, hard) = match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((RLIM_INFINITY, _)) => return Finding::good((), "locked memory is unlimited"),
+        Ok(limits) => limits,
+        Err(errno) => return Finding::bad(format!("cannot read the limit: {errno}"), "ulimit -l"),
+    };
+    let limit = format!("locked memory is limited to {}", units::size(soft));
+    if soft >= COMFORTABLE {
+        return Finding::good((), limit);
+    }
+    let fix = match hard {
+        COMFORTABLE.. => "ulimit -l \"$(ulimit -H -l)\"",
+        _ => "sudo prlimit --memlock=unlimited --pid $$",
+    };
+    let fix = format!("{fix}   # for a service: LimitMEMLOCK=infinity");
+    let low = |why: &str| {
+        Finding::bad(format!("{limit}, {why}"), &fix).in_container("docker run --ulimit memlock=-1 ...")
+    };
+    match soft {
+        _ if is_exempt_from_memlock() => low("for programs without this one's CAP_IPC_LOCK").tolerable(()),
+        NEEDED.. => low("and every RDMA buffer counts against that").tolerable(()),
+        _ => low("which is too little for RDMA's buffers"),
+    }
+}
+
+/// The capability counts only in the first user namespace, which maps every id to itself.
+fn is_exempt_from_memlock() -> bool {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let status = attribute("/proc/self/status").unwrap_or_default();
+    let effective =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let is_first =
+        attribute("/proc/self/uid_map").is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"]));
+    is_first && effective.is_some_and(|set| set & CAP_IPC_LOCK != 0)
+}
