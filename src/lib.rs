@@ -1,4 +1,17 @@
-//! The RDMA connection manager for Rust.
+//! The RDMA connection manager for Rust, for InfiniBand, RoCE and iWARP on Linux.
+//!
+//! It replaces librdmacm by speaking to the kernel itself. Events need no acknowledgement, so destroying an
+//! id never races an event and never waits on your program.
+//!
+//! | Module | Offers | Feature |
+//! |---|---|---|
+//! | `net` | Listeners, connections and byte streams. Start here. | `verbs`, on by default |
+//! | `net::tokio` | Their async twins | `tokio` |
+//! | `verbs` | Devices, queues and registered memory, on libibverbs loaded at run time | `verbs` |
+//! | [`cm`] | Channels, ids and events, for your own event loop or another crate's queue pairs | |
+//!
+//! With the feature `tracing`, every kernel command and event is traced under the target `ucma`. To find
+//! the counterpart of a C function, search these pages for its name.
 
 /// A `tracing` event, or nothing without that feature.
 macro_rules! trace {
@@ -46,3 +59,11 @@ pub mod internal {
         pub use crate::ucma_abi::*;
     }
 }
+
+/// Compiles the snippets of the manual.
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/stream.md")]
+#[doc = include_str!("../docs/verbs.md")]
+struct Manual;

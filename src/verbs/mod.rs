@@ -103,7 +103,3 @@ impl Key {
         self.0 as u64
     }
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/verbs.md")]
-struct Manual;

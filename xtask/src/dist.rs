@@ -13,7 +13,7 @@ use crate::{cargo, cc, packages, paths};
 /// The library's crate, within the workspace.
 pub const CRATE: &str = "crates/librdmacm";
 
-const SONAME: &str = "librdmacm.so.1";
+pub const SONAME: &str = "librdmacm.so.1";
 const PACKAGE: &str = "ucma-librdmacm";
 
 pub fn run() -> Result<ExitCode> {

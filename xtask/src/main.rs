@@ -11,6 +11,7 @@ mod guest;
 mod packages;
 mod paths;
 mod process;
+mod release;
 mod stress;
 mod test;
 
@@ -22,6 +23,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Compare the Rust API, C symbols and command line with their listings in api/
+    Api(release::api::Args),
     /// Measure this project beside librdmacm and bare kernel calls
     Bench(bench::Args),
     /// Regenerate the bindings to libibverbs from the system's header
@@ -32,6 +35,12 @@ enum Task {
     Dist,
     /// Run a command in a guest that has RDMA devices
     Guest(guest::Args),
+    /// Install the project in each way that users do, and connect with each result
+    Installs,
+    /// Check the licences of all dependencies
+    Licences,
+    /// Check that the minimum Rust version builds the project
+    Msrv,
     /// Install the packages that the tests need
     Setup,
     /// Race destroys and make connections under faults, in the guest
@@ -51,11 +60,15 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Api(args) => release::api::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Bindings => bindings::run().map(|()| ExitCode::SUCCESS),
         Task::Demo(args) => demo::run(&args),
         Task::Dist => dist::run(),
         Task::Guest(args) => guest::run(&args),
+        Task::Installs => release::installs::run(),
+        Task::Licences => release::check_licences(),
+        Task::Msrv => release::check_minimum_rust(),
         Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),
         Task::Stress(args) => stress::run(&args),
         Task::Test(args) => test::run(&args),

@@ -1,0 +1,80 @@
+//! `cargo xtask installs`: installs the project in each way that users do, outside the checkout, and makes a
+//! connection with each result in the guest.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+
+use crate::guest::{self, Guest};
+use crate::process::{Run, quote, step};
+use crate::{cargo, dist, paths, test};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub fn run() -> Result<ExitCode> {
+    test::install_packages()?;
+    let scratch = paths::Scratch::new()?;
+    let projects = scratch.path();
+    // The guest has a /tmp of its own, so the programs go where it can see them.
+    let built = paths::build()?.with_file_name("installs");
+    let repository = format!("file://{}", paths::workspace().display());
+
+    step("Building a new project on the packaged crate", || {
+        let unpacked = package(projects, &built)?;
+        new_project(projects, "from_package", &format!("path = {:?}", unpacked.display().to_string()), &built)
+    })?;
+    step("Building a new project on the git repository's last commit", || {
+        new_project(projects, "from_git", &format!("git = {repository:?}"), &built)
+    })?;
+    step("Installing the program from the git repository", || {
+        let mut install = outside("install", projects, &built);
+        install
+            .args(["--debug", "--force", "--locked", "--git", &repository, "ucma-cli", "--root"])
+            .arg(&built)
+            .run()
+    })?;
+    let dist = step("Building the Debian package", dist::build)?;
+
+    let mut connect = Command::new("bash");
+    let script = format!(
+        "built={} dist={} address={}\n{}",
+        quote(&built),
+        quote(&dist),
+        guest::ROCE_ADDRESS,
+        include_str!("installs.sh")
+    );
+    connect.args(["-euc", &script]);
+    Guest::prepare(guest::Options::default())?.run(&connect).map(ExitCode::from)
+}
+
+/// A cargo command that sees nothing of the workspace.
+fn outside(subcommand: &str, folder: &Path, built: &Path) -> Command {
+    let mut command = cargo::command(subcommand);
+    command.current_dir(folder).env("CARGO_TARGET_DIR", built);
+    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
+    command
+}
+
+fn package(into: &Path, built: &Path) -> Result<PathBuf> {
+    let mut package = cargo::command("package");
+    package.args(["--package=ucma", "--no-verify", "--allow-dirty", "--target-dir"]).arg(built).read()?;
+    let archive = built.join(format!("package/ucma-{VERSION}.crate"));
+    Command::new("tar").arg("-xf").arg(archive).current_dir(into).run()?;
+    Ok(into.join(format!("ucma-{VERSION}")))
+}
+
+/// The echo examples, as the programs `NAME_server` and `NAME_client` of a project with one dependency.
+fn new_project(parent: &Path, name: &str, source: &str, built: &Path) -> Result<()> {
+    let project = parent.join(name);
+    fs::create_dir_all(project.join("src/bin"))?;
+    let manifest =
+        format!("[package]\nname = {name:?}\nedition = \"2024\"\n\n[dependencies]\nucma = {{ {source} }}\n");
+    fs::write(project.join("Cargo.toml"), manifest)?;
+    for end in ["server", "client"] {
+        let example = paths::workspace().join(format!("examples/echo_{end}.rs"));
+        fs::copy(example, project.join(format!("src/bin/{name}_{end}.rs")))?;
+    }
+    outside("build", &project, built).run()
+}

@@ -1,0 +1,24 @@
+//! The checks that keep a release usable: its frozen surface, its minimum Rust, its licences and its installs.
+
+pub mod api;
+pub mod installs;
+mod tools;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::process::Run;
+
+/// `cargo xtask msrv`.
+pub fn check_minimum_rust() -> Result<ExitCode> {
+    let packages = ["ucma", "ucma-cli", "ucma-librdmacm"].map(|name| format!("--package={name}"));
+    tools::oldest_cargo("check")?.args(["--locked", "--all-features"]).args(packages).run()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// `cargo xtask licences`.
+pub fn check_licences() -> Result<ExitCode> {
+    tools::cargo_deny()?.args(["--all-features", "--workspace", "check", "licenses", "bans"]).run()?;
+    Ok(ExitCode::SUCCESS)
+}
