@@ -35,10 +35,11 @@ impl Image {
     pub fn prepare(kernel: &Kernel, iwarp: bool) -> Result<Self> {
         let root = kernel.root()?;
         let mut hasher = DefaultHasher::new();
-        (SCRIPTS, MODULES, OPTIONAL_MODULES, iwarp).hash(&mut hasher);
+        let files = modules(kernel, &root, iwarp)?;
+        (SCRIPTS, &files).hash(&mut hasher);
         let name = format!("{}-{:016x}", kernel.release, hasher.finish());
         let initrd = paths::cached(&format!("initrd-{name}"), |initrd| {
-            pack(&modules(kernel, &root, iwarp)?, initrd).context("cannot make the guest's boot image")
+            pack(&files, initrd).context("cannot make the guest's boot image")
         })?;
         Ok(Self { name, kernel: root.join(format!("boot/vmlinuz-{}", kernel.release)), root, initrd })
     }

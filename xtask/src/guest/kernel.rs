@@ -81,7 +81,7 @@ impl Kernel {
     /// The Soft-iWARP module, built from the distribution's source for kernels that lack it.
     pub(super) fn build_siw(&self) -> Result<PathBuf> {
         ensure!(!self.packages.is_empty(), "Linux {} has no siw module", self.release);
-        paths::cached(&format!("siw-{}.ko", self.release), |module| {
+        paths::cached(&format!("siw-mended-{}.ko", self.release), |module| {
             let headers = format!("linux-headers-{}", self.release);
             let source = format!("linux-source-{}", self.series());
             let needed = packages::dependencies(&headers)?;
@@ -120,6 +120,7 @@ fn compile_siw(tree: &Path, headers: &str, source: &str) -> Result<PathBuf> {
         .arg(format!("{source}/drivers/infiniband/sw/siw"))
         .current_dir(tree)
         .read()?;
+    mend_accept(&tree.join("siw/siw_cm.c"))?;
     // The headers expect to have been installed.
     let makefile = tree.join(headers).join("Makefile");
     fs::write(
@@ -133,6 +134,14 @@ fn compile_siw(tree: &Path, headers: &str, source: &str) -> Result<PathBuf> {
         .current_dir(tree.join(headers))
         .read()?;
     Ok(tree.join("siw/siw.ko"))
+}
+
+/// The driver's accept replies before it takes over the socket, and overlooks data that arrives in between.
+/// That hangs stock programs now and then, and would make any test that runs one flaky. So it takes over first.
+fn mend_accept(file: &Path) -> Result<()> {
+    const REPLY: &str = "\tsiw_dbg_cep(cep, \"[QP %u]: send mpa reply";
+    let mended = format!("\tif (!wait_for_peer_rts)\n\t\tsiw_qp_socket_assoc(cep, qp);\n{REPLY}");
+    Ok(fs::write(file, fs::read_to_string(file)?.replace(REPLY, &mended))?)
 }
 
 /// Follows the metapackages that stand for the current release of each series.

@@ -84,7 +84,7 @@ fn command_line() -> Result<String> {
         "--bins",
         "--examples",
     ]))?;
-    Command::new(cargo::find(&built, "ucma")?).arg("CLI_LISTING").read()
+    Command::new(cargo::find(&built, "ucma")?).arg("--list-interface").read()
 }
 
 fn sorted_lines<'a>(lines: impl Iterator<Item = &'a str>) -> String {
