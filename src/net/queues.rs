@@ -15,6 +15,14 @@ pub struct Shape {
     pub buffer_size: usize,
 }
 
+impl Shape {
+    /// On Soft-iWARP the link posts work of its own, which the traffic does not count.
+    fn send_slots(self, pd: &ProtectionDomain) -> u32 {
+        let has_room = self.send_depth < pd.device().limits().queue_depth;
+        self.send_depth + u32::from(pd.device().is_soft_iwarp() && has_room)
+    }
+}
+
 /// One queue pair with one completion queue, whose channel is the connection's only descriptor.
 #[derive(Debug)]
 pub struct Queues {
@@ -73,8 +81,10 @@ impl Queues {
 impl Remains {
     fn new(pd: ProtectionDomain, shape: Shape) -> Result<Self> {
         let channel = CompletionChannel::new(pd.device())?;
-        let cq =
-            CompletionQueue::with_channel(&channel, shape.send_depth.saturating_add(shape.receive_depth))?;
+        let cq = CompletionQueue::with_channel(
+            &channel,
+            shape.send_slots(&pd).saturating_add(shape.receive_depth),
+        )?;
         Ok(Self { qp: None, pd, cq, channel, shape, buffers: Vec::new() })
     }
 
@@ -88,7 +98,8 @@ impl Remains {
 }
 
 fn queue_pair(pd: &ProtectionDomain, cq: &CompletionQueue, shape: Shape) -> Result<QueuePair> {
-    let builder = QueuePair::builder(pd, cq).send_depth(shape.send_depth).receive_depth(shape.receive_depth);
+    let builder =
+        QueuePair::builder(pd, cq).send_depth(shape.send_slots(pd)).receive_depth(shape.receive_depth);
     // No device publishes its inline limit.
     builder.clone().max_inline(shape.max_inline).build().or_else(|_| builder.build())
 }

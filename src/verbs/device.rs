@@ -33,6 +33,7 @@ struct Context {
     epoch: Epoch,
     info: DeviceInfo,
     limits: Limits,
+    vendor_id: u32,
     ledger: Ledger,
 }
 
@@ -144,6 +145,11 @@ impl Device {
         self.0.info.transport()
     }
 
+    pub(crate) fn is_soft_iwarp(&self) -> bool {
+        const SIW_VENDOR_ID: u32 = 0x0062_6d74;
+        self.0.vendor_id == SIW_VENDOR_ID
+    }
+
     /// The most that it offers.
     #[doc(alias = "ibv_query_device")]
     pub fn limits(&self) -> &Limits {
@@ -213,14 +219,14 @@ impl Context {
         let raw = Handle::new(unsafe { (library.ibv_open_device)(listed.raw) })
             .map_err(|errno| diagnosis::explain_open(OPEN, errno, &listed.info.node))?;
         let (info, limits, ledger) = (listed.info.clone(), Limits::default(), Ledger::default());
-        let mut context = Self { raw, library, epoch: Epoch::current(), info, limits, ledger };
+        let mut context = Self { raw, library, epoch: Epoch::current(), info, limits, vendor_id: 0, ledger };
 
         let mut attributes = sys::ibv_device_attr::zeroed();
         // SAFETY: the context is open, and the struct is the one that the call fills.
         sys::check(unsafe { (library.ibv_query_device)(context.raw.as_ptr(), &mut attributes) })
             .and_then(|()| wait::set_nonblocking(context.event_fd()))
             .map_err(|errno| diagnosis::explain(OPEN, errno))?;
-        context.limits = Limits::from_raw(&attributes);
+        (context.limits, context.vendor_id) = (Limits::from_raw(&attributes), attributes.vendor_id);
         Ok(context)
     }
 

@@ -79,7 +79,10 @@ impl<T: Traffic> Link<T> {
         }
         let wait = Wait { operation: CLOSE, runtime, deadline: Deadline::after(self.config.close_timeout) };
         // Destroying the id any earlier would turn an accepted client's connect into a rejection.
-        let _ = self.until(wait, |state| (state.is_confirmed || state.has_ended()).then_some(())).await;
+        let is_open = |state: &mut State<T>| {
+            ((state.is_confirmed && state.is_established) || state.has_ended()).then_some(())
+        };
+        let _ = self.until(wait, is_open).await;
         let outcome = self.flush(wait).await.map_err(|error| match error.kind() {
             ErrorKind::TimedOut if wait.deadline.has_passed() => {
                 let cause =

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use super::soft_iwarp::Precaution;
 use super::{LAST_ACKNOWLEDGEMENTS, Link, State, Traffic, closed_by_peer};
 use crate::cm::{Event, EventKind};
 use crate::deadline::Deadline;
@@ -17,8 +18,10 @@ impl<T: Traffic> Handler for Link<T> {
         match event.kind() {
             EventKind::Established => {
                 (state.is_confirmed, state.has_changed) = (true, true);
-                state.establish();
-                self.set_timer(&mut state);
+                if !matches!(state.precaution, Precaution::ServerPause) {
+                    state.establish();
+                    self.set_timer(&mut state);
+                }
             }
             EventKind::Disconnected => {
                 // A failed completion may know a better cause.
@@ -67,7 +70,7 @@ impl<T: Traffic> Link<T> {
             return;
         }
         let delay = if state.is_established { state.keep_alive } else { Some(self.config.connect_timeout) };
-        state.timer = delay.and_then(|delay| {
+        state.timer = state.precaution.delay().or(delay).and_then(|delay| {
             self.driver.wake_at(Deadline::after(delay), Waker::from(Arc::new(Alarm(self.this.clone()))))
         });
     }
@@ -75,6 +78,10 @@ impl<T: Traffic> Link<T> {
     fn on_timer(&self) {
         let mut state = self.lock();
         state.drain();
+        if state.precaution.delay().is_some() {
+            state.take_precaution();
+            return self.set_timer(&mut state);
+        }
         if !state.is_established {
             let cause =
                 format!("the client did not finish its handshake within {:?}", self.config.connect_timeout);
@@ -87,6 +94,15 @@ impl<T: Traffic> Link<T> {
             state.end(error);
         }
         self.set_timer(&mut state);
+    }
+}
+
+impl<T: Traffic> State<T> {
+    fn take_precaution(&mut self) {
+        let Some(endpoint) = self.endpoint.as_ref().filter(|_| !self.has_ended()) else { return };
+        self.precaution.act(&endpoint.queues.qp, !self.traffic.is_flushed());
+        // This ends a server's pause. An iWARP connection stands as soon as it is accepted.
+        self.establish();
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod close;
 mod events;
+mod soft_iwarp;
 mod wait;
 
 use std::ops::{Deref, DerefMut};
@@ -13,6 +14,7 @@ pub use close::{LAST_ACKNOWLEDGEMENTS, Owner};
 pub use wait::Spin;
 pub use wait::Wait;
 
+use self::soft_iwarp::Precaution;
 use super::queues::{Queues, Shape};
 use super::runtime::{Driver, Mailbox, Runtime, Timer, Waiters};
 use super::{Config, SetupTimes};
@@ -127,7 +129,8 @@ pub struct State<T> {
     /// The completion queue or its channel failed, as when the device is removed.
     is_deaf: bool,
     keep_alive: Option<Duration>,
-    /// The handshake's deadline, then the next keep-alive, and after the end a release.
+    precaution: Precaution,
+    /// A precaution's next step or the handshake's deadline, then the next keep-alive, and after the end a release.
     timer: Option<Timer>,
     /// Waiters have to look again.
     has_changed: bool,
@@ -140,6 +143,7 @@ impl<T: Traffic> Link<T> {
         let pd = endpoint.queues.qp.protection_domain().clone();
         let state = Mutex::new(State {
             traffic,
+            precaution: Precaution::new(&endpoint.queues.qp, is_established),
             endpoint: Some(endpoint),
             is_established: false,
             is_confirmed: is_established,
@@ -280,6 +284,9 @@ impl<T: Traffic> State<T> {
                 Err(error) => return self.go_deaf(error),
             };
             self.has_changed = true;
+            if self.precaution.observe(&completion) {
+                continue;
+            }
             // The client's first message overtook its confirmation, which may have been lost. The
             // kernel is not told: see `Identifier::notify_established` for the harm that can do.
             let confirms = !self.is_established && completion.is_success();

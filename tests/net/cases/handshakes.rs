@@ -15,6 +15,7 @@ on_both!(
     a_request_that_is_never_answered_times_out,
     requests_beyond_the_bound_are_rejected,
     a_burst_larger_than_the_backlog_all_connects,
+    either_end_can_speak_first_at_once,
 );
 on_both!(guest: the_first_address_that_works_is_used);
 on_roce!(a_client_that_never_confirms_delays_no_other);
@@ -138,4 +139,27 @@ fn a_client_that_never_confirms_delays_no_other(fabric: Fabric) {
     let (client, server) = connect(&listener, &Config::new());
     exchange(&client, &server);
     assert_fails(half_open.send(b"early"), ErrorKind::TimedOut, "did not finish its handshake");
+}
+
+/// The pause lets a Soft-iWARP client follow up, which must go unnoticed.
+fn either_end_can_speak_first_at_once(fabric: Fabric) {
+    let config = Config::new().queue_depth(1);
+    let listener = listen(fabric, &config);
+    let talk = |connection: Connection, speaks_first: bool| {
+        if speaks_first {
+            connection.send(b"first").unwrap();
+            assert_eq!(&*connection.recv().unwrap(), b"second");
+        } else {
+            assert_eq!(&*connection.recv().unwrap(), b"first");
+            thread::sleep(Duration::from_millis(150));
+            connection.send(b"second").unwrap();
+        }
+        connection.close().unwrap();
+    };
+    for server_speaks_first in [true, false] {
+        thread::scope(|scope| {
+            scope.spawn(|| talk(listener.accept().unwrap(), server_speaks_first));
+            talk(Connection::connect_with(listener.local_addr(), &config).unwrap(), !server_speaks_first);
+        });
+    }
 }
