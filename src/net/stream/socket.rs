@@ -115,9 +115,8 @@ impl Socket {
     /// Watches for a shutdown of writing, and all before it, to have reached the peer's device or failed.
     pub fn watch_flush(&self, waker: &Waker) -> Result<Watch> {
         drop(self.0.enter("flush")?);
-        let check = |state: &mut State<Rsocket>| {
-            Rsocket::run(state, |session| session.machine().is_flushed()).then_some(())
-        };
+        let check =
+            |state: &mut State<Rsocket>| Rsocket::run(state, |session| session.is_flushed()).then_some(());
         Ok(Watch::on_link(&self.0, waker, check))
     }
 

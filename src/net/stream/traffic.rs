@@ -122,7 +122,6 @@ impl Session<'_> {
     }
 
     /// Whether a shutdown of writing, and all before it, has reached the peer's device or never will.
-    #[cfg(feature = "tokio")]
     pub fn is_flushed(&self) -> bool {
         self.receipt.completes(self.machine)
     }
