@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use testkit::{CountingAllocator, Fabric, Resources, eventually, eventually_eq, on_both, on_roce, rng};
 use ucma::net::{Pool, StreamListener};
 
-use crate::pair::{assert_delivers, config, pair, pair_with, random_bytes};
+use crate::pair::{assert_closed, assert_delivers, config, pair, pair_with, random_bytes};
 
 on_both!(
     a_half_closed_stream_carries_the_answer,
@@ -96,9 +96,10 @@ fn closing_ends_the_peers_writes_and_leaves_nothing(fabric: Fabric) {
         let writer = scope.spawn(|| (&client).write_all(&vec![0; 1 << 20]));
         assert_eq!(server.peek(&mut [0]).unwrap(), 1);
         server.close().unwrap();
-        assert_eq!(writer.join().unwrap().unwrap_err().kind(), ErrorKind::BrokenPipe);
+        assert_closed(&writer.join().unwrap().unwrap_err());
     });
     assert_delivers(&mut client, b"last words");
+    assert_eq!(client.write(b"x").unwrap_err().kind(), ErrorKind::BrokenPipe);
     server.close().unwrap();
     assert_eq!(server.write(b"x").unwrap_err().kind(), ErrorKind::BrokenPipe);
     drop((client, server));

@@ -65,3 +65,9 @@ impl Drop for Impairment {
         }
     }
 }
+
+/// Fails unless a write failed because the stream was closed. One that races the close is reset, as with TCP.
+#[track_caller]
+pub fn assert_closed(error: &io::Error) {
+    assert!(matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset), "{error}");
+}

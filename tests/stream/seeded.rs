@@ -1,6 +1,6 @@
 //! Random sizes, paces and moments of closing. `UCMA_SEED` repeats the choices.
 
-use std::io::{ErrorKind, IoSlice, Read, Write};
+use std::io::{IoSlice, Read, Write};
 use std::net::Shutdown;
 use std::thread;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use testkit::{Fabric, Rng, on_both, rng};
 use ucma::net::{Config, Stream};
 
-use crate::pair::{config, pair_with, random_bytes};
+use crate::pair::{assert_closed, config, pair_with, random_bytes};
 
 on_both!(both_directions_deliver_exactly, closing_at_any_point_loses_nothing);
 
@@ -33,7 +33,7 @@ fn write_randomly(mut stream: &Stream, bytes: &[u8], mut rng: Rng) -> usize {
         match if rng.bool() { stream.write(piece) } else { stream.write_vectored(&slices) } {
             Ok(len) => written += len,
             Err(error) => {
-                assert_eq!(error.kind(), ErrorKind::BrokenPipe, "{error}");
+                assert_closed(&error);
                 break;
             }
         }

@@ -17,7 +17,7 @@ pub(super) const MESSAGE_SIZE: usize = 4;
 /// offers, two grants, a shutdown and a disconnect. A missing receive stalls RoCE and kills iWARP.
 pub(super) const UNCREDITED: u16 = 8;
 
-/// The sizes that a user asks for. [`Plan::new`] brings them into range.
+/// The sizes that a user asks for. A plan brings them into range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// Bytes in flight. `SO_SNDBUF` sets twice its argument.
