@@ -152,7 +152,9 @@ impl Identifier {
 
     /// Options only mean something between devices of one vendor; otherwise they are cleared.
     fn apply_peer_ece(&self, qp: &mut impl QueuePair) -> Result<()> {
-        let Some(peer) = self.update(|state| state.peer_ece) else { return Ok(()) };
+        // A server that answers without options has declined the client's.
+        let peer = self.update(|state| state.peer_ece.or(state.has_response.then(Ece::default)));
+        let Some(peer) = peer else { return Ok(()) };
         let Some(local) = qp.ece() else { return Ok(()) };
         let agreed = if peer.vendor_id == local.vendor_id { peer } else { Ece::new(local.vendor_id, 0) };
         qp.set_ece(agreed)

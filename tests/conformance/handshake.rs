@@ -324,6 +324,15 @@ fn vendor_options_are_agreed_or_rejected(fabric: Fabric) {
 
     let server = Server::new(fabric.v4(0));
     let client = Client::new(server.address);
+    let mut declined = WithOptions { number: phantom_qp(), ece: offered, state: QpState::Reset };
+    client.id.connect(&mut declined, &Params::new()).unwrap();
+    let _child = server.request().accept_manual(phantom_qp(), &Params::new()).unwrap();
+    expect(&client.channel, EventKind::ConnectResponse);
+    client.id.establish(&mut declined).unwrap();
+    assert_eq!(declined.ece.options, 0);
+
+    let server = Server::new(fabric.v4(0));
+    let client = Client::new(server.address);
     client.id.connect_manual(phantom_qp(), &Params::new().ece(offered)).unwrap();
     let request = server.request();
     assert_eq!(request.peer_params().ece, Some(offered));
