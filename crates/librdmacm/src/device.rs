@@ -99,11 +99,16 @@ impl Device {
         Lease(self)
     }
 
+    /// After a `chroot` all of sysfs is missing, which says nothing about the device.
+    fn has_left_sysfs(&self) -> bool {
+        self.sysfs.as_deref().is_some_and(is_missing) && !is_missing(c"/sys/class/infiniband_verbs")
+    }
+
     /// Closes the descriptors of a removed device that nothing leases. The context's memory stays, so
     /// a program that frees its own objects after its ids gets errors rather than a crash.
     fn release_if_abandoned(&self) {
         // An id that is destroyed before its event is fetched never hears of the removal.
-        let is_removed = || self.is_removed.load(Relaxed) || self.sysfs.as_deref().is_some_and(is_missing);
+        let is_removed = || self.is_removed.load(Relaxed) || self.has_left_sysfs();
         if self.leases.load(Relaxed) == 0 && is_removed() {
             self.mark_removed();
             // SAFETY: the context is never freed, and its descriptors are its own.

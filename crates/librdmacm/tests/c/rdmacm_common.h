@@ -106,7 +106,8 @@ static inline struct rdma_cm_event *next_event(struct rdma_event_channel *channe
 static inline struct rdma_cm_event *hold(struct rdma_event_channel *channel, enum rdma_cm_event_type kind) {
     struct rdma_cm_event *event = next_event(channel);
     if (event->event != kind)
-        fprintf(stderr, "%s (%d) came instead of %s\n", rdma_event_str(event->event), event->status, rdma_event_str(kind));
+        fprintf(stderr, "%s (%d) came instead of %s\n", rdma_event_str(event->event), event->status,
+                rdma_event_str(kind));
     CHECK(event->event == kind);
     return event;
 }
@@ -165,7 +166,8 @@ static inline struct pair connect_pair(struct rdma_event_channel *channel, struc
 
 static inline void send_a_message(struct rdma_cm_id *from, struct rdma_cm_id *to) {
     char sent[] = "a message", received[sizeof sent] = "";
-    struct ibv_mr *source = rdma_reg_msgs(from, sent, sizeof sent), *sink = rdma_reg_msgs(to, received, sizeof received);
+    struct ibv_mr *source = rdma_reg_msgs(from, sent, sizeof sent);
+    struct ibv_mr *sink = rdma_reg_msgs(to, received, sizeof received);
     struct ibv_wc wc = {0};
     CHECK(source && sink);
     OK(rdma_post_recv(to, NULL, received, sizeof received, sink));

@@ -9,7 +9,8 @@
 #define QUOTE(name) #name
 /* The library knows only the end of a verbs_context, from this field on. */
 #define TAIL(field) \
-    printf("verbs_context." #field " %zu\n", offsetof(struct verbs_context, field) - offsetof(struct verbs_context, create_qp_ex))
+    printf("verbs_context." #field " %zu\n", \
+           offsetof(struct verbs_context, field) - offsetof(struct verbs_context, create_qp_ex))
 
 int main(void) {
     STRUCT(rdma_event_channel), STRUCT(rdma_cm_id), STRUCT(rdma_route), STRUCT(rdma_addr), STRUCT(rdma_ib_addr);
@@ -17,7 +18,8 @@ int main(void) {
     STRUCT(rdma_addrinfo), STRUCT(rdma_cm_join_mc_attr_ex), STRUCT(ibv_xrcd_init_attr);
 #define S rdma_cm_id
     FIELD(verbs), FIELD(channel), FIELD(context), FIELD(qp), FIELD(route), FIELD(ps), FIELD(port_num), FIELD(event);
-    FIELD(send_cq_channel), FIELD(send_cq), FIELD(recv_cq_channel), FIELD(recv_cq), FIELD(srq), FIELD(pd), FIELD(qp_type);
+    FIELD(send_cq_channel), FIELD(send_cq), FIELD(recv_cq_channel), FIELD(recv_cq), FIELD(srq), FIELD(pd);
+    FIELD(qp_type);
 #undef S
 #define S rdma_route
     FIELD(addr), FIELD(path_rec), FIELD(num_paths);

@@ -112,7 +112,8 @@ static void binding_and_options(void) {
     OK(rdma_destroy_id(id));
 
     id = new_id(channel, RDMA_PS_IB);
-    struct sockaddr_ib any = {.sib_family = AF_IB, .sib_sid = htobe64(RDMA_IB_IP_PS_TCP), .sib_sid_mask = htobe64(RDMA_IB_IP_PS_MASK)};
+    struct sockaddr_ib any = {
+        .sib_family = AF_IB, .sib_sid = htobe64(RDMA_IB_IP_PS_TCP), .sib_sid_mask = htobe64(RDMA_IB_IP_PS_MASK)};
     SHOW(rdma_bind_addr(id, (struct sockaddr *)&any));
     show_id(id);
     OK(rdma_destroy_id(id));
@@ -138,7 +139,8 @@ static void queues(void) {
     show_id(id);
 
     SHOW(rdma_create_srq_ex(id, &(struct ibv_srq_init_attr_ex){.attr = {4, 1, 0}}));
-    struct ibv_srq_init_attr_ex shared_ex = {.attr = {4, 1, 0}, .comp_mask = IBV_SRQ_INIT_ATTR_TYPE, .srq_type = IBV_SRQT_XRC};
+    struct ibv_srq_init_attr_ex shared_ex = {
+        .attr = {4, 1, 0}, .comp_mask = IBV_SRQ_INIT_ATTR_TYPE, .srq_type = IBV_SRQT_XRC};
     SHOW(rdma_create_srq_ex(id, &shared_ex));
     shared_ex.srq_type = IBV_SRQT_BASIC;
     SHOW(rdma_create_srq_ex(id, &shared_ex));
@@ -166,7 +168,8 @@ static void queues(void) {
 }
 
 static struct rdma_conn_param saying(const char *text, int responder, int initiator) {
-    return (struct rdma_conn_param){text, strlen(text), responder, initiator, .flow_control = 1, .retry_count = 5, .rnr_retry_count = 3};
+    return (struct rdma_conn_param){
+        text, strlen(text), responder, initiator, .flow_control = 1, .retry_count = 5, .rnr_retry_count = 3};
 }
 
 static void connection(struct rdma_conn_param *request, struct rdma_conn_param *response) {
@@ -304,7 +307,8 @@ static void datagrams(void) {
     SHOW(rdma_leave_multicast(member, group));
     for (uint32_t flags = 0; flags < 3; flags++) {
         for (uint32_t mask = 0; mask <= RDMA_CM_JOIN_MC_ATTR_RESERVED; mask++) {
-            if (SHOW(rdma_join_multicast_ex(member, &(struct rdma_cm_join_mc_attr_ex){mask, flags, group}, (void *)0x30)))
+            struct rdma_cm_join_mc_attr_ex attr = {mask, flags, group};
+            if (SHOW(rdma_join_multicast_ex(member, &attr, (void *)0x30)))
                 continue;
             show_next(clients);
             SHOW(rdma_leave_multicast(member, group));

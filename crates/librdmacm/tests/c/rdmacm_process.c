@@ -91,6 +91,14 @@ static void device_removal(void) {
     rdma_destroy_ep(with_qp(new_bound(channel, RDMA_PS_TCP)));
 }
 
+static void chroot_is_no_removal(void) {
+    struct rdma_cm_id *id = new_bound(new_channel(), RDMA_PS_TCP);
+    struct ibv_context *device = id->verbs;
+    OK(chroot("/proc/self/fdinfo"));
+    OK(rdma_destroy_id(id));
+    CHECK(ibv_alloc_pd(device));
+}
+
 enum { ADDRINFO_RESOLVED = 16, ADDRINFO_ERROR, USER, FLAG_SA = 0x10, FLAG_DNS = 0x20 };
 
 static void *recent(const char *name) {
@@ -127,7 +135,8 @@ static void user_events(void) {
 }
 
 static void address_events(void) {
-    int (*resolve)(struct rdma_cm_id *, const char *, const char *, const struct rdma_addrinfo *) = recent("rdma_resolve_addrinfo");
+    int (*resolve)(struct rdma_cm_id *, const char *, const char *, const struct rdma_addrinfo *) =
+        recent("rdma_resolve_addrinfo");
     int (*query)(struct rdma_cm_id *, struct rdma_addrinfo **) = recent("rdma_query_addrinfo");
     struct rdma_event_channel *channel = new_channel();
     struct rdma_cm_id *id = new_id(channel, RDMA_PS_TCP);
@@ -158,7 +167,8 @@ static void address_events(void) {
 
 int main(int argc, char **argv) {
     const struct trial trials[] = {
-        TRIAL(fork_with_threads), TRIAL(clean_up_after_fork), TRIAL(device_removal), TRIAL(user_events), TRIAL(address_events),
+        TRIAL(fork_with_threads), TRIAL(clean_up_after_fork), TRIAL(device_removal), TRIAL(chroot_is_no_removal),
+        TRIAL(user_events), TRIAL(address_events),
     };
     return run_trial(trials, COUNT(trials), argc, argv);
 }

@@ -39,7 +39,8 @@ static inline void show_qp_attr(const struct ibv_qp_attr *attr) {
     printf("  state %d access %x mtu %d qkey %x depths %d %d rnr %d %d port %d timeout %d retry %d", attr->qp_state,
            attr->qp_access_flags, attr->path_mtu, attr->qkey, attr->max_rd_atomic, attr->max_dest_rd_atomic,
            attr->min_rnr_timer, attr->rnr_retry, attr->port_num, attr->timeout, attr->retry_cnt);
-    printf(" global %d class %d hops %d", attr->ah_attr.is_global, attr->ah_attr.grh.traffic_class, attr->ah_attr.grh.hop_limit);
+    printf(" global %d class %d hops %d", attr->ah_attr.is_global, attr->ah_attr.grh.traffic_class,
+           attr->ah_attr.grh.hop_limit);
     show_gid("dgid", &attr->ah_attr.grh.dgid);
     puts("");
 }
@@ -54,8 +55,8 @@ static inline void show_qp(struct rdma_cm_id *id) {
 static inline void show_id(struct rdma_cm_id *id) {
     printf("  device %s port %d context %p ps %x type %d", id->verbs ? id->verbs->device->name : "none", id->port_num,
            id->context, id->ps, id->qp_type);
-    printf(" has: channel %d qp %d pd %d srq %d cqs %d %d channels %d %d event %d\n ", !!id->channel, !!id->qp, !!id->pd,
-           !!id->srq, !!id->send_cq, !!id->recv_cq, !!id->send_cq_channel, !!id->recv_cq_channel,
+    printf(" has: channel %d qp %d pd %d srq %d cqs %d %d channels %d %d event %d\n ", !!id->channel, !!id->qp,
+           !!id->pd, !!id->srq, !!id->send_cq, !!id->recv_cq, !!id->send_cq_channel, !!id->recv_cq_channel,
            id->event ? (int)id->event->event : -1);
     show_address("source", rdma_get_local_addr(id));
     show_address("peer", rdma_get_peer_addr(id));
@@ -68,7 +69,8 @@ static inline void show_id(struct rdma_cm_id *id) {
     }
     printf(" pkey %x paths %d %d\n", id->route.addr.addr.ibaddr.pkey, id->route.num_paths, !!id->route.path_rec);
     for (struct ibv_sa_path_rec *path = id->route.path_rec; path < id->route.path_rec + id->route.num_paths; path++) {
-        printf("  path hops %d class %d reversible %d count %d pkey %x sl %d mtu %d %d rate %d %d life %d %d preference %d",
+        printf("  path hops %d class %d reversible %d count %d pkey %x sl %d mtu %d %d rate %d %d"
+               " life %d %d preference %d",
                path->hop_limit, path->traffic_class, path->reversible, path->numb_path, path->pkey, path->sl,
                path->mtu_selector, path->mtu, path->rate_selector, path->rate, path->packet_life_time_selector,
                path->packet_life_time, path->preference);
@@ -113,7 +115,8 @@ static inline void show_addrinfo(const char *node, const char *service, const st
     if (SHOW(rdma_getaddrinfo(node, service, hints, &list)))
         return;
     for (struct rdma_addrinfo *info = list; info; info = info->ai_next) {
-        printf("  flags %x family %d type %d space %x lengths %d %d %zu %zu names %d %d", info->ai_flags, info->ai_family,
+        printf("  flags %x family %d type %d space %x lengths %d %d %zu %zu names %d %d",
+               info->ai_flags, info->ai_family,
                info->ai_qp_type, info->ai_port_space, info->ai_src_len, info->ai_dst_len, info->ai_route_len,
                info->ai_connect_len, !!info->ai_src_canonname, !!info->ai_dst_canonname);
         show_address("source", info->ai_src_addr);

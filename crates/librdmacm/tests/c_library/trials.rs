@@ -41,6 +41,7 @@ trials! { on_both, "rdmacm_process": clean_up_after_fork }
 trials! { on_roce, "rdmacm_process": fork_with_threads user_events address_events }
 
 on_roce!(a_long_wait_is_reported);
+on_roce!(guest: chroot_is_no_removal);
 on_both!(guest: a_removed_device_is_released_with_its_last_id);
 
 fn a_long_wait_is_reported(fabric: Fabric) {
@@ -50,6 +51,10 @@ fn a_long_wait_is_reported(fabric: Fabric) {
     assert!(report.contains("rdma_destroy_id(") && report.contains(&culprit), "{report}");
     program.send_line("");
     assert_eq!(program.wait().success().stderr.trim_end(), report);
+}
+
+fn chroot_is_no_removal(fabric: Fabric) {
+    Ours.run(&mut trial("rdmacm_process", "chroot_is_no_removal", fabric)).assert_success();
 }
 
 fn a_removed_device_is_released_with_its_last_id(fabric: Fabric) {
