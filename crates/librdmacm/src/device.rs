@@ -23,6 +23,8 @@ pub struct Device {
     pub is_iwarp: bool,
     pub max_read_depths: ReadDepths,
     pub infiniband_ports: Vec<u8>,
+    /// Leak checkers take a block for lost if pointers lead only to its middle, as `context` does.
+    _allocation: *const u8,
     name: Name,
     /// A folder in sysfs that vanishes when the removal begins, if this process can see it.
     sysfs: Option<CString>,
@@ -70,6 +72,7 @@ impl Device {
                 is_iwarp: (*device).transport_type == ibv::IBV_TRANSPORT_IWARP,
                 max_read_depths: ReadDepths::new(depth(attr.max_qp_init_rd_atom), depth(attr.max_qp_rd_atom)),
                 infiniband_ports: (1..=attr.phys_port_cnt).filter(is_infiniband).collect(),
+                _allocation: ibv::allocation(context),
                 name,
                 sysfs: (!is_missing(sysfs)).then(|| sysfs.into()),
                 xrcd: AtomicPtr::default(),

@@ -60,17 +60,33 @@ pub fn created<T>(object: *mut T) -> Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(Errno::last)
 }
 
+/// # Safety
+/// `context` is open.
+unsafe fn extension<'a>(context: *mut ibv_context) -> Option<&'a verbs_context> {
+    // SAFETY: an extended context is the last field of a `verbs_context`.
+    unsafe {
+        ((*context).abi_compat == ptr::without_provenance_mut(usize::MAX))
+            .then(|| &*context.cast::<verbs_context>().sub(1))
+    }
+}
+
+/// Where the provider's block that holds the context starts.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn allocation(context: *mut ibv_context) -> *const u8 {
+    // SAFETY: the caller's promise.
+    let size = unsafe { extension(context) }.map_or(size_of::<ibv_context>(), |extension| extension.sz);
+    context.wrapping_add(1).cast::<u8>().wrapping_sub(size)
+}
+
 /// The provider's function that `field` selects. The header's inline functions find it likewise.
 ///
 /// # Safety
 /// `context` is open.
 unsafe fn provider<F>(context: *mut ibv_context, field: fn(&verbs_context) -> Option<F>) -> Result<F> {
-    // SAFETY: an extended context is the last field of a `verbs_context`.
-    let extended = unsafe {
-        ((*context).abi_compat == ptr::without_provenance_mut(usize::MAX))
-            .then(|| &*context.cast::<verbs_context>().sub(1))
-    };
-    extended.and_then(field).ok_or(Errno(libc::EOPNOTSUPP))
+    // SAFETY: the caller's promise.
+    unsafe { extension(context) }.and_then(field).ok_or(Errno(libc::EOPNOTSUPP))
 }
 
 /// `ibv_create_qp_ex`.
