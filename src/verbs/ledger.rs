@@ -77,14 +77,20 @@ struct Slot {
     entry: Option<Entry>,
     /// The id of the unsignalled work just before it, or 0.
     follows: u64,
+    /// While it has no entry, the slot to use after it.
+    next_vacant: usize,
 }
 
 /// The posted work of one queue.
 #[derive(Default)]
 pub struct Page {
     lease: Lease,
-    slots: Box<[Slot]>,
-    vacant: Vec<u32>,
+    depth: usize,
+    space: usize,
+    /// Has capacity for `depth`. A slot is made at its first use, so a page opens in constant time.
+    slots: Vec<Slot>,
+    /// The slot to use next, which may be the first that is not made yet.
+    first_vacant: usize,
     /// The id of the latest work if that was unsignalled, or 0.
     last_unsignalled: u64,
     unsignalled_run: usize,
@@ -106,9 +112,8 @@ impl Ledger {
                 "the process has too many queues on this device",
             )
         })?;
-        let slot = |index| Slot { id: lease.0 | u64::from(index), entry: None, follows: 0 };
-        let (slots, vacant) = ((0..depth).map(slot).collect(), (0..depth).rev().collect());
-        *self.page(lease) = Page { lease, slots, vacant, ..Page::default() };
+        let (depth, slots) = (depth as usize, Vec::with_capacity(depth as usize));
+        *self.page(lease) = Page { lease, depth, space: depth, slots, ..Page::default() };
         Ok(lease)
     }
 
@@ -171,31 +176,36 @@ impl Spare {
 
 impl Page {
     pub fn depth(&self) -> usize {
-        self.slots.len()
+        self.depth
     }
 
     #[inline]
     pub fn space(&self) -> usize {
-        self.vacant.len()
+        self.space
     }
 
     /// The id that the next [`record`](Self::record) will use, unless the queue is full.
     #[inline]
     pub fn next_id(&self) -> Option<u64> {
-        self.vacant.last().map(|&index| self.slots[index as usize].id)
+        let first_id = self.lease.0 | self.first_vacant as u64;
+        (self.space > 0).then(|| self.slots.get(self.first_vacant).map_or(first_id, |slot| slot.id))
     }
 
     /// Whether the next work must be signalled, lest the queue fill with work that nothing frees.
     #[inline]
     pub fn needs_signal(&self) -> bool {
-        self.unsignalled_run >= self.slots.len() / 2
+        self.unsignalled_run >= self.depth / 2
     }
 
     /// Enters the work that was posted under [`next_id`](Self::next_id).
     #[inline]
     pub fn record(&mut self, entry: Entry, signalled: bool) {
-        let Some(index) = self.vacant.pop() else { return };
-        let slot = &mut self.slots[index as usize];
+        let (Some(id), index) = (self.next_id(), self.first_vacant) else { return };
+        if index == self.slots.len() {
+            self.slots.push(Slot { id, entry: None, follows: 0, next_vacant: index + 1 });
+        }
+        let slot = &mut self.slots[index];
+        (self.first_vacant, self.space) = (slot.next_vacant, self.space - 1);
         slot.entry = Some(entry);
         slot.follows = self.last_unsignalled;
         (self.last_unsignalled, self.unsignalled_run) =
@@ -205,11 +215,11 @@ impl Page {
     /// Takes the work with that id, and gives the id of the unsignalled work before it.
     #[inline]
     fn vacate(&mut self, id: u64) -> Option<(Entry, u64)> {
-        let index = (id & ones(SLOT_BITS)) as u32;
-        let slot = self.slots.get_mut(index as usize).filter(|slot| slot.id == id)?;
+        let index = (id & ones(SLOT_BITS)) as usize;
+        let slot = self.slots.get_mut(index).filter(|slot| slot.id == id)?;
         let entry = slot.entry.take()?;
         slot.id = self.lease.0 | (id.wrapping_add(1 << SLOT_BITS) & ones(LEASE_SHIFT));
-        self.vacant.push(index);
+        (slot.next_vacant, self.first_vacant, self.space) = (self.first_vacant, index, self.space + 1);
         if self.last_unsignalled == id {
             (self.last_unsignalled, self.unsignalled_run) = (0, 0);
         }

@@ -75,8 +75,11 @@ impl QueuePair {
     fn close_pages(&mut self) -> Vec<Buffer> {
         let leases =
             [&mut self.send_lease, &mut self.receive_lease].map(|lease| mem::replace(lease, Lease::NONE));
-        let entries = leases.into_iter().flat_map(|lease| self.device().ledger().release(lease));
-        entries.filter_map(Entry::into_buffer).collect()
+        let [sends, receives] = leases.map(|lease| self.device().ledger().release(lease));
+        let entries = sends.chain(receives);
+        let mut buffers = Vec::with_capacity(entries.size_hint().1.unwrap_or_default());
+        entries.filter_map(Entry::into_buffer).for_each(|buffer| buffers.push(buffer));
+        buffers
     }
 
     /// Applies the attributes that their mask selects. The connection manager does this for you.
