@@ -66,17 +66,19 @@ impl Events {
 impl Iterator for Events {
     type Item = Event;
 
+    #[inline]
     fn next(&mut self) -> Option<Event> {
         let link = self.source.as_ref()?;
-        let mut event = None;
-        while event.is_none() && self.read < self.fetched && !link.is_inherited() {
+        while self.read < self.fetched && !link.is_inherited() {
             self.read += 1;
-            event = Event::deliver(link, &self.slots[self.read - 1].reply);
+            let event = Event::deliver(link, &self.slots[self.read - 1].reply);
+            if event.is_some() {
+                self.source.take_if(|_| self.read == self.fetched);
+                return event;
+            }
         }
-        if event.is_none() || self.read == self.fetched {
-            self.source = None;
-        }
-        event
+        self.source = None;
+        None
     }
 }
 
