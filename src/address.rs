@@ -26,6 +26,15 @@ pub(crate) struct IbAddress {
     pub service_id: u64,
     pub service_id_mask: u64,
     pub scope_id: u64,
+    pub niche: Niche,
+}
+
+/// A byte of padding in which an enum can keep its tag. Every id holds two addresses.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub(crate) enum Niche {
+    #[default]
+    Unused,
 }
 
 impl Address {

@@ -5,7 +5,9 @@
 /// Match a device by [`index`](Self::index): GUIDs can be zero, or shared between devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DevicePort {
-    pub(crate) index: Option<u32>,
+    /// Not an `Option`, which would add eight bytes to every id.
+    pub(crate) index: u32,
+    pub(crate) has_index: bool,
     pub(crate) guid: u64,
     pub(crate) port: u8,
 }
@@ -14,7 +16,7 @@ impl DevicePort {
     /// The kernel's index of the device, as `rdma dev` prints it. Linux reports it since 5.8.
     #[doc(alias = "ibdev_index")]
     pub fn index(&self) -> Option<u32> {
-        self.index
+        self.has_index.then_some(self.index)
     }
 
     /// The device's node GUID, as a number: its first byte is the most significant.

@@ -126,7 +126,7 @@ impl Identifier {
     pub(super) fn unlist(&self) {
         if !self.handle.link.is_inherited() {
             self.handle.link.table.unlist(self.key());
-            for group in self.update(|state| std::mem::take(&mut state.groups)) {
+            for group in self.update(|state| std::mem::take(&mut state.groups)).iter() {
                 self.handle.link.table.unlist(group.key);
             }
         }

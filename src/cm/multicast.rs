@@ -32,7 +32,7 @@ impl Identifier {
     pub fn join_multicast(&self, group: impl Into<Address>, membership: Membership) -> Result<()> {
         let (address, table) = (group.into(), &self.link(JOIN)?.table);
         let key = table.next_key();
-        self.update(|state| state.groups.push(Group { key, address, handle: None }));
+        self.update(|state| state.groups.edit().push(Group { key, address, handle: None }));
         table.list(key, &self.record);
 
         let (addr, addr_size) = encode_sockaddr(address);
@@ -41,8 +41,9 @@ impl Identifier {
             self.execute(JOIN, JoinMcast { response: 0, uid: key.0, id, addr_size, join_flags, addr });
         let handle = outcome.as_ref().ok().copied();
         self.update(|state| {
-            state.groups.iter_mut().filter(|group| group.key == key).for_each(|group| group.handle = handle);
-            state.groups.retain(|group| group.key != key || handle.is_some());
+            let groups = state.groups.edit();
+            groups.iter_mut().filter(|group| group.key == key).for_each(|group| group.handle = handle);
+            groups.retain(|group| group.key != key || handle.is_some());
         });
         outcome.map(drop).map_err(|error| {
             table.unlist(key);
@@ -59,7 +60,7 @@ impl Identifier {
         let joined = self.update(|state| {
             let at =
                 state.groups.iter().position(|group| group.address == address && group.handle.is_some())?;
-            let Group { key, handle, .. } = state.groups.remove(at);
+            let Group { key, handle, .. } = state.groups.edit().remove(at);
             Some((key, handle?))
         });
         let Some((key, id)) = joined else {

@@ -79,7 +79,8 @@ impl Identifier {
         };
         // A GUID can be 0, so it is the port that tells whether there is a device.
         let device = (route.port_num != 0).then(|| DevicePort {
-            index: Some(route.ibdev_index).filter(|&index| index != NO_INDEX),
+            index: route.ibdev_index,
+            has_index: route.ibdev_index != NO_INDEX,
             guid: route.node_guid.get(),
             port: route.port_num,
         });

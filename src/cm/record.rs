@@ -37,7 +37,7 @@ pub(super) struct State {
     pub rnr_timer: Option<u8>,
     pub has_response: bool,
     pub is_ip_over_ib: bool,
-    pub groups: Vec<Group>,
+    pub groups: Groups,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,6 +45,21 @@ pub(super) struct Names {
     pub local: Option<Address>,
     pub peer: Option<Address>,
     pub device: Option<DevicePort>,
+}
+
+/// Few ids have any, so the others pay for one word only.
+#[derive(Debug, Default)]
+#[expect(clippy::box_collection, reason = "a third of the size of a `Vec`")]
+pub(super) struct Groups(Option<Box<Vec<Group>>>);
+
+impl Groups {
+    pub fn iter(&self) -> impl Iterator<Item = &Group> {
+        self.0.iter().flat_map(|groups| groups.iter())
+    }
+
+    pub fn edit(&mut self) -> &mut Vec<Group> {
+        self.0.get_or_insert_default()
+    }
 }
 
 /// A multicast join. Its key is listed in the table, and leads to the record of its id.

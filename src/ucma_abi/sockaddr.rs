@@ -6,7 +6,7 @@ use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::layouts::layouts;
-use crate::address::{Address, Family, IbAddress};
+use crate::address::{Address, Family, IbAddress, Niche};
 
 const AF_INET: u16 = libc::AF_INET as u16;
 const AF_INET6: u16 = libc::AF_INET6 as u16;
@@ -81,6 +81,7 @@ pub fn decode_sockaddr(bytes: &[u8]) -> Option<Address> {
                 service_id: ib.sib_sid.get(),
                 service_id_mask: ib.sib_sid_mask.get(),
                 scope_id: ib.sib_scope_id,
+                niche: Niche::Unused,
             }))
         }),
         _ => None,
