@@ -1,6 +1,6 @@
 //! Reusing queue pairs, completion queues and registered buffers.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -51,14 +51,13 @@ struct Shared {
 struct Stock {
     domains: Vec<ProtectionDomain>,
     shelves: Vec<Shelf>,
-    ever_stored: u64,
 }
 
 struct Shelf {
     pd: ProtectionDomain,
     shape: Shape,
-    /// By when each has rested enough.
-    sets: BTreeMap<(Instant, u64), Remains>,
+    /// In the order of when each has rested enough.
+    sets: VecDeque<(Instant, Remains)>,
 }
 
 impl Pool {
@@ -114,7 +113,8 @@ impl Pool {
         self.check("use the pool").ok()?;
         let mut stock = self.0.stock.lock();
         let shelf = stock.shelves.iter_mut().find(|shelf| shelf.pd == *pd && shelf.shape == shape)?;
-        shelf.sets.first_entry().filter(|set| set.key().0 <= Instant::now()).map(|set| set.remove())
+        shelf.sets.front().filter(|(ready_at, _)| *ready_at <= Instant::now())?;
+        shelf.sets.pop_front().map(|(_, remains)| remains)
     }
 
     /// How long a connected queue pair's number must rest after a disconnect, if that can be told.
@@ -150,16 +150,18 @@ impl Pool {
         if stock.len() >= self.0.capacity {
             return drop(stock);
         }
-        stock.ever_stored += 1;
-        let key = (Instant::now() + rest, stock.ever_stored);
+        let ready_at = Instant::now() + rest;
         match stock.shelves.iter_mut().find(|shelf| shelf.pd == remains.pd && shelf.shape == remains.shape) {
-            Some(shelf) => drop(shelf.sets.insert(key, remains)),
+            Some(shelf) => {
+                let place = shelf.sets.partition_point(|(other, _)| *other <= ready_at);
+                shelf.sets.insert(place, (ready_at, remains));
+            }
             None => {
                 stock.shelves.retain(|shelf| !shelf.sets.is_empty());
                 stock.shelves.push(Shelf {
                     pd: remains.pd.clone(),
                     shape: remains.shape,
-                    sets: [(key, remains)].into(),
+                    sets: [(ready_at, remains)].into(),
                 });
             }
         }
