@@ -42,6 +42,7 @@ pub fn connect_many(local: Address, parallelism: usize, count: usize) -> Result<
     let config = Config::new().local_addr(local).receive_buffers(0, 0);
     let _open = device(local)?;
     serving(&Listener::bind_with(local, &config)?, parallelism, |listener| {
+        let _warm_up = connect_all(listener, &config, 1, 1)?;
         Figures::of_once(count, || connect_all(listener, &config, count, parallelism))
     })
 }

@@ -117,7 +117,12 @@ fn build(selection: &Selection) -> Result<()> {
     let (sources, folder) = (paths::workspace().join("crates/bench/c"), folder()?);
     cc::build_folder(&sources, &folder)?;
     let probe = sources.join("preload/probe.c");
-    cc::compiler().args(["-shared", "-fPIC", "-o"]).arg(folder.join(workloads::PROBE)).arg(probe).run()?;
+    cc::compiler()
+        .args(["-shared", "-fPIC", "-o"])
+        .arg(folder.join(workloads::PROBE))
+        .arg(probe)
+        .arg("-pthread")
+        .run()?;
     let built = cargo::build(cargo::command("build").args(["--release", "--package", workloads::RUST]))?;
     fs::copy(cargo::find(&built, workloads::RUST)?, folder.join(workloads::RUST))?;
     selection.iter().try_for_each(|section| (section.prepare)())

@@ -4,11 +4,14 @@
  * whose firmware does the work. It sits below libibverbs, so it sees C and Rust programs alike.
  */
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -20,12 +23,24 @@ static _Atomic long cm_writes, modifies, delays, delayed_us;
 static long delay_us;
 static struct stat cm;
 
+/* The clock of an idle guest follows the host's, and a busy host would stretch every delay. */
+static void *never_idle(void *unused)
+{
+	CHECK(!sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){ 0 }));
+	for (;;)
+		__asm__ volatile(".rept 200; nop; .endr");
+	return unused;
+}
+
 __attribute__((constructor)) static void start(void)
 {
 	const char *delay = getenv("PROBE_DELAY_US");
+	pthread_t spinner;
 
 	delay_us = delay ? atol(delay) : 0;
 	CHECK(!stat("/dev/infiniband/rdma_cm", &cm));
+	if (delay_us)
+		CHECK(!prctl(PR_SET_TIMERSLACK, 1) && !pthread_create(&spinner, NULL, never_idle, NULL));
 }
 
 __attribute__((destructor)) static void report(void)

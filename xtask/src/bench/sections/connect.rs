@@ -81,7 +81,7 @@ pub fn in_parallel(workloads: &Workloads) -> Result<Vec<Row>> {
             command.env("PROBE_DELAY_US", delay.to_string());
             Figures::of(command)
         };
-        let (serial, parallel) = (run("1 64")?, run("64 256")?);
+        let (serial, parallel) = (run("1 32")?, run("64 256")?);
         let peer = format!("one at a time (delays took {} µs)", serial.get("delay")?);
         let row = Row::new(format!("256 peers, {delay} µs delays"), parallel.get("time")?, "µs");
         rows.push(row.against(peer, serial.get("time")?).gain_of(8.0));

@@ -8,7 +8,7 @@ use crate::bench::workloads::{Workloads, time};
 pub fn on_verbs(workloads: &Workloads) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (what, workload) in [("Send round trip", "send"), ("RDMA write", "write")] {
-        for (label, arguments) in [("64 B", "64 1024"), ("64 KiB", "65536 32")] {
+        for (label, arguments) in [("64 B", "64 512"), ("64 KiB", "65536 64")] {
             let ours = time(workloads.rust(workload, arguments))?;
             let theirs = time(workloads.c("transfer", &format!("{workload} {arguments}")))?;
             rows.push(
