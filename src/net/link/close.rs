@@ -156,7 +156,7 @@ impl<T: Traffic> Wake for Release<T> {
 
 impl<T: Traffic> State<T> {
     fn is_idle(&self) -> bool {
-        self.is_established && !self.has_ended() && self.traffic.is_flushed()
+        self.is_confirmed && !self.has_ended() && self.traffic.is_flushed()
     }
 
     fn say_goodbye(&mut self) {
