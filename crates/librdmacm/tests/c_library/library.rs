@@ -1,11 +1,12 @@
 //! Running a program on one library or the other.
 
+use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use testkit::{Child, Output, build_dir};
+use testkit::{Child, Output, build_dir, c_program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Library {
@@ -89,4 +90,18 @@ impl DerefMut for Program {
     fn deref_mut(&mut self) -> &mut Child {
         &mut self.child
     }
+}
+
+/// Fails unless the program prints the same on both libraries.
+pub fn compare(program: &str, address: SocketAddr) {
+    let [ours, stock] = [Library::Ours, Library::Stock]
+        .map(|library| library.run(c_program(program).arg(address.ip().to_string())).success().stdout);
+    assert!(stock.ends_with("the end\n"));
+    let (ours, stock): (Vec<_>, Vec<_>) = (ours.lines().collect(), stock.lines().collect());
+    let differences: Vec<_> = (1..ours.len().min(stock.len()))
+        .filter(|&at| ours[at] != stock[at])
+        .take(12)
+        .map(|at| format!("after  {}\nstock  {}\nours   {}\n", stock[at - 1], stock[at], ours[at]))
+        .collect();
+    assert!(ours == stock, "{}", differences.join("\n"));
 }

@@ -1,0 +1,7 @@
+//! Tests of the socket calls in `target/dist`.
+
+#[path = "../c_library/library.rs"]
+mod library;
+mod parity;
+mod programs;
+mod trials;
