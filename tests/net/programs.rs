@@ -1,11 +1,15 @@
 //! The examples, and rdma-core's own client and server.
 
+use std::fs;
 use std::process::Command;
 
 use testkit::{Child, Fabric, Hidden, example, free_port, hiding, on_both, run};
 use ucma::net::{Connection, Listener};
 
+use crate::support::pattern;
+
 on_both!(the_key_value_store_is_read_by_one_sided_rdma, it_talks_to_the_stock_server_and_client);
+on_both!(files_arrive_whole_and_names_stay_in_the_folder);
 on_both!(guest: the_echo_client_gets_its_messages_back_from_both_servers_without_librdmacm);
 
 fn serve(mut command: Command) -> (Child, String) {
@@ -30,6 +34,39 @@ fn the_key_value_store_is_read_by_one_sided_rdma(fabric: Fabric) {
     run(example("key_value").args(["put", &address, "colour", "blue"])).assert_success();
     assert_eq!(run(example("key_value").args(["get", &address, "colour"])).success().stdout, "blue\n");
     assert!(run(example("key_value").args(["get", &address, "shape"])).stderr.contains("no such key"));
+}
+
+fn files_arrive_whole_and_names_stay_in_the_folder(fabric: Fabric) {
+    let root = std::env::temp_dir().join(format!("ucma-file-transfer-{}", std::process::id()));
+    let (folder, original, copy) = (root.join("served"), root.join("original"), root.join("copy"));
+    fs::create_dir_all(&folder).unwrap();
+    let (_server, address) = {
+        let mut command = example("file_transfer");
+        command.args(["serve", &fabric.v4(0).to_string()]).arg(&folder);
+        serve(command)
+    };
+    let client =
+        |verb, name, file| run(example("file_transfer").args([verb, address.as_str(), name]).arg(file));
+
+    for contents in [Vec::new(), pattern(1, 600_001)] {
+        fs::write(&original, &contents).unwrap();
+        client("put", "data", &original).assert_success();
+        client("get", "data", &copy).assert_success();
+        assert!(fs::read(folder.join("data")).unwrap() == contents && fs::read(&copy).unwrap() == contents);
+    }
+
+    fs::remove_file(&copy).unwrap();
+    std::os::unix::fs::symlink(&original, folder.join("link")).unwrap();
+    for (verb, name, file, reason) in [
+        ("put", "../copy", &original, "a name must not"),
+        ("get", original.to_str().unwrap(), &copy, "a name must not"),
+        ("get", "link", &copy, "symbolic links"),
+    ] {
+        let output = client(verb, name, file);
+        assert!(output.stderr.contains(reason), "{output:?}");
+    }
+    assert_eq!(fs::read_dir(&root).unwrap().count(), 2, "only the folder and the original are left");
+    fs::remove_dir_all(&root).unwrap();
 }
 
 /// Each sends 16 bytes, the client first.
