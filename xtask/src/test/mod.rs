@@ -77,9 +77,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
 
     let jobs = thread::available_parallelism()?.get();
-    runner::run_all(&suite.deviceless, args.settings, &[], jobs, |test, passed| {
-        tally.record(test, "no device", passed)
-    });
+    runner::run_all(
+        &suite.deviceless,
+        Settings { valgrind: false, ..args.settings },
+        &[],
+        jobs,
+        |test, passed| tally.record(test, "no device", passed),
+    );
     // Even to list doctests is to compile them, so a filter reaches them only as a last resort.
     if suite.has_doctests && (args.filters.is_empty() || !matched) {
         run_doctests(args, &mut tally)?;
@@ -153,6 +157,7 @@ fn run_in_guest(args: &Args, mut tests: &[Test], kernel: &Kernel, tally: &mut Ta
     let mut command = Command::new(paths::xtask()?);
     command.args(["run-tests", "/run/out", "--timeout", &args.settings.timeout.to_string()]);
     command.args(args.settings.show_output.then_some("--show-output"));
+    command.args(args.settings.valgrind.then_some("--valgrind"));
 
     while !tests.is_empty() {
         eprintln!("\n==> Testing on Linux {} in the guest", kernel.release);

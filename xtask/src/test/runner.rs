@@ -43,14 +43,31 @@ pub struct Settings {
     /// Also print the output of tests that pass
     #[arg(long, alias = "nocapture")]
     pub show_output: bool,
+    /// Run the device tests under valgrind's memcheck, with five times the timeout
+    #[arg(long)]
+    pub valgrind: bool,
 }
 
 impl Settings {
     /// How long `test` may run.
     pub fn limit(self, test: &Test) -> Duration {
-        Duration::from_secs(self.timeout.into()) * if test.is_in("long") { 10 } else { 1 }
+        let limit = Duration::from_secs(self.timeout.into()) * if test.is_in("long") { 10 } else { 1 };
+        limit * if self.valgrind { 5 } else { 1 }
+    }
+
+    /// The command that starts `test`'s binary.
+    fn launcher(self, test: &Test) -> Command {
+        if !self.valgrind {
+            return Command::new(&test.binary);
+        }
+        let mut command = Command::new("valgrind");
+        command.args(MEMCHECK.split_whitespace()).arg(&test.binary);
+        command
     }
 }
+
+/// Fair scheduling, because valgrind runs one thread at a time and one that polls would starve the rest.
+const MEMCHECK: &str = "--quiet --error-exitcode=99 --fair-sched=yes --read-inline-info=no --vgdb=no";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -158,7 +175,7 @@ impl Drop for Summary {
 fn run_and_report(test: &Test, settings: Settings, variables: &[(String, String)]) -> bool {
     let start = Instant::now();
     let mut output = String::new();
-    let outcome = execute(test, settings.limit(test), variables, &mut output);
+    let outcome = execute(test, settings, variables, &mut output);
     let verdict = outcome.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
     let mut report = format!("test {} ... {verdict} ({:.2}s)\n", test.name, start.elapsed().as_secs_f64());
     if outcome.is_err() || settings.show_output {
@@ -170,11 +187,18 @@ fn run_and_report(test: &Test, settings: Settings, variables: &[(String, String)
     outcome.is_ok()
 }
 
-fn execute(test: &Test, limit: Duration, variables: &[(String, String)], output: &mut String) -> Result<()> {
+fn execute(
+    test: &Test,
+    settings: Settings,
+    variables: &[(String, String)],
+    output: &mut String,
+) -> Result<()> {
+    let limit = settings.limit(test);
     let scratch = Scratch::new()?;
     let log_path = scratch.path().join("log");
     let log = File::options().create(true).append(true).open(&log_path)?;
-    let mut child = Command::new(&test.binary)
+    let mut child = settings
+        .launcher(test)
         .args(["--exact", &test.name, "--include-ignored", "--nocapture"])
         .current_dir(&test.package_dir)
         .env("CARGO_MANIFEST_DIR", &test.package_dir)
