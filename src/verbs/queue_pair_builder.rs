@@ -68,7 +68,8 @@ impl QueuePairBuilder {
 
     /// The most borrowed bytes that one send or write may carry. The default is 0.
     ///
-    /// Devices do not publish their limit. Both soft devices take 64.
+    /// Devices do not publish their limit. Beyond it most fail, and some [grant less](QueuePair::max_inline).
+    /// Both soft devices take 64.
     pub fn max_inline(mut self, len: u32) -> Self {
         self.max_inline = len;
         self
@@ -109,6 +110,8 @@ impl QueuePairBuilder {
         // SAFETY: all that `init` points to is alive, and on the domain's device.
         let raw = Handle::new(unsafe { (library.ibv_create_qp)(self.pd.raw(), &mut init) })
             .map_err(|errno| self.explain(errno))?;
+        // Omni-Path's driver grants none without failing, and would take borrowed bytes for registered.
+        settings.max_inline = settings.max_inline.min(init.cap.max_inline_data);
         QueuePair::adopt(raw, settings)
     }
 
