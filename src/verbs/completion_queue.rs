@@ -84,8 +84,11 @@ impl CompletionQueue {
         while count < limit {
             let wanted = BATCH.min(limit - count);
             let entries = self.fetch(&mut room[..wanted])?;
-            let settled = entries.iter().filter_map(|entry| self.device().ledger().settle(entry));
-            completions.extend(settled.inspect(|_| count += 1));
+            // One by one, because a collection need not exhaust an iterator, and each must be settled.
+            for completion in entries.iter().filter_map(|entry| self.device().ledger().settle(entry)) {
+                completions.extend([completion]);
+                count += 1;
+            }
             if entries.len() < wanted {
                 break;
             }

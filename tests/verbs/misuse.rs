@@ -11,7 +11,7 @@ use ucma::verbs::{
 use crate::pair::{Host, Pair, assert_fails};
 
 on_both!(bad_work_is_refused, bad_sizes_are_refused, a_full_queue_returns_the_buffer);
-on_roce!(states_and_atomics_are_checked);
+on_roce!(states_and_atomics_are_checked, a_collection_that_takes_nothing_does_not_jam_the_queue);
 on_iwarp!(what_iwarp_lacks_is_named);
 in_guest!(devices_cannot_be_mixed);
 
@@ -83,6 +83,19 @@ fn a_full_queue_returns_the_buffer(fabric: Fabric) -> Result<()> {
     assert_eq!((error.kind(), &*buffer.unwrap()), (QueueFull, &b"17"[..]));
     pair.client.next_ok();
     assert_eq!(pair.client_qp.send_space(), 1);
+    Ok(())
+}
+
+fn a_collection_that_takes_nothing_does_not_jam_the_queue(fabric: Fabric) -> Result<()> {
+    struct Full;
+    impl<T> Extend<T> for Full {
+        fn extend<I: IntoIterator<Item = T>>(&mut self, _: I) {}
+    }
+    let pair = Pair::new(fabric)?;
+    pair.server_qp.post_receive(0, ())?;
+    pair.client_qp.post(Work::send(()))?;
+    testkit::eventually("the send is polled", || pair.client.cq.poll_into(&mut Full, 4).unwrap() == 1);
+    assert_eq!(pair.client_qp.send_space(), 16);
     Ok(())
 }
 
