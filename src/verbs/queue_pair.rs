@@ -166,6 +166,8 @@ impl QueuePair {
     }
 
     /// Destroys it, and gives back the buffers of all work not yet polled.
+    ///
+    /// If the device was removed from under the process, they are freed instead.
     #[doc(alias = "ibv_destroy_qp", alias = "rdma_destroy_qp")]
     pub fn into_buffers(mut self) -> Vec<Buffer> {
         self.destroy()
@@ -177,8 +179,14 @@ impl QueuePair {
         let Some(raw) = self.raw.take() else { return Vec::new() };
         // SAFETY: the handle was taken, so this happens once, and nothing uses it afterwards.
         let code = unsafe { (library.ibv_destroy_qp)(raw.as_ptr()) };
-        // If the device may still be at work, its memory stays in the ledger for good.
-        if sys::is_destroyed(code) { self.close_pages() } else { Vec::new() }
+        match sys::Teardown::of(code) {
+            sys::Teardown::Done => return self.close_pages(),
+            // The device may still write the buffers, so nobody may see them again.
+            sys::Teardown::Underway => drop(self.close_pages()),
+            // Its memory stays in the ledger for good.
+            sys::Teardown::Failed => {}
+        }
+        Vec::new()
     }
 
     /// Delivers the datagrams of a group that was joined to this queue pair too, until it is detached,

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use super::registration::{REGISTER, Registration, within};
+use super::registration::{Owner, REGISTER, Registration, within};
 use super::work::{Local, Memory};
 use super::{ProtectionDomain, RemoteRegion, sys};
 use crate::Result;
@@ -66,7 +66,8 @@ impl Region {
     /// Registers memory that you already have, such as huge pages or a mapped file.
     ///
     /// `owner` is dropped once the device has let go of the memory. That can be inside a poll, so
-    /// its destructor must not post or poll.
+    /// its destructor must not post or poll. It is leaked in a forked child, and if the device is
+    /// removed from under the process.
     ///
     /// # Safety
     /// `memory` must stay valid for reads and writes until `owner` is dropped. No reference to any of
@@ -80,8 +81,9 @@ impl Region {
         within(REGISTER, ..1, memory.len())?;
         let access = access.to_raw(pd.device().transport());
         // SAFETY: the caller's promise.
-        let registration =
-            unsafe { Registration::new(pd, memory.cast(), memory.len(), access, Box::new(owner)) };
+        let registration = unsafe {
+            Registration::new(pd, memory.cast(), memory.len(), access, Owner::Callers(Box::new(owner)))
+        };
         Ok(Self(Arc::new(registration?)))
     }
 

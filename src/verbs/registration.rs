@@ -12,7 +12,10 @@ use crate::{Error, ErrorKind, Result};
 pub const REGISTER: &str = "register memory";
 
 /// What keeps registered memory valid. It is dropped after the memory is deregistered.
-pub type Owner = Box<dyn Send + Sync>;
+pub enum Owner {
+    Ours(#[expect(dead_code, reason = "only kept alive")] Mapping),
+    Callers(#[expect(dead_code, reason = "only kept alive")] Box<dyn Send + Sync>),
+}
 
 pub struct Registration {
     raw: Handle<sys::ibv_mr>,
@@ -36,7 +39,7 @@ impl Registration {
     pub fn allocate(pd: &ProtectionDomain, len: usize, access: u32) -> Result<Self> {
         let mapping = Mapping::new(len)?;
         // SAFETY: the mapping owns these bytes.
-        unsafe { Self::new(pd, mapping.start.cast(), len, access, Box::new(mapping)) }
+        unsafe { Self::new(pd, mapping.start.cast(), len, access, Owner::Ours(mapping)) }
     }
 
     /// # Safety
@@ -65,10 +68,18 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let Some(library) = self.pd.device().library_if_ours() else { return };
-        // SAFETY: every view, and all posted work that used one, held the registration.
-        if !sys::is_destroyed(unsafe { (library.ibv_dereg_mr)(self.raw.as_ptr()) }) {
-            // The device can still write there, so the memory must never be reused.
+        // After `ibv_fork_init` a child lacks the pages, and may have something else at their address.
+        let may_free = self.pd.device().library_if_ours().is_some_and(|library| {
+            // SAFETY: every view, and all posted work that used one, held the registration.
+            let code = unsafe { (library.ibv_dereg_mr)(self.raw.as_ptr()) };
+            match sys::Teardown::of(code) {
+                sys::Teardown::Done => true,
+                // The device has pinned pages, not their address. A heap would reuse the pages.
+                sys::Teardown::Underway => matches!(self.owner, Some(Owner::Ours(_))),
+                sys::Teardown::Failed => false,
+            }
+        });
+        if !may_free {
             std::mem::forget(self.owner.take());
         }
     }
@@ -81,7 +92,7 @@ impl fmt::Debug for Registration {
 }
 
 /// Pages of our own. Devices pin whole pages, which on the heap would be shared with other data.
-struct Mapping {
+pub struct Mapping {
     start: NonNull<c_void>,
     len: usize,
 }

@@ -100,7 +100,8 @@ impl Drop for Queue {
         let device = self.pd.device();
         let Some(library) = device.library_if_ours() else { return };
         // SAFETY: its queue pairs held it, and so are gone.
-        if sys::is_destroyed(unsafe { (library.ibv_destroy_srq)(self.raw.as_ptr()) }) {
+        if sys::Teardown::of(unsafe { (library.ibv_destroy_srq)(self.raw.as_ptr()) }) != sys::Teardown::Failed
+        {
             drop(device.ledger().release(self.lease));
         }
     }

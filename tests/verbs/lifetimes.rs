@@ -137,6 +137,8 @@ fn a_reset_queue_pair_serves_again(fabric: Fabric) -> Result<()> {
 fn a_forked_child_leaves_the_parent_alone(fabric: Fabric) -> Result<()> {
     let pair = Pair::new(fabric)?;
     pair.server_qp.post_receive(0, Buffer::new(&pair.server.pd, 8)?)?;
+    let spare = Buffer::new(&pair.server.pd, 8)?;
+    let page = spare.as_ptr().cast_mut().cast();
     // SAFETY: no other thread of this process is at work, and the child ends with `_exit`.
     let child = unsafe { libc::fork() };
     if child == 0 {
@@ -144,9 +146,12 @@ fn a_forked_child_leaves_the_parent_alone(fabric: Fabric) -> Result<()> {
             pair.client_qp.post(Work::send(())).is_err_and(|e| e.kind() == ErrorKind::ProcessChanged)
                 && pair.server.cq.poll().is_err_and(|error| error.kind() == ErrorKind::ProcessChanged);
         let reopened = Host::new(fabric).is_ok_and(|host| host.pd.device() != pair.client.pd.device());
-        drop(pair);
+        drop((pair, spare));
+        // After `ibv_fork_init` the child lacks the page, and may have put something else there.
+        // SAFETY: the call only asks whether the page is mapped.
+        let unmapped = unsafe { libc::msync(page, 1, libc::MS_ASYNC) } != 0;
         // SAFETY: it takes no pointer.
-        unsafe { libc::_exit(i32::from(!refused) | i32::from(!reopened) << 1) };
+        unsafe { libc::_exit(i32::from(!refused) | i32::from(!reopened) << 1 | i32::from(unmapped) << 2) };
     }
     let mut status = -1;
     // SAFETY: the pointer is to an int.

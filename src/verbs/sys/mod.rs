@@ -70,9 +70,23 @@ pub fn check(code: std::ffi::c_int) -> Result<(), i32> {
     }
 }
 
-/// Whether the device has let go of an object, given what destroying it returned.
-///
-/// EIO means that the device was taken away, and the kernel destroyed all its objects then.
-pub fn is_destroyed(code: std::ffi::c_int) -> bool {
-    matches!(check(code), Ok(()) | Err(libc::EIO))
+/// How far the device has let go of an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Teardown {
+    Done,
+    /// The device is being taken away. The kernel starts to answer EIO first and then destroys the
+    /// objects, so for a moment the device may still write.
+    Underway,
+    Failed,
+}
+
+impl Teardown {
+    /// Reads what destroying the object returned.
+    pub fn of(code: std::ffi::c_int) -> Self {
+        match check(code) {
+            Ok(()) => Self::Done,
+            Err(libc::EIO) => Self::Underway,
+            Err(_) => Self::Failed,
+        }
+    }
 }
