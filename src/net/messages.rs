@@ -10,7 +10,7 @@ use super::message::{Message, Spares};
 use super::operations::{Operations, address_of};
 use super::queues::{Queues, Shape};
 use crate::verbs::{Buffer, Completion, Device, Local, PostError, QueuePair, Region, RemoteRegion, Work};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 // Tokens of the work that nobody waits for. Those of operations count up from 0.
 const RECEIVE: u64 = u64::MAX;
@@ -29,6 +29,8 @@ pub struct Messages {
     unfinished: usize,
     unfinished_sends: usize,
     has_lost_data: bool,
+    /// Why the device did not start work that it has queued. The connection has to end.
+    pub stall: Option<Error>,
     /// Where copying reads land.
     pub read_sink: Option<Region>,
     liveness: Liveness,
@@ -74,9 +76,9 @@ impl Messages {
 
     /// Posts `work` for an operation, and gives that operation's slot.
     pub fn start(&mut self, qp: &QueuePair, work: Work<'_>) -> Result<usize, PostError> {
-        let slot = self
-            .operations
-            .open(work.buffer().map(address_of), |token| qp.post(work.signalled().token(token)))?;
+        let slot = self.operations.open(work.buffer().map(address_of), |token| {
+            post(qp, work.signalled().token(token), &mut self.stall)
+        })?;
         self.unfinished += 1;
         Ok(slot)
     }
@@ -84,7 +86,8 @@ impl Messages {
     /// Posts a copy of `data` as a message. `false` means to try again after a completion.
     pub fn send_copy(&mut self, qp: &QueuePair, data: &[u8]) -> Result<bool> {
         let Some(copy) = self.copy(qp, data)? else { return Ok(false) };
-        qp.post(Work::send(copy).token(DETACHED_SEND)).map_err(|failure| self.spares.take_back(failure))?;
+        post(qp, Work::send(copy).token(DETACHED_SEND), &mut self.stall)
+            .map_err(|failure| self.spares.take_back(failure))?;
         self.unfinished += 1;
         self.unfinished_sends += 1;
         Ok(true)
@@ -118,6 +121,15 @@ impl Messages {
     }
 }
 
+/// Work that is queued may complete, so it counts as posted even if the device failed to start it.
+fn post(qp: &QueuePair, work: Work<'_>, stall: &mut Option<Error>) -> Result<(), PostError> {
+    match qp.post(work) {
+        Err(failure) if failure.is_queued => *stall = Some(failure.into()),
+        outcome => outcome?,
+    }
+    Ok(())
+}
+
 impl Traffic for Messages {
     fn open(config: &Config, device: &Device) -> Result<(Self, Queues)> {
         let shape = Self::shape(config);
@@ -132,6 +144,7 @@ impl Traffic for Messages {
             unfinished: 0,
             unfinished_sends: 0,
             has_lost_data: false,
+            stall: None,
             read_sink: None,
             liveness: Liveness::default(),
         };

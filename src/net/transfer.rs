@@ -111,7 +111,15 @@ impl Link<Messages> {
         mut post: impl FnMut(&mut Messages, &QueuePair) -> Result<Option<V>>,
     ) -> Result<V> {
         let check = |state: &mut State<Messages>| match state.sending(wait.operation) {
-            Ok(live) => live.and_then(|(messages, qp)| post(messages, qp).transpose()),
+            Ok(live) => {
+                let outcome = live.and_then(|(messages, qp)| post(messages, qp).transpose());
+                if let Some(stall) = state.traffic.stall.take() {
+                    // A failed completion may know a better cause.
+                    state.drain();
+                    state.end(stall);
+                }
+                outcome
+            }
             Err(error) => Some(Err(error)),
         };
         self.until(wait, check).await?.map_err(|error| self.addressed(error))

@@ -17,16 +17,18 @@ const ATOMIC_LEN: usize = size_of::<u64>();
 pub struct PostError {
     error: Error,
     buffer: Option<Buffer>,
+    /// The work is in the queue all the same, and may yet complete.
+    pub(crate) is_queued: bool,
 }
 
 impl PostError {
     #[cold]
     fn new(error: Error, memory: Memory<'_>) -> Self {
-        Self { error, buffer: memory.into_buffer() }
+        Self::from_parts(error, memory.into_buffer())
     }
 
     pub(crate) fn from_parts(error: Error, buffer: Option<Buffer>) -> Self {
-        Self { error, buffer }
+        Self { error, buffer, is_queued: false }
     }
 
     /// The class of the failure.
@@ -112,7 +114,7 @@ impl QueuePair {
         let path = if let Action::SendTo { path, .. } = work.action { Some(path.clone()) } else { None };
         let (token, len, reported) = (work.token, element.length, work.signalled);
         page.record(Entry { token, opcode, len, reported, held: hold(work.local), _path: path }, signalled);
-        outcome.map_err(|errno| PostError::new(explain(operation, errno), Memory::None))
+        outcome.map_err(|errno| PostError { error: explain(operation, errno), buffer: None, is_queued: true })
     }
 
     /// Offers `memory` for one message from the peer. The completion repeats `token`.
