@@ -103,20 +103,32 @@ impl Acceptor {
 
     /// The next client that can be accepted. Those that have left are passed over.
     ///
-    /// An answer in progress waits in `unclaimed` if this is cancelled, and the next call takes it up.
+    /// An answer in progress waits in `unclaimed` if this is cancelled, and another call takes it up.
     pub async fn accept<T: Traffic>(&self, unclaimed: &Unclaimed<T>) -> Result<Owner<T>> {
         loop {
-            let resumed = if self.driver.is_inherited() { None } else { unclaimed.0.lock().pop() };
-            let answer = match resumed {
-                Some(answer) => answer,
-                None => Box::pin(self.next(None).await?.accept(None)),
-            };
-            let mut claim = Claim { answer: Some(answer), unclaimed };
+            let answer = self.next_answer(unclaimed).await?;
+            let mut claim = Claim { answer: Some(answer), unclaimed, waiters: &self.lobby.waiters };
             match std::future::poll_fn(|cx| claim.poll(cx)).await.map_err(Error::from) {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 outcome => return outcome,
             }
         }
+    }
+
+    async fn next_answer<T: Traffic>(&self, unclaimed: &Unclaimed<T>) -> Result<Answer<T>> {
+        if self.driver.is_inherited() {
+            return Err(Error::inherited(ACCEPT));
+        }
+        let (mut ticket, resume) = (Ticket::default(), || unclaimed.0.lock().pop().map(Ok));
+        let next = std::future::poll_fn(|cx| {
+            let answer = resume().or_else(|| match self.poll_next(&mut ticket, cx.waker()) {
+                Poll::Ready(caller) => Some(caller.map(|caller| Box::pin(caller.accept(None)) as _)),
+                // One that was left before this call enlisted has woken nobody.
+                Poll::Pending => resume(),
+            });
+            answer.map_or(Poll::Pending, Poll::Ready)
+        });
+        next.await.map_err(|error| error.with_local(self.local))
     }
 
     fn greet(&self, request: Request) -> Result<Caller> {
@@ -156,6 +168,7 @@ impl<T: Traffic> Default for Unclaimed<T> {
 struct Claim<'a, T: Traffic> {
     answer: Option<Answer<T>>,
     unclaimed: &'a Unclaimed<T>,
+    waiters: &'a Waiters,
 }
 
 impl<T: Traffic> Claim<'_, T> {
@@ -170,6 +183,7 @@ impl<T: Traffic> Drop for Claim<'_, T> {
     fn drop(&mut self) {
         if let Some(answer) = self.answer.take() {
             self.unclaimed.0.lock().push(answer);
+            self.waiters.wake_all();
         }
     }
 }
