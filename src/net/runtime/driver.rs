@@ -145,7 +145,7 @@ impl Shared {
         let (mut events, mut due) = (Events::new(), Vec::new());
         let mut channel_works = true;
         while let Some(deadline) = self.plan(&mut due) {
-            due.drain(..).for_each(Waker::wake);
+            due.drain(..).for_each(super::wake);
             let mut fds =
                 [self.wakeup.as_fd(), self.channel.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             // A failure is a passing lack of memory, and the same as a spurious wake-up.

@@ -43,7 +43,7 @@ impl Mailbox {
         let reader = contents.reader.take();
         drop(contents);
         if let Some(reader) = reader {
-            reader.wake();
+            super::wake(reader);
         }
     }
 

@@ -8,7 +8,7 @@ mod waiters;
 mod workers;
 
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 pub use bounded::all_bounded;
 pub use driver::{Driver, Timer};
@@ -50,6 +50,11 @@ pub async fn within<F: Future>(driver: &Driver, deadline: Deadline, future: F) -
         }
     })
     .await
+}
+
+/// A waker is the application's code. If it panics, the event thread and the other waiters must go on.
+fn wake(waker: Waker) {
+    let _ = std::panic::catch_unwind(|| waker.wake());
 }
 
 /// Starts a thread of ours. It blocks all signals, so that they reach the application's threads.

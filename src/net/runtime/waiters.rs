@@ -23,7 +23,7 @@ impl Waiters {
             wakers if wakers.is_empty() => return,
             wakers => std::mem::take(wakers),
         };
-        woken.drain(..).for_each(|(_, waker)| waker.wake());
+        woken.drain(..).for_each(|(_, waker)| super::wake(waker));
         // Keeps the allocation.
         let wakers = &mut self.0.lock().wakers;
         if wakers.capacity() == 0 {

@@ -60,7 +60,7 @@ impl Lane {
             let Some(slot) = for_worker.upgrade() else { return };
             let (_, waker) = std::mem::replace(&mut *lock(&slot), (result, None));
             if let Some(waker) = waker {
-                waker.wake();
+                super::wake(waker);
             }
         });
         std::future::poll_fn(|cx| {
