@@ -4,6 +4,7 @@
 #[expect(clippy::duplicate_mod, reason = "the same cases run on both front ends")]
 mod blocking_cases;
 mod cancel;
+mod hazards;
 mod process;
 mod programs;
 mod runtime;

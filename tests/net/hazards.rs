@@ -1,0 +1,130 @@
+//! Callers and peers at their least convenient.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use testkit::{Fabric, eventually, on_both, on_iwarp, on_roce};
+use ucma::cm::ReadDepths;
+use ucma::net::{Config, Connection, Listener, Pool, tokio};
+
+use crate::runtime::runtime;
+
+on_both!(the_largest_settings_work_or_fail_cleanly);
+on_roce!(a_cancelled_accept_wakes_one_that_waits, a_waker_that_panics_stops_nothing_else);
+on_iwarp!(sends_that_race_the_peers_end_are_accounted_for);
+
+fn connect(listener: &Listener, config: &Config) -> (Connection, Connection) {
+    thread::scope(|scope| {
+        let server = scope.spawn(|| listener.accept().unwrap());
+        (Connection::connect_with(listener.local_addr(), config).unwrap(), server.join().unwrap())
+    })
+}
+
+#[derive(Default)]
+struct Flag {
+    is_set: AtomicBool,
+    panics: bool,
+}
+
+impl Flag {
+    /// Polls `future` with this as its waker.
+    fn finds_pending(self: &Arc<Self>, future: impl Future + Unpin) -> bool {
+        pin!(future).poll(&mut Context::from_waker(&Waker::from(Arc::clone(self)))).is_pending()
+    }
+
+    #[track_caller]
+    fn wait(&self) {
+        eventually("the waker is woken", || self.is_set.load(Ordering::Acquire));
+    }
+}
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.is_set.store(true, Ordering::Release);
+        assert!(!self.panics, "this waker is meant to panic");
+    }
+}
+
+fn a_cancelled_accept_wakes_one_that_waits(fabric: Fabric) {
+    let runtime = runtime();
+    let listener = runtime.block_on(tokio::Listener::bind(fabric.v4(0))).unwrap();
+    let address = listener.local_addr();
+    loop {
+        let (first_flag, second_flag) = (Arc::<Flag>::default(), Arc::<Flag>::default());
+        let (mut first, mut second) = (Box::pin(listener.accept()), Box::pin(listener.accept()));
+        assert!(first_flag.finds_pending(&mut first));
+        let client = thread::spawn(move || Connection::connect(address));
+        first_flag.wait();
+        // The worker can finish the answer within this poll, which leaves nothing to cancel.
+        if !first_flag.finds_pending(&mut first) {
+            continue;
+        }
+        assert!(second_flag.finds_pending(&mut second));
+        drop(first);
+        second_flag.wait();
+        let server = runtime.block_on(second).unwrap();
+        return assert_eq!(client.join().unwrap().unwrap().local_addr(), server.peer_addr());
+    }
+}
+
+fn a_waker_that_panics_stops_nothing_else(fabric: Fabric) {
+    let runtime = runtime();
+    let listener = runtime.block_on(tokio::Listener::bind(fabric.v4(0))).unwrap();
+    let address = listener.local_addr();
+    let (faulty, sound) = (Arc::new(Flag { panics: true, ..Flag::default() }), Arc::<Flag>::default());
+    let (mut first, mut second) = (Box::pin(listener.accept()), Box::pin(listener.accept()));
+    assert!(faulty.finds_pending(&mut first) && sound.finds_pending(&mut second));
+
+    let client = thread::spawn(move || Connection::connect(address));
+    sound.wait();
+    let server = runtime.block_on(second).unwrap();
+    assert_eq!(client.join().unwrap().unwrap().local_addr(), server.peer_addr());
+}
+
+fn the_largest_settings_work_or_fail_cleanly(fabric: Fabric) {
+    let never = Duration::MAX;
+    let config = Config::new()
+        .connect_timeout(never)
+        .close_timeout(never)
+        .io_timeout(never)
+        .keep_alive(never)
+        .rnr_delay(never)
+        .retry_count(u8::MAX)
+        .read_depths(ReadDepths::new(u8::MAX, u8::MAX))
+        .max_inline(u32::MAX)
+        .backlog(u32::MAX)
+        .max_pending(usize::MAX)
+        .pool(&Pool::new(usize::MAX));
+    let listener = Listener::bind_with(fabric.v4(0), &config).unwrap();
+    for too_large in [
+        Config::new().queue_depth(u32::MAX),
+        Config::new().receive_buffers(u32::MAX, 1),
+        Config::new().receive_buffers(1, usize::MAX),
+    ] {
+        let error = Connection::connect_with(listener.local_addr(), &too_large).unwrap_err();
+        assert_eq!(error.kind(), ucma::ErrorKind::InvalidInput, "{error}");
+    }
+
+    let (client, server) = connect(&listener, &config);
+    client.send(b"ping").unwrap();
+    assert_eq!(&*server.recv_timeout(never).unwrap(), b"ping");
+    client.close().unwrap();
+    server.close().unwrap();
+}
+
+/// Soft-iWARP fails a post that meets a dying socket, and completes it all the same.
+fn sends_that_race_the_peers_end_are_accounted_for(fabric: Fabric) {
+    // With one receive, the second message makes the peer break the connection.
+    let listener = Listener::bind_with(fabric.v4(0), &Config::new().receive_buffers(1, 1 << 16)).unwrap();
+    for _ in 0..10 {
+        let (client, _server) = connect(&listener, &Config::new().close_timeout(Duration::MAX));
+        while client.send(&[0; 1 << 16]).is_ok() {}
+        // Whether the last ones count as lost depends on the race. It must end, and without a panic.
+        let _ = client.close();
+        assert!(client.recv().is_err());
+    }
+}
