@@ -209,8 +209,8 @@ fn request<T: Traffic>(
     disposal: Lane,
     watch: &mut Stopwatch,
 ) -> Result<Disposal<(Endpoint, T)>> {
-    let (mut traffic, queues) = T::open(config, &Device::open(id.device()?)?)?;
-    id.prepare(&queues.qp)?;
+    let (mut traffic, mut queues) = T::open(config, &Device::open(id.device()?)?)?;
+    queues.prepare(&id)?;
     let private_data = traffic.prepare(&queues.qp, config)?;
     watch.finished(SetupStep::CreateQueues);
     id.connect(&queues.qp, &config.params.private_data(&private_data))?;

@@ -270,8 +270,8 @@ impl Caller {
     fn prepare<T: Traffic>(&self, config: &Config, facts: &Facts) -> Result<(T, Queues, Vec<u8>)> {
         let id = self.request.id();
         config.set_path_options(id)?;
-        let (mut traffic, queues) = T::open(config, &Device::open(self.device)?)?;
-        id.prepare(&queues.qp)?;
+        let (mut traffic, mut queues) = T::open(config, &Device::open(self.device)?)?;
+        queues.prepare(id)?;
         let private_data = traffic.prepare(&queues.qp, config)?;
         traffic.meet(&queues.qp, config, facts)?;
         Ok((traffic, queues, private_data))

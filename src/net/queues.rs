@@ -1,7 +1,7 @@
 //! The verbs objects of one connection.
 
 use super::{Config, Pool};
-use crate::cm::Transport;
+use crate::cm::{Identifier, Transport};
 use crate::verbs::{Buffer, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,6 +29,7 @@ pub struct Queues {
     pub qp: QueuePair,
     pub channel: CompletionChannel,
     pub shape: Shape,
+    is_reused: bool,
 }
 
 /// What outlives an iWARP queue pair, which serves one connection only.
@@ -51,11 +52,24 @@ impl Queues {
             None => Remains::new(pd, shape)?,
         };
         let Remains { qp, pd, cq, channel, mut buffers, .. } = remains;
+        let is_reused = qp.is_some();
         let qp = qp.map_or_else(|| queue_pair(&pd, &cq, shape), Ok)?;
         if let missing @ 1.. = shape.buffer_count.saturating_sub(buffers.len()) {
             buffers.append(&mut Buffer::many(&pd, missing, shape.buffer_size)?);
         }
-        Ok((Self { qp, channel, shape }, buffers))
+        Ok((Self { qp, channel, shape, is_reused }, buffers))
+    }
+
+    /// Makes the queue pair ready for receives.
+    pub fn prepare(&mut self, id: &Identifier) -> Result<()> {
+        match id.prepare(&self.qp) {
+            // Intel's RoCE driver takes a reset for a move to the error state, from which none leads back.
+            Err(_) if std::mem::take(&mut self.is_reused) => {
+                self.qp = queue_pair(self.qp.protection_domain(), self.cq(), self.shape)?;
+                id.prepare(&self.qp)
+            }
+            outcome => outcome,
+        }
     }
 
     pub fn cq(&self) -> &CompletionQueue {
@@ -69,7 +83,7 @@ impl Queues {
     /// Stops the device's work. The buffers in what remains are those that were still posted.
     pub fn stop(self, keep_queue_pair: bool) -> Remains {
         let (pd, cq) = (self.qp.protection_domain().clone(), self.cq().clone());
-        let Self { mut qp, channel, shape } = self;
+        let Self { mut qp, channel, shape, .. } = self;
         let (qp, buffers) = match keep_queue_pair.then(|| qp.reset()) {
             Some(Ok(buffers)) => (Some(qp), buffers),
             _ => (None, qp.into_buffers()),
@@ -114,5 +128,31 @@ fn domain(config: &Config, device: &Device) -> Result<ProtectionDomain> {
         }
         (None, Some(pool)) => pool.protection_domain(device),
         (None, None) => ProtectionDomain::new(device),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use testkit::Fabric;
+
+    use super::*;
+    use crate::cm::{QpAttributes, QpState};
+    use crate::net::bound::Bound;
+    use crate::net::messages::Messages;
+
+    testkit::on_roce!(a_pooled_queue_pair_that_stays_failed_is_replaced);
+
+    fn a_pooled_queue_pair_that_stays_failed_is_replaced(fabric: Fabric) -> Result<()> {
+        let (pool, device) = (Pool::new(1), Device::open_by_name(fabric.device)?);
+        let config = Config::new().pool(&pool);
+        pool.warm_up(&config, &device, 1)?;
+        let (mut queues, _) = Queues::open(&config, &device, Messages::shape(&config))?;
+        let bound = Bound::new(fabric.v4(0).into(), &config)?;
+        bound.id.prepare(&queues.qp)?;
+        queues.qp.modify(&QpAttributes::state_only(QpState::Error))?;
+
+        queues.prepare(&bound.id)?;
+        assert_eq!(queues.qp.query()?.state, QpState::Init);
+        Ok(())
     }
 }

@@ -146,7 +146,8 @@ impl QueuePair {
     ///
     /// No completion of that work is reported afterwards, though each takes room in its completion
     /// queue until that is polled. The buffers keep their contents, and the queue pair its number.
-    /// An iWARP queue pair cannot be reused.
+    /// An iWARP queue pair cannot be reused. Nor can one of Intel's RoCE driver (irdma), where the next
+    /// move fails.
     pub fn reset(&mut self) -> Result<Vec<Buffer>> {
         const RESET: &str = "reset the queue pair";
         self.device().library(RESET)?;
