@@ -14,6 +14,14 @@ use crate::{Address, Error, ErrorKind, Result};
 ///
 /// It is an owned value that needs no acknowledgement. Keep it as long as you like: it holds up
 /// nothing, and stays readable after its id is dropped. Dropping a connect request rejects the peer.
+///
+/// Its request is taken once:
+///
+/// ```compile_fail,E0382
+/// fn misuse(event: ucma::cm::Event) {
+///     let requests = [event.into_request(), event.into_request()];
+/// }
+/// ```
 #[doc(alias = "rdma_cm_event", alias = "rdma_ack_cm_event")]
 pub struct Event {
     pub(super) raw: EventReply,

@@ -17,6 +17,17 @@ use crate::{Error, ErrorKind, Result};
 /// fetching, and tells the peer. No event for it is fetched afterwards. The drop never waits for the
 /// application. It does wait for the kernel: briefly on InfiniBand and RoCE, and on iWARP until a
 /// connect that is still unanswered has an outcome.
+///
+/// The kernel reuses a freed handle at once, so the drop cannot overlap a call:
+///
+/// ```compile_fail,E0505
+/// fn misuse(id: ucma::cm::Identifier) {
+///     std::thread::scope(|scope| {
+///         scope.spawn(|| id.listen(1));
+///         drop(id);
+///     });
+/// }
+/// ```
 #[doc(alias = "rdma_cm_id", alias = "rdma_destroy_id")]
 pub struct Identifier {
     pub(super) handle: Handle,

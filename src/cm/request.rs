@@ -10,6 +10,16 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// It does not depend on its listener, which may be dropped first. The kernel does not limit how many
 /// fetched requests are unanswered, so a server should.
+///
+/// It is answered once:
+///
+/// ```compile_fail,E0382
+/// # use ucma::cm::*;
+/// fn misuse(request: Request, qp: impl QueuePair) {
+///     let _ = request.reject(b"busy");
+///     let _ = request.accept(qp, &Params::new());
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Request {
     pub(super) id: Identifier,

@@ -14,6 +14,16 @@ use crate::{Error, Result};
 ///
 /// Dropping it returns the buffer to its connection. Holding it stalls nothing: the connection registers
 /// another.
+///
+/// The buffer then takes another message, so no slice outlives this:
+///
+/// ```compile_fail,E0505
+/// fn misuse(message: ucma::net::Message) -> u8 {
+///     let bytes = &message[..];
+///     drop(message);
+///     bytes[0]
+/// }
+/// ```
 pub struct Message {
     /// `None` only on the way out.
     buffer: Option<Buffer>,

@@ -25,6 +25,18 @@ const KNOWN_ATTRIBUTES: u32 = ((sys::IBV_QP_DEST_QPN << 1) - 1)
 ///
 /// Any number of threads may post at once. Dropping it stops the device, then frees whatever was
 /// still posted; completions of that work are never reported.
+///
+/// A [`reset`](Self::reset) takes buffers back, so it cannot overlap a post:
+///
+/// ```compile_fail,E0502
+/// # use ucma::verbs::*;
+/// fn misuse(mut qp: QueuePair) {
+///     std::thread::scope(|scope| {
+///         scope.spawn(|| qp.post(Work::send(())));
+///         let _ = qp.reset();
+///     });
+/// }
+/// ```
 #[doc(alias = "ibv_qp")]
 pub struct QueuePair {
     /// `None` once destroyed, which only `into_buffers` and `drop` do.

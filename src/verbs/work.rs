@@ -13,6 +13,14 @@ use super::{AddressHandle, Buffer, Opcode, Region, RemoteRegion};
 /// | [`Region::slice`] | that range | stays yours throughout |
 /// | `&[u8]` | copied at once, up to [`max_inline`](super::QueuePair::max_inline); never filled | free when the post returns |
 /// | `()` | none | |
+///
+/// Borrowed bytes cannot wait for a message:
+///
+/// ```compile_fail,E0521
+/// fn misuse(qp: &ucma::verbs::QueuePair, bytes: &[u8]) {
+///     let _ = qp.post_receive(0, bytes);
+/// }
+/// ```
 #[derive(Debug)]
 #[doc(alias = "ibv_sge")]
 pub struct Local<'a>(pub(super) Memory<'a>);
@@ -102,6 +110,15 @@ impl From<()> for Local<'_> {
 }
 
 /// One operation for a send queue, to be given to [`QueuePair::post`](super::QueuePair::post).
+///
+/// It is posted once, so no two pieces of work share a buffer:
+///
+/// ```compile_fail,E0382
+/// # use ucma::verbs::*;
+/// fn misuse(qp: &QueuePair, work: Work<'_>) {
+///     let _ = [qp.post(work), qp.post(work)];
+/// }
+/// ```
 #[derive(Debug)]
 #[must_use = "work does nothing until it is posted"]
 #[doc(alias = "ibv_send_wr")]

@@ -168,6 +168,15 @@ impl fmt::Debug for Connection {
 }
 
 /// Work in flight. If this is dropped, the work runs on and its buffer is freed afterwards.
+///
+/// The buffer is out of reach until [`wait`](Self::wait) gives it back:
+///
+/// ```compile_fail,E0382
+/// fn misuse(connection: &ucma::net::Connection, buffer: ucma::verbs::Buffer) -> u8 {
+///     std::mem::forget(connection.start_recv(buffer));
+///     buffer[0]
+/// }
+/// ```
 #[derive(Debug)]
 #[must_use = "its outcome and its buffer are lost unless you wait for it"]
 pub struct Operation(Pending);

@@ -76,6 +76,15 @@ impl fmt::Debug for Listener {
 }
 
 /// A client that waits for an answer. Dropping it rejects the client.
+///
+/// It is answered once:
+///
+/// ```compile_fail,E0382
+/// fn misuse(incoming: ucma::net::Incoming) {
+///     let _ = incoming.reject(b"busy");
+///     let _ = incoming.accept();
+/// }
+/// ```
 pub struct Incoming(Caller);
 
 impl Incoming {
