@@ -170,7 +170,8 @@ impl Socket {
     /// Registers `memory` and lets the peer write to it, as the offsets from `offset` on. It never blocks.
     ///
     /// # Safety
-    /// `memory` must stay valid for reads and writes until the [`Mapping`] is gone.
+    /// `memory` must stay valid for reads and writes until the [`Mapping`] is gone, and no reference to it
+    /// may be live until then.
     pub unsafe fn map(&self, memory: NonNull<[u8]>, offset: u64) -> Result<Mapping> {
         // SAFETY: the caller's promise. No work of ours holds the region, so it goes with the mapping.
         let region = unsafe { Region::from_raw_parts(&self.0.pd, memory, Access::REMOTE_WRITE, ()) }?;

@@ -4,6 +4,10 @@
 //! making and destroying queue pairs, name lookups and iWARP's connect run on this crate's own threads. The
 //! runtime needs its I/O driver, but no timer.
 //!
+//! The exception is registered memory. A call that copies registers some on the caller's thread if it finds no
+//! spare buffer, and a drop may deregister it there. Both take time in proportion to the size, so move large
+//! blocks with `start`, in buffers that you reuse.
+//!
 //! ```no_run
 //! use ucma::net::tokio::Listener;
 //!
