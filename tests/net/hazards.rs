@@ -10,12 +10,13 @@ use std::time::Duration;
 use testkit::{Fabric, eventually, on_both, on_iwarp, on_roce};
 use ucma::cm::ReadDepths;
 use ucma::net::{Config, Connection, Listener, Pool, tokio};
+use ucma::verbs::RemoteRegion;
 
 use crate::runtime::runtime;
 
 on_both!(the_largest_settings_work_or_fail_cleanly);
 on_roce!(a_cancelled_accept_wakes_one_that_waits, a_waker_that_panics_stops_nothing_else);
-on_iwarp!(sends_that_race_the_peers_end_are_accounted_for);
+on_iwarp!(guest: work_that_fails_to_start_is_accounted_for);
 
 fn connect(listener: &Listener, config: &Config) -> (Connection, Connection) {
     thread::scope(|scope| {
@@ -45,7 +46,10 @@ impl Flag {
 impl Wake for Flag {
     fn wake(self: Arc<Self>) {
         self.is_set.store(true, Ordering::Release);
-        assert!(!self.panics, "this waker is meant to panic");
+        if self.panics {
+            // Unlike `panic!`, this prints no backtrace, which is slow under emulation.
+            std::panic::resume_unwind(Box::new(()));
+        }
     }
 }
 
@@ -116,15 +120,12 @@ fn the_largest_settings_work_or_fail_cleanly(fabric: Fabric) {
     server.close().unwrap();
 }
 
-/// Soft-iWARP fails a post that meets a dying socket, and completes it all the same.
-fn sends_that_race_the_peers_end_are_accounted_for(fabric: Fabric) {
-    // With one receive, the second message makes the peer break the connection.
-    let listener = Listener::bind_with(fabric.v4(0), &Config::new().receive_buffers(1, 1 << 16)).unwrap();
-    for _ in 0..10 {
-        let (client, _server) = connect(&listener, &Config::new().close_timeout(Duration::MAX));
-        while client.send(&[0; 1 << 16]).is_ok() {}
-        // Whether the last ones count as lost depends on the race. It must end, and without a panic.
-        let _ = client.close();
-        assert!(client.recv().is_err());
-    }
+/// Soft-iWARP fails the post of a read that was not negotiated, and keeps it at the head of the queue. A
+/// send that races a disconnect takes the same path.
+fn work_that_fails_to_start_is_accounted_for(fabric: Fabric) {
+    let config = Config::new().read_depths(ReadDepths::new(0, 0)).close_timeout(Duration::MAX);
+    let (client, _server) = connect(&Listener::bind(fabric.v4(0)).unwrap(), &config);
+    assert!(client.read(RemoteRegion::new(1, 8, 1), &mut [0; 8]).is_err());
+    assert!(client.send(b"stuck behind it").is_err());
+    client.close().unwrap();
 }
