@@ -22,10 +22,9 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// ```compile_fail,E0505
 /// fn misuse(id: ucma::cm::Identifier) {
-///     std::thread::scope(|scope| {
-///         scope.spawn(|| id.listen(1));
-///         drop(id);
-///     });
+///     let listen = || id.listen(1);
+///     drop(id);
+///     let _ = listen();
 /// }
 /// ```
 #[doc(alias = "rdma_cm_id", alias = "rdma_destroy_id")]
