@@ -1,6 +1,7 @@
 //! One queue of receives for many queue pairs.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::ledger::Lease;
@@ -36,9 +37,13 @@ impl SharedReceiveQueue {
         device.check_size(CREATE, "depth", depth, 1..=device.limits().shared_queue_depth)?;
         let (key, lease) = (Key::fresh(), device.ledger().lease(CREATE, depth)?);
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
-        let mut init = sys::ibv_srq_init_attr { srq_context: key.to_context(), attr };
+        // The padding must be zero too: libibverbs copies it into the mask of a longer struct.
+        let mut init = MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
+        // SAFETY: zeros are a value of the struct.
+        let init = unsafe { init.assume_init_mut() };
+        (init.srq_context, init.attr) = (key.to_context(), attr);
         // SAFETY: the domain is alive, and the struct is the one that the call takes.
-        let raw = Handle::new(unsafe { (library.ibv_create_srq)(pd.raw(), &mut init) }).map_err(|errno| {
+        let raw = Handle::new(unsafe { (library.ibv_create_srq)(pd.raw(), init) }).map_err(|errno| {
             drop(device.ledger().release(lease));
             diagnosis::explain_pinning(CREATE, errno)
         })?;
