@@ -101,6 +101,10 @@ impl<'a> Buffers<'a> {
 
     pub fn peek(&mut self, stream: &Socket) -> Result<bool> {
         let room: usize = self.pieces().map(|(_, length)| length).sum();
+        // Bytes can arrive at any moment, so they are counted only once some are there, or none will come.
+        if room > 0 && !stream.readiness()?.readable {
+            return Ok(false);
+        }
         let mut bytes = vec![0; room.min(stream.available()?.max(1))];
         let Some(length) = or_end(stream, stream.try_peek(&mut bytes))? else { return Ok(false) };
         let mut rest = &bytes[..length];
