@@ -67,6 +67,14 @@ impl Liveness {
         Ok(())
     }
 
+    /// Sees to it that a read is on its way, if the peer serves any. Its answer proves that all before it arrived.
+    pub fn read_now(&mut self, qp: &QueuePair, token: u64) -> bool {
+        if self.probes_by_reading && !self.is_probing() {
+            self.probing_since = self.post_probe(qp, token).ok().map(|()| Instant::now());
+        }
+        self.probes_by_reading && self.is_probing()
+    }
+
     fn post_probe(&mut self, qp: &QueuePair, token: u64) -> Result<()> {
         let probe = match &mut self.sink {
             _ if !self.probes_by_reading => Work::write((), NOWHERE),

@@ -9,7 +9,10 @@ use super::liveness::{Liveness, may_read};
 use super::message::{Message, Spares};
 use super::operations::{Operations, address_of};
 use super::queues::{Queues, Shape};
-use crate::verbs::{Buffer, Completion, Device, Local, PostError, QueuePair, Region, RemoteRegion, Work};
+use crate::cm::Transport;
+use crate::verbs::{
+    Buffer, Completion, Device, Local, Opcode, PostError, QueuePair, Region, RemoteRegion, Work,
+};
 use crate::{Error, ErrorKind, Result};
 
 // Tokens of the work that nobody waits for. Those of operations count up from 0.
@@ -31,6 +34,8 @@ pub struct Messages {
     has_lost_data: bool,
     /// Why the device did not start work that it has queued. The connection has to end.
     pub stall: Option<Error>,
+    /// On iWARP, something has completed that may be no further than the local TCP buffer.
+    is_in_doubt: bool,
     /// Where copying reads land.
     pub read_sink: Option<Region>,
     liveness: Liveness,
@@ -145,6 +150,7 @@ impl Traffic for Messages {
             unfinished_sends: 0,
             has_lost_data: false,
             stall: None,
+            is_in_doubt: false,
             read_sink: None,
             liveness: Liveness::default(),
         };
@@ -160,9 +166,12 @@ impl Traffic for Messages {
         Ok(())
     }
 
-    fn complete(&mut self, _: &QueuePair, completion: Completion) -> Result<()> {
+    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
         let (outcome, opcode) = (completion.result(), completion.opcode());
         self.liveness.saw(opcode);
+        if !opcode.is_receive() && qp.device().transport() == Transport::Iwarp {
+            self.is_in_doubt = opcode != Opcode::Read;
+        }
         match completion.token() {
             PROBE => self.liveness.probe_completed(),
             RECEIVE => {
@@ -196,6 +205,14 @@ impl Traffic for Messages {
 
     fn has_lost_data(&self) -> bool {
         self.has_lost_data
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
+    }
+
+    fn ask_for_receipt(&mut self, qp: &QueuePair) -> bool {
+        self.is_in_doubt && self.liveness.read_now(qp, PROBE)
     }
 
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {

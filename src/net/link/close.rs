@@ -83,7 +83,7 @@ impl<T: Traffic> Link<T> {
             ((state.is_confirmed && state.is_established) || state.has_ended()).then_some(())
         };
         let _ = self.until(wait, is_open).await;
-        let outcome = self.flush(wait).await.map_err(|error| match error.kind() {
+        let outcome = self.deliver(wait).await.map_err(|error| match error.kind() {
             ErrorKind::TimedOut if wait.deadline.has_passed() => {
                 let cause =
                     format!("the peer did not take all that was sent within {:?}", self.config.close_timeout);
@@ -91,10 +91,6 @@ impl<T: Traffic> Link<T> {
             }
             _ => error,
         });
-        let patience = wait.deadline.remaining().map_or(LINGER, |left| left.min(LINGER));
-        let is_sure =
-            |state: &mut State<T>| (state.has_ended() || !state.traffic.is_in_doubt()).then_some(());
-        let _ = self.until(Wait { deadline: Deadline::after(patience), ..wait }, is_sure).await;
         if hears_answer {
             self.lock().say_goodbye();
             let _ = self.until(wait, |state| (!state.awaits_answer).then_some(())).await;
@@ -103,6 +99,19 @@ impl<T: Traffic> Link<T> {
         let released = |state: &mut State<T>| state.is_released.then(|| state.is_closed = true);
         self.until(Wait { deadline: Deadline(None), ..wait }, released).await?;
         outcome
+    }
+
+    /// Flushes, and gives the peer time to get it all: on iWARP, its next packet resets a closed connection.
+    async fn deliver(&self, wait: Wait) -> Result<()> {
+        self.flush(wait).await?;
+        let is_sure =
+            |state: &mut State<T>| (state.has_ended() || !state.traffic.is_in_doubt()).then_some(());
+        if self.lock().live(CLOSE).is_ok_and(|(traffic, qp)| traffic.ask_for_receipt(qp)) {
+            return self.until(wait, is_sure).await;
+        }
+        let patience = wait.deadline.remaining().map_or(LINGER, |left| left.min(LINGER));
+        let _ = self.until(Wait { deadline: Deadline::after(patience), ..wait }, is_sure).await;
+        Ok(())
     }
 
     /// Releases the link after `delay`, unless that has happened by then.

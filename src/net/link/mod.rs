@@ -53,6 +53,11 @@ pub trait Traffic: Send + Sized + 'static {
         false
     }
 
+    /// It is flushed and about to close. Tells whether it has posted work that will end its doubt.
+    fn ask_for_receipt(&mut self, _qp: &QueuePair) -> bool {
+        false
+    }
+
     /// Called at each keep-alive interval. An error ends the connection.
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()>;
 

@@ -1,7 +1,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use testkit::{Child, Fabric, Netem, example, on_both, on_roce, shell};
+use testkit::{Child, Fabric, Netem, example, on_both, on_iwarp, on_roce, shell};
 use ucma::ErrorKind;
 use ucma::net::Config;
 use ucma::verbs::{Buffer, Work};
@@ -17,6 +17,7 @@ on_both!(
     every_waiting_call_fails_when_the_peer_is_killed,
 );
 on_both!(guest: keep_alive_spares_a_quiet_peer_and_finds_a_dead_host);
+on_iwarp!(guest: a_reply_that_crosses_a_close_loses_nothing);
 on_roce!(a_close_reports_what_the_peer_never_took);
 
 fn what_was_sent_before_a_close_or_a_drop_arrives_before_the_end(fabric: Fabric) {
@@ -141,4 +142,22 @@ fn a_close_reports_what_the_peer_never_took(fabric: Fabric) {
     client.send(b"unheard").unwrap();
     server.close().unwrap();
     assert!(client.flush().is_err());
+}
+
+/// A packet for a closed TCP socket resets it, with whatever it had yet to send.
+fn a_reply_that_crosses_a_close_loses_nothing(fabric: Fabric) {
+    const SIZE: usize = 60_000;
+    let (client, server) =
+        pair(fabric, &Config::new().receive_buffers(16, SIZE).close_timeout(testkit::PATIENCE));
+    shell("tc qdisc add dev lo root netem delay 40ms");
+    let receiver = thread::spawn(move || {
+        let echo_lengths = |message: ucma::net::Message| server.send(&message.len().to_be_bytes());
+        std::iter::from_fn(|| server.recv().ok()).map(echo_lengths).count()
+    });
+    (0..12).for_each(|index| client.send(&pattern(index, SIZE)).unwrap());
+    let closed = client.close();
+    let received = receiver.join();
+    shell("tc qdisc del dev lo root");
+    closed.unwrap();
+    assert_eq!(received.unwrap(), 12);
 }
