@@ -43,7 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Empty messages say "begin" and "done".
     qp.post(Work::send(()).unsignalled())?;
     let start = Instant::now();
-    while notifications.next_timeout(Duration::from_secs(1))?.is_none() {
+    while notifications.wait(Duration::from_secs(1))?.is_none() {
         if start.elapsed() > TIMEOUT {
             return Err("the server is silent".into());
         }

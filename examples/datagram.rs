@@ -104,6 +104,6 @@ fn complete(cq: &CompletionQueue) -> Result<Completion> {
             completion.result()?;
             return Ok(completion);
         }
-        notifications.next_timeout(TIMEOUT)?.ok_or("a datagram was lost")?;
+        notifications.wait(TIMEOUT)?.ok_or("a datagram was lost")?;
     }
 }

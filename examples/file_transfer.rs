@@ -126,7 +126,7 @@ fn read_blocks(connection: &Connection, mut file: File) -> Result<()> {
             (BLOCK, place) => {
                 let source = RemoteRegion::from_bytes(&place)?;
                 let block = space.get_mut(..usize::try_from(source.len())?).ok_or("a block is too long")?;
-                connection.read(source, block)?;
+                connection.read(block, source)?;
                 tell(connection, OK, &[])?; // The peer loads the next block while we store this one.
                 checksum = fnv1a(checksum, block);
                 file.write_all(block)?;

@@ -77,7 +77,7 @@ fn put(address: &str, key: &[u8], value: &[u8]) -> Result<()> {
 fn get(address: &str, key: &[u8]) -> Result<()> {
     let connection = Connection::connect(address)?;
     let table = RemoteRegion::from_bytes(connection.peer_private_data())?;
-    let (_, slot) = find(key, |offset, slot| connection.read(table.slice(offset..)?, slot))?;
+    let (_, slot) = find(key, |offset, slot| connection.read(slot, table.slice(offset..)?))?;
     let (_, value) = decode(&slot).ok_or("no such key")?;
     println!("{}", value.escape_ascii());
     Ok(())

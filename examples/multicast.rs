@@ -72,6 +72,6 @@ fn complete(cq: &CompletionQueue, notifications: &CompletionChannel) -> Result<C
             completion.result()?;
             return Ok(completion);
         }
-        notifications.next_timeout(TIMEOUT)?.ok_or("nothing came")?;
+        notifications.wait(TIMEOUT)?.ok_or("nothing came")?;
     }
 }

@@ -211,7 +211,7 @@ impl Error {
         self.0.kind
     }
 
-    /// What was tried, in words meant for people, such as `"resolve the route"`.
+    /// What was tried, in words meant for people, such as `"resolve the route"`. The wording may change.
     pub fn operation(&self) -> &'static str {
         self.0.operation
     }

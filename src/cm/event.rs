@@ -178,6 +178,8 @@ impl Event {
     }
 
     /// The request, if this is a [`ConnectRequest`](EventKind::ConnectRequest).
+    /// Any other event is lost, so look at its [`kind`](Self::kind) first.
+    #[must_use = "dropping the request rejects the client"]
     pub fn into_request(mut self) -> Option<Request> {
         Some(Request::new(self.child.take()?, self))
     }

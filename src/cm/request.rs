@@ -131,6 +131,11 @@ impl<R> AnswerError<R> {
         &self.error
     }
 
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
     /// The request, unless the client has left or been answered.
     pub fn into_request(self) -> Option<R> {
         self.request.map(|request| *request)

@@ -137,7 +137,7 @@ impl Config {
     }
 
     /// Puts connections in this domain, so that memory registered once serves them all, and each peer can
-    /// reach any region whose key it has. Call it once for each device that connections may use.
+    /// reach every region in the domain. Call it once for each device that connections may use.
     ///
     /// By default each connection has a domain of its own.
     pub fn protection_domain(mut self, domain: &ProtectionDomain) -> Self {
@@ -151,7 +151,8 @@ impl Config {
         Self { pool: Some(pool.clone()), ..self }
     }
 
-    /// Bytes for the peer to see during the handshake. [`Params::private_data`] gives the limits.
+    /// Bytes for the peer to see during the handshake. [`Params::private_data`] gives the limits. A
+    /// `Stream` sends its own, and ignores this.
     pub fn private_data(self, data: impl Into<Vec<u8>>) -> Self {
         Self { private_data: data.into(), ..self }
     }
@@ -177,8 +178,9 @@ impl Config {
         Self { params: self.params.rnr_delay(delay), ..self }
     }
 
-    /// See [`Params::flow_control`].
-    pub fn flow_control(self, flow_control: bool) -> Self {
+    /// See [`Params::flow_control`]. It is a hint between InfiniBand devices, and does not make an iWARP
+    /// sender wait.
+    pub fn device_flow_control(self, flow_control: bool) -> Self {
         Self { params: self.params.flow_control(flow_control), ..self }
     }
 

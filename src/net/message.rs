@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::queues::Shape;
 use crate::process::Epoch;
 use crate::sync::Mutex;
-use crate::verbs::{Buffer, PostError, ProtectionDomain};
+use crate::verbs::{Buffer, ProtectionDomain, WorkError};
 use crate::{Error, Result};
 
 /// The bytes of one message, in the registered buffer that they arrived in.
@@ -133,7 +133,7 @@ impl Spares {
     }
 
     /// Keeps the buffer of work that was refused.
-    pub fn take_back(&self, failure: PostError) -> Error {
+    pub fn take_back(&self, failure: WorkError) -> Error {
         let (error, buffer) = failure.into_parts();
         buffer.into_iter().for_each(|buffer| self.give(buffer));
         error

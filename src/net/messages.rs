@@ -11,7 +11,7 @@ use super::operations::{Operations, address_of};
 use super::queues::{Queues, Shape};
 use crate::cm::Transport;
 use crate::verbs::{
-    Buffer, Completion, Device, Local, Opcode, PostError, QueuePair, Region, RemoteRegion, Work,
+    Buffer, Completion, Device, Local, Opcode, QueuePair, Region, RemoteRegion, Work, WorkError,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -80,7 +80,7 @@ impl Messages {
     }
 
     /// Posts `work` for an operation, and gives that operation's slot.
-    pub fn start(&mut self, qp: &QueuePair, work: Work<'_>) -> Result<usize, PostError> {
+    pub fn start(&mut self, qp: &QueuePair, work: Work<'_>) -> Result<usize, WorkError> {
         let slot = self.operations.open(work.buffer().map(address_of), |token| {
             post(qp, work.signalled().token(token), &mut self.stall)
         })?;
@@ -127,7 +127,7 @@ impl Messages {
 }
 
 /// Work that is queued may complete, so it counts as posted even if the device failed to start it.
-fn post(qp: &QueuePair, work: Work<'_>, stall: &mut Option<Error>) -> Result<(), PostError> {
+fn post(qp: &QueuePair, work: Work<'_>, stall: &mut Option<Error>) -> Result<(), WorkError> {
     match qp.post(work) {
         Err(failure) if failure.is_queued => *stall = Some(failure.into()),
         outcome => outcome?,

@@ -1,6 +1,6 @@
 //! The work that callers wait for, from its post until they have its outcome.
 
-use crate::verbs::{Buffer, Completion, PostError};
+use crate::verbs::{Buffer, Completion, WorkError};
 
 /// The index of a slot is the token of its work.
 #[derive(Default)]
@@ -33,8 +33,8 @@ impl Operations {
     pub fn open(
         &mut self,
         buffer: Option<usize>,
-        post: impl FnOnce(u64) -> Result<(), PostError>,
-    ) -> Result<usize, PostError> {
+        post: impl FnOnce(u64) -> Result<(), WorkError>,
+    ) -> Result<usize, WorkError> {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.slots.push(Slot::Vacant);
             self.slots.len() - 1

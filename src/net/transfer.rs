@@ -9,7 +9,7 @@ use super::message::Message;
 use super::messages::Messages;
 use super::operations::{Outcome, address_of};
 use crate::cm::Transport;
-use crate::verbs::{Access, Buffer, Completion, PostError, QueuePair, Region, RemoteRegion, Work};
+use crate::verbs::{Access, Buffer, Completion, QueuePair, Region, RemoteRegion, Work, WorkError};
 use crate::{Error, ErrorKind, Result};
 
 const SEND: &str = "send";
@@ -50,7 +50,7 @@ impl Link<Messages> {
         Ok(())
     }
 
-    pub async fn read(self: &Arc<Self>, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
+    pub async fn read(self: &Arc<Self>, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         let wait = self.waiting(READ, None);
         let source = source.slice(..into.len()).map_err(|error| error.during(READ))?;
         // A region, because on iWARP the peer can write where a read lands.
@@ -69,7 +69,7 @@ impl Link<Messages> {
         Ok(())
     }
 
-    pub async fn start(self: &Arc<Self>, work: Work<'_>) -> Result<Pending, PostError> {
+    pub async fn start(self: &Arc<Self>, work: Work<'_>) -> Result<Pending, WorkError> {
         let (mut work, mut refused) = (Some(work), None);
         let start = |messages: &mut Messages, qp: &QueuePair| {
             let started = work.take_if(|_| messages.has_room(qp)).map(|work| messages.start(qp, work));
@@ -81,25 +81,25 @@ impl Link<Messages> {
         };
         match self.post(self.waiting(START, None), start).await {
             Ok(slot) => Ok(self.pending(slot)),
-            Err(error) => Err(PostError::from_parts(error, refused.or_else(|| work?.into_buffer()))),
+            Err(error) => Err(WorkError::from_parts(error, refused.or_else(|| work?.into_buffer()))),
         }
     }
 
-    pub fn start_recv(self: &Arc<Self>, buffer: Buffer) -> Result<Pending, PostError> {
+    pub fn start_recv(self: &Arc<Self>, buffer: Buffer) -> Result<Pending, WorkError> {
         let mut state = match self.enter(RECEIVE) {
             Ok(_) if self.config.receive_count > 0 => {
                 let cause =
                     "the connection posts its own receives; turn that off with `receive_buffers(0, 0)`";
-                return Err(PostError::from_parts(self.misuse(cause), Some(buffer)));
+                return Err(WorkError::from_parts(self.misuse(cause), Some(buffer)));
             }
             Ok(state) => state,
-            Err(error) => return Err(PostError::from_parts(error, Some(buffer))),
+            Err(error) => return Err(WorkError::from_parts(error, Some(buffer))),
         };
         let slot = match state.live(RECEIVE) {
             Ok((messages, qp)) => {
                 messages.operations.open(Some(address_of(&buffer)), |token| qp.post_receive(token, buffer))?
             }
-            Err(error) => return Err(PostError::from_parts(self.addressed(error), Some(buffer))),
+            Err(error) => return Err(WorkError::from_parts(self.addressed(error), Some(buffer))),
         };
         Ok(self.pending(slot))
     }
@@ -161,13 +161,13 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub async fn wait(&mut self) -> Result<Completion, PostError> {
+    pub async fn wait(&mut self) -> Result<Completion, WorkError> {
         let wait = self.link.waiting(FINISH, None);
-        self.finish(wait).await.unwrap_or_else(|error| Err(PostError::from_parts(error, None)))
+        self.finish(wait).await.unwrap_or_else(|error| Err(WorkError::from_parts(error, None)))
     }
 
     /// The outer error is of the wait, and leaves the work posted.
-    async fn finish(&mut self, wait: Wait) -> Result<Result<Completion, PostError>> {
+    async fn finish(&mut self, wait: Wait) -> Result<Result<Completion, WorkError>> {
         let Self { link, slot } = self;
         let index =
             slot.ok_or_else(|| Error::new(ErrorKind::InvalidState, FINISH, "its outcome was already taken"))?;
@@ -184,7 +184,7 @@ impl Pending {
                 },
                 Outcome::Aborted(buffer) => (state.end_error(wait.operation), buffer),
             };
-            Some(Err(PostError::from_parts(link.addressed(error), buffer)))
+            Some(Err(WorkError::from_parts(link.addressed(error), buffer)))
         };
         link.settle(wait, check).await
     }

@@ -156,7 +156,7 @@ impl Device {
     }
 
     /// Waits for the next asynchronous event. Gives `None` when the time is up.
-    pub fn next_event_timeout(&self, timeout: Duration) -> Result<Option<AsyncEvent>> {
+    pub fn wait_event(&self, timeout: Duration) -> Result<Option<AsyncEvent>> {
         wait::fetch_within(self.as_fd(), timeout, || self.try_next_event())
     }
 }

@@ -53,7 +53,7 @@ impl CompletionChannel {
     }
 
     /// Waits for a notification. Gives `None` when the time is up; `Duration::MAX` never is.
-    pub fn next_timeout(&self, timeout: Duration) -> Result<Option<u64>> {
+    pub fn wait(&self, timeout: Duration) -> Result<Option<u64>> {
         wait::fetch_within(self.as_fd(), timeout, || self.try_next())
     }
 

@@ -63,7 +63,7 @@ pub use completion_queue::CompletionQueue;
 pub use device::{Device, Limits};
 pub use discovery::DeviceInfo;
 pub use port::{LinkLayer, Port, PortState};
-pub use post::PostError;
+pub use post::WorkError;
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::QueuePair;
 pub use queue_pair_builder::QueuePairBuilder;

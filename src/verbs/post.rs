@@ -13,15 +13,15 @@ use crate::{Error, ErrorKind, Result};
 
 const ATOMIC_LEN: usize = size_of::<u64>();
 
-/// Work that was not posted, with its [`Buffer`]. `?` converts it to an [`Error`].
-pub struct PostError {
+/// Work that was refused or has failed, with its [`Buffer`]. `?` converts it to an [`Error`].
+pub struct WorkError {
     error: Error,
     buffer: Option<Buffer>,
     /// The work is in the queue all the same, and may yet complete.
     pub(crate) is_queued: bool,
 }
 
-impl PostError {
+impl WorkError {
     #[cold]
     fn new(error: Error, memory: Memory<'_>) -> Self {
         Self::from_parts(error, memory.into_buffer())
@@ -29,6 +29,11 @@ impl PostError {
 
     pub(crate) fn from_parts(error: Error, buffer: Option<Buffer>) -> Self {
         Self { error, buffer, is_queued: false }
+    }
+
+    /// Why the work failed.
+    pub fn error(&self) -> &Error {
+        &self.error
     }
 
     /// The class of the failure.
@@ -45,28 +50,28 @@ impl PostError {
     }
 }
 
-impl fmt::Display for PostError {
+impl fmt::Display for WorkError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.error, f)
     }
 }
 
-impl fmt::Debug for PostError {
+impl fmt::Debug for WorkError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(&self.error, f)
     }
 }
 
-impl std::error::Error for PostError {}
+impl std::error::Error for WorkError {}
 
-impl From<PostError> for Error {
-    fn from(failed: PostError) -> Self {
+impl From<WorkError> for Error {
+    fn from(failed: WorkError) -> Self {
         failed.error
     }
 }
 
-impl From<PostError> for io::Error {
-    fn from(failed: PostError) -> Self {
+impl From<WorkError> for io::Error {
+    fn from(failed: WorkError) -> Self {
         failed.error.into()
     }
 }
@@ -77,7 +82,7 @@ impl QueuePair {
     /// Fails with [`ErrorKind::QueueFull`] while the send queue has no [space](Self::send_space), and
     /// with [`ErrorKind::Disconnected`] once the queue pair is known to have failed.
     #[doc(alias = "ibv_post_send")]
-    pub fn post(&self, work: Work<'_>) -> Result<(), PostError> {
+    pub fn post(&self, work: Work<'_>) -> Result<(), WorkError> {
         let opcode = work.action.opcode();
         let operation = opcode.operation();
         let mut request = sys::ibv_send_wr::zeroed();
@@ -89,7 +94,7 @@ impl QueuePair {
         });
         let (post_send, mut element, mut page) = match prepared {
             Ok(prepared) => prepared,
-            Err(error) => return Err(PostError::new(error, work.local)),
+            Err(error) => return Err(WorkError::new(error, work.local)),
         };
         let signalled = work.signalled || page.needs_signal();
         request.send_flags |= if signalled { sys::IBV_SEND_SIGNALED } else { 0 };
@@ -107,14 +112,14 @@ impl QueuePair {
             && !refused.is_null()
         {
             drop(page);
-            return Err(PostError::new(explain(operation, errno), work.local));
+            return Err(WorkError::new(explain(operation, errno), work.local));
         }
         // A failure that blames no request comes from the doorbell. The request is in the queue
         // all the same and may yet run, so its memory cannot be given back.
         let path = if let Action::SendTo { path, .. } = work.action { Some(path.clone()) } else { None };
         let (token, len, reported) = (work.token, element.length, work.signalled);
         page.record(Entry { token, opcode, len, reported, held: hold(work.local), _path: path }, signalled);
-        outcome.map_err(|errno| PostError { error: explain(operation, errno), buffer: None, is_queued: true })
+        outcome.map_err(|errno| WorkError { error: explain(operation, errno), buffer: None, is_queued: true })
     }
 
     /// Offers `memory` for one message from the peer. The completion repeats `token`.
@@ -122,11 +127,11 @@ impl QueuePair {
     /// `()` takes an empty message, or a write with immediate data. Borrowed bytes are refused.
     #[doc(alias = "ibv_post_recv", alias = "rdma_post_recv")]
     #[inline]
-    pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), PostError> {
+    pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), WorkError> {
         self.post_receive_memory(token, memory.into().0)
     }
 
-    fn post_receive_memory(&self, token: u64, memory: Memory<'_>) -> Result<(), PostError> {
+    fn post_receive_memory(&self, token: u64, memory: Memory<'_>) -> Result<(), WorkError> {
         let unfit = if self.shared_receive_queue().is_some() {
             "the queue pair uses a shared receive queue; post there"
         } else if self.is_before(QpState::Init) {
@@ -143,7 +148,7 @@ impl QueuePair {
                 },
             );
         };
-        Err(PostError::new(Error::new(ErrorKind::InvalidState, "receive", unfit), memory))
+        Err(WorkError::new(Error::new(ErrorKind::InvalidState, "receive", unfit), memory))
     }
 
     /// Checks `work`, fills in what `request` says of it, and gives its local side.
@@ -242,7 +247,7 @@ pub(super) fn receive(
     token: u64,
     memory: Memory<'_>,
     post: impl FnOnce(&sys::ibv_context_ops, &mut sys::ibv_recv_wr, &mut *mut sys::ibv_recv_wr) -> Option<c_int>,
-) -> Result<(), PostError> {
+) -> Result<(), WorkError> {
     let opcode = Opcode::Receive;
     let operation = opcode.operation();
     let posted = pd.device().ops(operation).and_then(|ops| {
@@ -260,7 +265,7 @@ pub(super) fn receive(
             page.record(Entry { token, opcode, len, reported: true, held: hold(memory), _path: None }, true);
             Ok(())
         }
-        Err(error) => Err(PostError::new(error, memory)),
+        Err(error) => Err(WorkError::new(error, memory)),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Registered memory that is shared with peers.
 
 use std::ffi::c_void;
-use std::ops::RangeBounds;
+use std::ops::{BitOr, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -12,30 +12,40 @@ use super::{ProtectionDomain, RemoteRegion, sys};
 use crate::Result;
 use crate::cm::Transport;
 
-bitflags::bitflags! {
-    /// What peers may do to a [`Region`]. With [`empty`](Self::empty), nothing.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    #[doc(alias = "ibv_access_flags")]
-    pub struct Access: u32 {
-        /// Peers may write it.
-        const REMOTE_WRITE = sys::IBV_ACCESS_REMOTE_WRITE;
-        /// Peers may read it.
-        const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
-        /// Peers may change it with atomic operations.
-        const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC;
-        /// This end's RDMA reads land in it. iWARP delivers them as writes by the peer, so there
-        /// this means [`REMOTE_WRITE`](Self::REMOTE_WRITE). Elsewhere it grants peers nothing.
-        const READ_SINK = 1 << 31;
+/// What peers may do to a [`Region`]. Combine rights with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "ibv_access_flags")]
+pub struct Access(u32);
+
+impl Access {
+    /// Peers may do nothing.
+    pub const NONE: Self = Self(0);
+    /// Peers may write it.
+    pub const REMOTE_WRITE: Self = Self(sys::IBV_ACCESS_REMOTE_WRITE);
+    /// Peers may read it.
+    pub const REMOTE_READ: Self = Self(sys::IBV_ACCESS_REMOTE_READ);
+    /// Peers may change it with atomic operations.
+    pub const REMOTE_ATOMIC: Self = Self(sys::IBV_ACCESS_REMOTE_ATOMIC);
+    /// This end's RDMA reads land in it. iWARP delivers them as writes by the peer, so there
+    /// this means [`REMOTE_WRITE`](Self::REMOTE_WRITE). Elsewhere it grants peers nothing.
+    pub const READ_SINK: Self = Self(1 << 31);
+
+    /// Whether it has all the rights of `other`.
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    fn to_raw(self, transport: Transport) -> u32 {
+        let peer_fills_it = self.contains(Self::READ_SINK) && transport == Transport::Iwarp;
+        self.0 & !Self::READ_SINK.0 | if peer_fills_it { Self::REMOTE_WRITE.0 } else { 0 }
     }
 }
 
-impl Access {
-    fn to_raw(self, transport: Transport) -> u32 {
-        let mut remote = self & (Self::REMOTE_WRITE | Self::REMOTE_READ | Self::REMOTE_ATOMIC);
-        if self.contains(Self::READ_SINK) && transport == Transport::Iwarp {
-            remote |= Self::REMOTE_WRITE;
-        }
-        remote.bits()
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 }
 

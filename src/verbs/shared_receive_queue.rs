@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::ledger::Lease;
 use super::sys::{self, Handle, Zeroed};
-use super::{Key, Local, PostError, ProtectionDomain, diagnosis, post};
+use super::{Key, Local, ProtectionDomain, WorkError, diagnosis, post};
 use crate::Result;
 
 /// Receives that any of its queue pairs may take. Clones are handles to the same one.
@@ -52,7 +52,7 @@ impl SharedReceiveQueue {
 
     /// Offers `memory` for one message, as [`QueuePair::post_receive`](super::QueuePair::post_receive) does.
     #[doc(alias = "ibv_post_srq_recv")]
-    pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), PostError> {
+    pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), WorkError> {
         post::receive(&self.0.pd, self.0.lease, token, memory.into().0, |ops, request, refused| {
             // SAFETY: the queue is alive, and `receive` answers for the request.
             Some(unsafe { ops.post_srq_recv?(self.raw(), request, refused) })

@@ -56,9 +56,10 @@ fn a_client_that_serves_no_reads_refuses_them(fabric: Fabric) {
     let server = Server::new(fabric.v4(0));
     let offer = Params::new().read_depths(ReadDepths::new(1, 0));
     let pair = Pair::join(&server, Client::new(server.address), offer, Params::new());
-    let granted = |end: &End| Access::from_bits_truncate(end.queues.qp.query().unwrap().access_flags);
-    assert_eq!(granted(&pair.client), Access::REMOTE_WRITE);
-    assert_eq!(granted(&pair.server), Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC);
+    let (write, read, atomic) = (2, 4, 8);
+    let granted = |end: &End| end.queues.qp.query().unwrap().access_flags & (write | read | atomic);
+    assert_eq!(granted(&pair.client), write);
+    assert_eq!(granted(&pair.server), write | read | atomic);
 }
 
 fn connections_share_a_receive_queue(fabric: Fabric) {
@@ -82,6 +83,6 @@ fn connections_share_a_receive_queue(fabric: Fabric) {
         assert_eq!(pair.response.peer_params().unwrap().has_shared_receive_queue, !fabric.is_iwarp());
         pair.exchange();
     }
-    let event = pd.device().next_event_timeout(PATIENCE).unwrap().unwrap();
+    let event = pd.device().wait_event(PATIENCE).unwrap().unwrap();
     assert_eq!((event.kind(), event.key()), (AsyncEventKind::SharedQueueLimitReached, Some(shared.key())));
 }

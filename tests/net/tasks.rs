@@ -9,7 +9,7 @@ mod front_end {
     use tokio::runtime::{Builder, Runtime};
     use ucma::Result;
     use ucma::net::{Config, Message, ToAddresses, tokio as inner};
-    use ucma::verbs::{Buffer, Completion, PostError, RemoteRegion, Work};
+    use ucma::verbs::{Buffer, Completion, RemoteRegion, Work, WorkError};
 
     /// It also checks that each future is `Send`.
     fn run<F: Future + Send>(future: F) -> F::Output {
@@ -97,15 +97,15 @@ mod front_end {
             run(self.0.write(data, target))
         }
 
-        pub fn read(&self, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
-            run(self.0.read(source, into))
+        pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+            run(self.0.read(into, source))
         }
 
-        pub fn start(&self, work: Work<'_>) -> Result<Operation, PostError> {
+        pub fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
             run(self.0.start(work)).map(Operation)
         }
 
-        pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, PostError> {
+        pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
             self.0.start_recv(buffer).map(Operation)
         }
 
@@ -124,7 +124,7 @@ mod front_end {
     }
 
     impl Operation {
-        pub fn wait(&mut self) -> Result<Completion, PostError> {
+        pub fn wait(&mut self) -> Result<Completion, WorkError> {
             run(self.0.wait())
         }
     }

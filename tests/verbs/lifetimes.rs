@@ -18,7 +18,7 @@ on_roce!(a_reset_queue_pair_serves_again);
 fn everything_can_cross_threads() {
     fn check<T: Send + Sync>() {}
     check::<(Device, ProtectionDomain, CompletionChannel, CompletionQueue, QueuePair, QueuePairBuilder)>();
-    check::<(SharedReceiveQueue, AddressHandle, Buffer, Region, Completion, PostError, Work<'_>)>();
+    check::<(SharedReceiveQueue, AddressHandle, Buffer, Region, Completion, WorkError, Work<'_>)>();
 }
 
 fn any_drop_order_frees_everything(fabric: Fabric) -> Result<()> {
@@ -33,7 +33,7 @@ fn any_drop_order_frees_everything(fabric: Fabric) -> Result<()> {
         server.cq.arm()?;
         client.cq.arm()?;
         client_qp.post(Work::send(client.buffer(b"x")?))?;
-        assert!(server.channel().next_timeout(PATIENCE)?.is_some());
+        assert!(server.channel().wait(PATIENCE)?.is_some());
 
         let mut all: Vec<Box<dyn Send>> = vec![Box::new(client_qp), Box::new(server_qp), Box::new(ids)];
         all.extend([Box::new(region) as _, Box::new(server.channel().clone()) as _]);
@@ -58,9 +58,8 @@ fn posted_work_keeps_foreign_memory_alive(fabric: Fabric) -> Result<()> {
     let (mut memory, witness) = (vec![0u8; 8], Arc::new(()));
     let bytes = NonNull::from(&mut memory[..]);
     // SAFETY: the vector owns the bytes, and is not touched again.
-    let region = unsafe {
-        Region::from_raw_parts(&pair.server.pd, bytes, Access::empty(), (memory, witness.clone()))
-    }?;
+    let region =
+        unsafe { Region::from_raw_parts(&pair.server.pd, bytes, Access::NONE, (memory, witness.clone())) }?;
     pair.server_qp.post_receive(0, region.slice(..4)?)?;
     pair.server_qp.post_receive(0, region.slice(4..)?)?;
     pair.client_qp.post(Work::send(b"mine"))?;
@@ -83,7 +82,7 @@ fn leave_work_behind(pair: &Pair) -> Result<()> {
     }
     pair.server.cq.arm()?;
     pair.client_qp.post(Work::send(b"old"))?;
-    assert!(pair.server.channel().next_timeout(PATIENCE)?.is_some());
+    assert!(pair.server.channel().wait(PATIENCE)?.is_some());
     pair.client.next().result()
 }
 

@@ -19,7 +19,7 @@ fn bad_work_is_refused(fabric: Fabric) -> Result<()> {
     let pair = Pair::new(fabric)?;
     let (qp, remote) = (&pair.client_qp, RemoteRegion::new(0, 4, 0));
     let own = Region::new(&pair.client.pd, 2, Access::READ_SINK)?;
-    let foreign = Region::new(&pair.server.pd, 8, Access::empty())?;
+    let foreign = Region::new(&pair.server.pd, 8, Access::NONE)?;
 
     let (error, buffer) = qp.post(Work::send(pair.server.buffer(b"foreign")?)).unwrap_err().into_parts();
     assert!(error.to_string().contains("another protection domain"), "{error}");
@@ -48,8 +48,8 @@ fn bad_sizes_are_refused(fabric: Fabric) -> Result<()> {
     assert_fails(Buffer::new(pd, 0), InvalidInput, "not 0");
     assert_fails(Buffer::new(pd, usize::MAX), InvalidInput, "a buffer holds");
     assert_fails(Buffer::many(pd, usize::MAX, 64), InvalidInput, "length");
-    assert_fails(Region::new(pd, 0, Access::empty()), InvalidInput, "length");
-    assert_fails(Region::new(pd, isize::MAX as usize, Access::empty()), ResourceExhausted, "memory");
+    assert_fails(Region::new(pd, 0, Access::NONE), InvalidInput, "length");
+    assert_fails(Region::new(pd, isize::MAX as usize, Access::NONE), ResourceExhausted, "memory");
     assert_fails(CompletionQueue::new(device, 0), InvalidInput, "capacity is 0");
     assert_fails(CompletionQueue::new(device, u32::MAX), InvalidInput, "allows 1 to");
     assert_fails(CompletionQueue::new(device, 1)?.arm(), InvalidState, "no channel");
@@ -62,7 +62,7 @@ fn bad_sizes_are_refused(fabric: Fabric) -> Result<()> {
     let mut buffer = host.buffer(b"full")?;
     assert_fails(buffer.extend_from_slice(b"!"), TooLarge, "5 bytes");
     assert_eq!(*buffer, *b"full");
-    let region = Region::new(pd, 8, Access::empty())?;
+    let region = Region::new(pd, 8, Access::NONE)?;
     assert_fails(region.write_at(8, b"x"), InvalidInput, "8..9");
     assert_fails(region.read_at(usize::MAX, &mut [0]), InvalidInput, "not within");
     assert_fails(region.slice(4..9), InvalidInput, "not within");
@@ -125,7 +125,7 @@ fn states_and_atomics_are_checked(fabric: Fabric) -> Result<()> {
 fn what_iwarp_lacks_is_named(fabric: Fabric) -> Result<()> {
     let mut pair = Pair::new(fabric)?;
     let (qp, remote) = (&pair.client_qp, RemoteRegion::new(0, 8, 0));
-    let closed = Region::new(&pair.client.pd, 8, Access::empty())?;
+    let closed = Region::new(&pair.client.pd, 8, Access::NONE)?;
     assert_fails(qp.post(Work::send(()).immediate(1)), Unsupported, "no immediate data");
     assert_fails(qp.post(Work::read(Buffer::new(&pair.client.pd, 8)?, remote)), Unsupported, "READ_SINK");
     assert_fails(qp.post(Work::read(closed.slice(..)?, remote)), Unsupported, "READ_SINK");

@@ -25,7 +25,7 @@ fn messages_arrive_from_every_kind_of_memory(fabric: Fabric) -> Result<()> {
     pair.server_qp.post_receive(3, ())?;
 
     let long: Vec<u8> = (0..20_000).map(|at| (at % 251) as u8).collect();
-    let region = Region::new(&pair.client.pd, 100, Access::empty())?;
+    let region = Region::new(&pair.client.pd, 100, Access::NONE)?;
     region.write_at(10, b"region")?;
     pair.client_qp.post(Work::send(pair.client.buffer(&long)?).token(10))?;
     pair.client_qp.post(Work::send(region.slice(10..16)?).token(11))?;
@@ -94,7 +94,7 @@ fn unsignalled_work_never_jams_the_queue(fabric: Fabric) -> Result<()> {
 
 fn posting_and_polling_allocate_nothing(fabric: Fabric) -> Result<()> {
     let pair = Pair::new(fabric)?;
-    let source = Region::new(&pair.client.pd, 64, Access::empty())?;
+    let source = Region::new(&pair.client.pd, 64, Access::NONE)?;
     let target = Region::new(&pair.server.pd, 64, Access::REMOTE_WRITE)?;
     let (mut outgoing, mut incoming) = (pair.client.buffer(b"ping")?, Buffer::new(&pair.server.pd, 4)?);
     let mut batch = Vec::with_capacity(1);
@@ -128,12 +128,12 @@ fn a_solicited_message_wakes_the_queue_by_its_key(fabric: Fabric) -> Result<()> 
     client_qp.post(Work::send(()))?;
     eventually("the plain message arrives", || receives.poll().unwrap().is_some());
     if fabric.is_iwarp() {
-        assert_eq!(server.channel().next_timeout(PATIENCE)?, Some(receives.key()));
+        assert_eq!(server.channel().wait(PATIENCE)?, Some(receives.key()));
         receives.arm_solicited()?;
     }
-    assert_eq!(server.channel().next_timeout(Duration::from_millis(20))?, None);
+    assert_eq!(server.channel().wait(Duration::from_millis(20))?, None);
     client_qp.post(Work::send(()).solicited())?;
-    assert_eq!(server.channel().next_timeout(Duration::MAX)?, Some(receives.key()));
+    assert_eq!(server.channel().wait(Duration::MAX)?, Some(receives.key()));
     assert_ne!(receives.key(), server.cq.key());
     assert_eq!(receives.poll()?.unwrap().token(), 1);
     assert_eq!(server.channel().try_next()?, None);
@@ -157,7 +157,7 @@ fn queue_pairs_share_receives(fabric: Fabric) -> Result<()> {
         assert_eq!((received.qp_number(), &**received.buffer().unwrap()), (server_qp.number(), &message[..]));
     }
     assert_eq!(shared.space(), 2);
-    let events = std::iter::from_fn(|| first.pd.device().next_event_timeout(PATIENCE).unwrap());
+    let events = std::iter::from_fn(|| first.pd.device().wait_event(PATIENCE).unwrap());
     let event = events.into_iter().find(|event| event.kind() == AsyncEventKind::SharedQueueLimitReached);
     // The event is still held here, which in C would make this wait for ever.
     let key = shared.key();

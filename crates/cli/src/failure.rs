@@ -3,7 +3,7 @@
 use std::io;
 
 use ucma::ErrorKind;
-use ucma::verbs::PostError;
+use ucma::verbs::WorkError;
 
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
@@ -89,8 +89,8 @@ impl From<ucma::Error> for Failure {
     }
 }
 
-impl From<PostError> for Failure {
-    fn from(error: PostError) -> Self {
+impl From<WorkError> for Failure {
+    fn from(error: WorkError) -> Self {
         ucma::Error::from(error).into()
     }
 }

@@ -11,7 +11,7 @@ use crate::net::messages::Messages;
 use crate::net::runtime::{Runtime, block_on};
 use crate::net::transfer::Pending;
 use crate::net::{Config, Message, SetupTimes, ToAddresses, dial};
-use crate::verbs::{Buffer, Completion, PostError, ProtectionDomain, RemoteRegion, Work};
+use crate::verbs::{Buffer, Completion, ProtectionDomain, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
 
 /// A reliable connection that carries messages, and reads and writes the peer's memory.
@@ -82,8 +82,8 @@ impl Connection {
     }
 
     /// Fills `into` from the start of `source`.
-    pub fn read(&self, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
-        block_on(self.0.read(source, into))
+    pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        block_on(self.0.read(into, source))
     }
 
     /// Posts any work with no copy, and does not wait for it. It waits only while
@@ -98,14 +98,14 @@ impl Connection {
     /// let buffer = write.wait()?.into_buffer();
     /// # Ok(()) }
     /// ```
-    pub fn start(&self, work: Work<'_>) -> Result<Operation, PostError> {
+    pub fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
         block_on(self.0.start(work)).map(Operation)
     }
 
     /// Offers `buffer` for one message, on a connection with no [`Config::receive_buffers`] of its own.
     ///
     /// Messages fill buffers in the order they were offered. On iWARP, one must be here before its message is.
-    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, PostError> {
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
         self.0.start_recv(buffer).map(Operation)
     }
 
@@ -186,7 +186,7 @@ impl Operation {
     /// connection has closed or been dropped.
     ///
     /// After [`Config::io_timeout`] the error has no buffer, and you may wait again.
-    pub fn wait(&mut self) -> Result<Completion, PostError> {
+    pub fn wait(&mut self) -> Result<Completion, WorkError> {
         block_on(self.0.wait())
     }
 }

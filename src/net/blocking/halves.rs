@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Connection, Operation};
 use crate::Result;
 use crate::net::Message;
-use crate::verbs::{Buffer, PostError, RemoteRegion, Work};
+use crate::verbs::{Buffer, RemoteRegion, Work, WorkError};
 
 /// The half of a [`Connection`] that sends, writes and reads.
 #[derive(Debug)]
@@ -24,12 +24,12 @@ impl SendHalf {
     }
 
     /// See [`Connection::read`].
-    pub fn read(&self, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
-        self.0.read(source, into)
+    pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        self.0.read(into, source)
     }
 
     /// See [`Connection::start`].
-    pub fn start(&self, work: Work<'_>) -> Result<Operation, PostError> {
+    pub fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
         self.0.start(work)
     }
 
@@ -60,7 +60,7 @@ impl RecvHalf {
     }
 
     /// See [`Connection::start_recv`].
-    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, PostError> {
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
         self.0.start_recv(buffer)
     }
 

@@ -58,7 +58,8 @@ impl Listener {
     }
 
     /// Rejects all clients from now on, and makes every wait fail with
-    /// [`Shutdown`](crate::ErrorKind::Shutdown). Connections are unaffected.
+    /// [`Shutdown`](crate::ErrorKind::Shutdown). Connections are unaffected, and the port stays bound until
+    /// the listener is dropped.
     pub fn shutdown(&self) {
         self.0.shutdown();
     }

@@ -15,7 +15,7 @@ impl Memory {
     pub fn new(pd: &ProtectionDomain, plan: &Plan) -> Result<Self> {
         let region = |which, access| Region::new(pd, plan.region_len(which), access);
         Ok(Self {
-            send: region(rsocket::Region::Send, Access::empty())?,
+            send: region(rsocket::Region::Send, Access::NONE)?,
             receive: region(rsocket::Region::Receive, Access::REMOTE_WRITE)?,
             targets: region(rsocket::Region::Targets, Access::REMOTE_WRITE)?,
         })

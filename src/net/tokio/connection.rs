@@ -10,7 +10,7 @@ use crate::net::messages::Messages;
 use crate::net::runtime::Runtime;
 use crate::net::transfer::Pending;
 use crate::net::{Config, Message, SetupTimes, ToAddresses, dial};
-use crate::verbs::{Buffer, Completion, PostError, ProtectionDomain, RemoteRegion, Work};
+use crate::verbs::{Buffer, Completion, ProtectionDomain, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
 
 /// The async twin of [`net::Connection`](crate::net::Connection).
@@ -57,18 +57,18 @@ impl Connection {
     }
 
     /// Fills `into` from the start of `source`. If it is cancelled, `into` is untouched.
-    pub async fn read(&self, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
-        self.0.read(source, into).await
+    pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        self.0.read(into, source).await
     }
 
     /// Posts any work with no copy, once there is room for it. If it is cancelled, nothing was posted, and
     /// the work's buffer is freed.
-    pub async fn start(&self, work: Work<'_>) -> Result<Operation, PostError> {
+    pub async fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
         self.0.start(work).await.map(Operation)
     }
 
     /// Offers `buffer` for one message, on a connection with no [`Config::receive_buffers`] of its own.
-    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, PostError> {
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
         self.0.start_recv(buffer).map(Operation)
     }
 
@@ -133,7 +133,7 @@ pub struct Operation(Pending);
 
 impl Operation {
     /// Waits for the outcome, with the buffer. If it is cancelled, you may wait again.
-    pub async fn wait(&mut self) -> Result<Completion, PostError> {
+    pub async fn wait(&mut self) -> Result<Completion, WorkError> {
         self.0.wait().await
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Connection, Operation};
 use crate::Result;
 use crate::net::Message;
-use crate::verbs::{Buffer, PostError, RemoteRegion, Work};
+use crate::verbs::{Buffer, RemoteRegion, Work, WorkError};
 
 /// The half of a [`Connection`] that sends, writes and reads.
 #[derive(Debug)]
@@ -23,12 +23,12 @@ impl SendHalf {
     }
 
     /// See [`Connection::read`].
-    pub async fn read(&self, source: RemoteRegion, into: &mut [u8]) -> Result<()> {
-        self.0.read(source, into).await
+    pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        self.0.read(into, source).await
     }
 
     /// See [`Connection::start`].
-    pub async fn start(&self, work: Work<'_>) -> Result<Operation, PostError> {
+    pub async fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
         self.0.start(work).await
     }
 
@@ -54,7 +54,7 @@ impl RecvHalf {
     }
 
     /// See [`Connection::start_recv`].
-    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, PostError> {
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
         self.0.start_recv(buffer)
     }
 

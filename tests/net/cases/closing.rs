@@ -151,8 +151,8 @@ fn a_reply_that_crosses_a_close_loses_nothing(fabric: Fabric) {
         pair(fabric, &Config::new().receive_buffers(16, SIZE).close_timeout(testkit::PATIENCE));
     shell("tc qdisc add dev lo root netem delay 40ms");
     let receiver = thread::spawn(move || {
-        let echo_lengths = |message: ucma::net::Message| server.send(&message.len().to_be_bytes());
-        std::iter::from_fn(|| server.recv().ok()).map(echo_lengths).count()
+        let reply = |_: &ucma::net::Message| drop(server.send(b"got it"));
+        std::iter::from_fn(|| server.recv().ok()).inspect(reply).count()
     });
     (0..12).for_each(|index| client.send(&pattern(index, SIZE)).unwrap());
     let closed = client.close();

@@ -41,12 +41,12 @@ fn each_end_reads_and_writes_the_others_memory(fabric: Fabric) {
         for size in [8, 20_000] {
             let (mut there, mut back) = (vec![0; size], vec![0; size]);
             active.write(&pattern(size, size), region.remote()).unwrap();
-            active.read(region.remote(), &mut back).unwrap();
+            active.read(&mut back, region.remote()).unwrap();
             region.read_at(0, &mut there).unwrap();
             assert!(there == pattern(size, size) && back == there);
         }
         assert_fails(active.write(&[0; 20_001], region.remote()), ErrorKind::TooLarge, "20001");
-        assert!(active.read(region.remote(), &mut [0; 20_001]).is_err());
+        assert!(active.read(&mut [0; 20_001], region.remote()).is_err());
     }
     exchange(&client, &server);
 }
