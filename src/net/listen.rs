@@ -109,7 +109,7 @@ impl Acceptor {
             let answer = self.next_answer(unclaimed).await?;
             let mut claim = Claim { answer: Some(answer), unclaimed, waiters: &self.lobby.waiters };
             match std::future::poll_fn(|cx| claim.poll(cx)).await.map_err(Error::from) {
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) if is_the_clients_doing(&error) => {}
                 outcome => return outcome,
             }
         }
@@ -152,6 +152,15 @@ pub fn no_client_in_time() -> Error {
 
 pub fn shut_down() -> Error {
     Error::new(ErrorKind::Shutdown, ACCEPT, "the listener was shut down")
+}
+
+/// Such as a client that has left, or whose request cannot be put into a queue pair.
+fn is_the_clients_doing(error: &Error) -> bool {
+    use ErrorKind::*;
+    matches!(
+        error.kind(),
+        ConnectionAborted | ConnectionReset | InvalidState | Protocol | TimedOut | Unreachable
+    )
 }
 
 type Answer<T> = Pin<Box<dyn Future<Output = Result<Owner<T>, AnswerError<Caller>>> + Send>>;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::discovery::{DeviceInfo, DeviceList, Listed, OPEN};
 use super::ledger::{Lease, Ledger};
+use super::soft_iwarp;
 use super::sys::{self, Handle, Library, Zeroed};
 use super::{diagnosis, lock, wait};
 use crate::cm::{DevicePort, ReadDepths, Transport};
@@ -34,6 +35,8 @@ struct Context {
     info: DeviceInfo,
     limits: Limits,
     vendor_id: u32,
+    /// See [`soft_iwarp`].
+    cover: Option<Handle<sys::ibv_cq>>,
     ledger: Ledger,
 }
 
@@ -146,8 +149,7 @@ impl Device {
     }
 
     pub(crate) fn is_soft_iwarp(&self) -> bool {
-        const SIW_VENDOR_ID: u32 = 0x0062_6d74;
-        self.0.vendor_id == SIW_VENDOR_ID
+        self.0.vendor_id == soft_iwarp::VENDOR_ID
     }
 
     /// The most that it offers.
@@ -219,7 +221,8 @@ impl Context {
         let raw = Handle::new(unsafe { (library.ibv_open_device)(listed.raw) })
             .map_err(|errno| diagnosis::explain_open(OPEN, errno, &listed.info.node))?;
         let (info, limits, ledger) = (listed.info.clone(), Limits::default(), Ledger::default());
-        let mut context = Self { raw, library, epoch: Epoch::current(), info, limits, vendor_id: 0, ledger };
+        let mut context =
+            Self { raw, library, epoch: Epoch::current(), info, limits, vendor_id: 0, cover: None, ledger };
 
         let mut attributes = sys::ibv_device_attr::zeroed();
         // SAFETY: the context is open, and the struct is the one that the call fills.
@@ -227,6 +230,10 @@ impl Context {
             .and_then(|()| wait::set_nonblocking(context.event_fd()))
             .map_err(|errno| diagnosis::explain(OPEN, errno))?;
         (context.limits, context.vendor_id) = (Limits::from_raw(&attributes), attributes.vendor_id);
+        if context.vendor_id == soft_iwarp::VENDOR_ID {
+            // SAFETY: the context has just been opened.
+            context.cover = unsafe { soft_iwarp::cover_bad_offset(library, context.raw.as_ptr()) };
+        }
         Ok(context)
     }
 
@@ -239,6 +246,10 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         if !self.epoch.is_inherited() {
+            if let Some(cover) = self.cover.take() {
+                // SAFETY: nothing else has seen it.
+                unsafe { (self.library.ibv_destroy_cq)(cover.as_ptr()) };
+            }
             // SAFETY: everything made from the context held it, and so is gone.
             unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
         }

@@ -13,6 +13,7 @@ pub fn explain(operation: &'static str, errno: i32) -> Error {
     let error = Error::os(operation, errno);
     match errno {
         libc::EIO | libc::ENODEV => error.because(ErrorKind::DeviceRemoved, "the RDMA device was removed"),
+        0 => error.because(ErrorKind::Other, "the device's provider failed and gave no reason"),
         _ => error,
     }
 }

@@ -49,6 +49,7 @@ mod region;
 mod registration;
 mod remote_region;
 mod shared_receive_queue;
+mod soft_iwarp;
 #[allow(missing_docs, missing_debug_implementations, reason = "exported for the C library only")]
 pub(crate) mod sys;
 mod wait;

@@ -17,7 +17,9 @@ fn a_warm_pool_serves_both_ends_and_gets_all_back(fabric: Fabric) -> Result<()> 
     let config = config(fabric).pool(&pool);
     pool.warm_up(&config, &Device::open_by_name(fabric.device)?, 2)?;
     let warm = Resources::current();
-    assert_eq!((pool.len(), warm.qps, warm.cqs, warm.mrs, warm.pds), (2, 2, 2, 2, 1));
+    // An open Soft-iWARP device has a completion queue of its own.
+    let cqs = warm.cqs - usize::from(fabric.device.starts_with("siw"));
+    assert_eq!((pool.len(), warm.qps, cqs, warm.mrs, warm.pds), (2, 2, 2, 2, 1));
 
     let listener = Listener::bind_with(fabric.v4(0), &config)?;
     let (client, server) = connect(&listener, &config)?;

@@ -160,3 +160,12 @@ fn a_forked_child_leaves_the_parent_alone(fabric: Fabric) -> Result<()> {
     assert_eq!(*pair.server.next_ok().into_buffer().unwrap(), *b"alive");
     Ok(())
 }
+
+testkit::on_both!(hundreds_of_small_queues_can_be_made);
+
+/// On Soft-iWARP, one of them would get the mapping offset that its provider takes for a failure.
+fn hundreds_of_small_queues_can_be_made(fabric: testkit::Fabric) {
+    let device = ucma::verbs::Device::open_by_name(fabric.device).unwrap();
+    let queues: Result<Vec<_>, _> = (0..200).map(|_| ucma::verbs::CompletionQueue::new(&device, 1)).collect();
+    assert_eq!(queues.unwrap().len(), 200);
+}
