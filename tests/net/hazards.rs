@@ -125,7 +125,7 @@ fn the_largest_settings_work_or_fail_cleanly(fabric: Fabric) {
 fn work_that_fails_to_start_is_accounted_for(fabric: Fabric) {
     let config = Config::new().read_depths(ReadDepths::new(0, 0)).close_timeout(Duration::MAX);
     let (client, _server) = connect(&Listener::bind(fabric.v4(0)).unwrap(), &config);
-    assert!(client.read(RemoteRegion::new(1, 8, 1), &mut [0; 8]).is_err());
+    assert!(client.read(&mut [0; 8], RemoteRegion::new(1, 8, 1)).is_err());
     assert!(client.send(b"stuck behind it").is_err());
     client.close().unwrap();
 }
