@@ -147,19 +147,21 @@ fn moving_bytes_allocates_nothing(fabric: Fabric) {
 }
 
 fn a_pool_serves_streams(fabric: Fabric) {
-    let pool = Pool::new(2);
+    // Room for all: the ends are on different devices, and one's leftovers must not crowd out the other's.
+    let pool = Pool::new(4096);
     // A short timewait, so that the queue pairs soon are ready again.
     let config = config().pool(&pool).ack_timeout(14);
     let exchange = || {
+        let before = pool.len();
         let (mut client, server) = pair_with(fabric, &config);
-        let unused = pool.len();
+        let reused = before - pool.len();
         client.write_all(b"hello").unwrap();
         client.close().unwrap();
         assert_delivers(&server, b"hello");
         server.close().unwrap();
-        unused
+        reused
     };
     exchange();
     assert_eq!(pool.len(), 2);
-    eventually("both queue pairs are reused", || exchange() == 0);
+    eventually("both queue pairs are reused", || exchange() == 2);
 }

@@ -46,10 +46,11 @@ fn any_drop_order_frees_everything(fabric: Fabric) -> Result<()> {
 
     // Closing the device would hide a leak, so this time it stays open.
     let _device = Device::open_by_name(fabric.device)?;
+    let idle = Resources::current();
     let pair = Pair::new(fabric)?;
     pair.server_qp.post_receive(0, Buffer::new(&pair.server.pd, 8)?)?;
     drop(pair);
-    assert_eq!(Resources::current(), Resources::default());
+    assert_eq!(Resources::current(), idle);
     Ok(())
 }
 

@@ -30,9 +30,10 @@ impl Holdings {
     }
 }
 
-pub fn assert_only_the_listener_is_left() {
+/// `idle` is what the open devices hold by themselves.
+pub fn assert_only_the_listener_is_left(idle: Resources) {
     eventually_eq(kernel_ids, 1);
-    eventually_eq(|| Resources { cm_ids: 0, ..Resources::current() }, Resources::default());
+    eventually_eq(|| Resources { cm_ids: 0, ..Resources::current() }, Resources { cm_ids: 0, ..idle });
 }
 
 /// The ids on the whole machine, even those without a device, which `rdma resource` omits. The

@@ -102,6 +102,7 @@ fn storm(rig: &Rig, faults: &[Fault], goals: Goals, rng: &mut Rng) -> Tally {
 
     // Opening a device costs more than a connection, and the removable ones exercise that.
     let _devices = connections::lasting().map(|fabric| Device::open_by_name(fabric.device).unwrap());
+    let idle = testkit::Resources::current();
     let start = Instant::now();
 
     thread::scope(|services| {
@@ -131,7 +132,7 @@ fn storm(rig: &Rig, faults: &[Fault], goals: Goals, rng: &mut Rng) -> Tally {
         targets.assert_all_work(rng);
         drop(saboteur);
         // While the descriptors are open, since closing them would destroy whatever had leaked.
-        leaks::assert_only_the_listener_is_left();
+        leaks::assert_only_the_listener_is_left(idle);
         channels.shutdown();
         server.shutdown();
     });
