@@ -83,8 +83,7 @@ impl Dialler<'_> {
             // An address that stays silent must leave time for the others.
             let left = u32::try_from(addresses.len() - tried).unwrap_or(u32::MAX);
             let share = Deadline::after(deadline.remaining().map(|time| time / left));
-            let error = match within(&driver, share, self.attempt(address, share, watch.for_attempt())).await
-            {
+            let error = match within(&driver, share, self.persist(address, share, &watch)).await {
                 Some(Ok(link)) => return Ok(link),
                 Some(Err(error)) => error,
                 None => self.unanswered(address),
@@ -107,6 +106,23 @@ impl Dialler<'_> {
 
     fn unanswered(self, peer: Address) -> Error {
         self.timed_out("the peer did not answer").with_peer(peer)
+    }
+
+    /// The kernel gives up on a request by itself, on Soft-iWARP after only 10 s. Only our deadline counts.
+    async fn persist<T: Traffic>(
+        self,
+        peer: Address,
+        deadline: Deadline,
+        watch: &Stopwatch,
+    ) -> Result<Owner<T>> {
+        loop {
+            // A timeout that comes sooner is some other failure, and asking again would spin.
+            let soonest = Deadline::after(Duration::from_secs(5));
+            match self.attempt(peer, deadline, watch.for_attempt()).await {
+                Err(error) if error.kind() == ErrorKind::TimedOut && soonest.has_passed() => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     async fn attempt<T: Traffic>(

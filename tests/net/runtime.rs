@@ -96,3 +96,21 @@ fn tracing_shows_every_command_and_event(fabric: Fabric) {
         assert!(log.contains(name), "{name} is not in {log}");
     }
 }
+
+mod long {
+    use super::*;
+
+    on_iwarp!(a_connect_outlasts_the_drivers_own_timeout);
+
+    fn a_connect_outlasts_the_drivers_own_timeout(fabric: Fabric) {
+        runtime().block_on(async {
+            let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+            let accept_late = async {
+                tokio::time::sleep(Duration::from_secs(13)).await;
+                listener.accept().await.unwrap()
+            };
+            let (client, server) = tokio::join!(Connection::connect(listener.local_addr()), accept_late);
+            assert_eq!(client.unwrap().local_addr(), server.peer_addr());
+        });
+    }
+}

@@ -30,7 +30,8 @@ mod long {
             listener.shutdown();
             let failures: Vec<_> = clients.iter().filter_map(|client| client.as_ref().err()).collect();
             assert!(failures.is_empty(), "{} failed, first {}", failures.len(), failures[0]);
-            assert_eq!(servers.join().unwrap().len(), 1000);
+            // A request that its client has just given up on may be accepted too.
+            assert!(servers.join().unwrap().len() >= 1000);
         });
     }
 
