@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::link::{Link, State, Wait};
+use super::liveness::may_read;
 use super::message::Message;
 use super::messages::Messages;
 use super::operations::{Outcome, address_of};
@@ -51,6 +52,7 @@ impl Link<Messages> {
     }
 
     pub async fn read(self: &Arc<Self>, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        self.check_read_depth()?;
         let wait = self.waiting(READ, None);
         let source = source.slice(..into.len()).map_err(|error| error.during(READ))?;
         // A region, because on iWARP the peer can write where a read lands.
@@ -70,6 +72,11 @@ impl Link<Messages> {
     }
 
     pub async fn start(self: &Arc<Self>, work: Work<'_>) -> Result<Pending, WorkError> {
+        if work.is_read_or_atomic()
+            && let Err(error) = self.check_read_depth()
+        {
+            return Err(WorkError::from_parts(error, work.into_buffer()));
+        }
         let (mut work, mut refused) = (Some(work), None);
         let start = |messages: &mut Messages, qp: &QueuePair| {
             let started = work.take_if(|_| messages.has_room(qp)).map(|work| messages.start(qp, work));
@@ -127,6 +134,15 @@ impl Link<Messages> {
 
     fn pending(self: &Arc<Self>, slot: usize) -> Pending {
         Pending { link: Arc::clone(self), slot: Some(slot) }
+    }
+
+    /// An InfiniBand device would wait for ever. An iWARP one fails the read itself.
+    fn check_read_depth(&self) -> Result<()> {
+        if may_read(&self.config, &self.facts) || self.pd.device().transport() == Transport::Iwarp {
+            return Ok(());
+        }
+        let cause = "the handshake gave this end a read depth of 0; raise `read_depths` at both ends";
+        Err(self.addressed(Error::new(ErrorKind::InvalidState, READ, cause)))
     }
 
     fn misuse(&self, cause: &'static str) -> Error {

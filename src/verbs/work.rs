@@ -258,6 +258,11 @@ impl<'a> Work<'a> {
         self
     }
 
+    /// Whether it counts against the read depth.
+    pub(crate) fn is_read_or_atomic(&self) -> bool {
+        self.action.opcode().fills()
+    }
+
     pub(crate) fn buffer(&self) -> Option<&Buffer> {
         if let Memory::Buffer(buffer) = &self.local { Some(buffer) } else { None }
     }

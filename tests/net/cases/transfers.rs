@@ -18,7 +18,11 @@ on_both!(
     a_wait_that_times_out_leaves_the_connection_usable,
     a_message_larger_than_the_receive_buffer_says_so,
 );
-on_roce!(a_sender_waits_for_a_slow_reader, immediate_data_and_atomics_pass_through);
+on_roce!(
+    a_read_that_the_peer_does_not_serve_is_refused,
+    a_sender_waits_for_a_slow_reader,
+    immediate_data_and_atomics_pass_through
+);
 
 fn messages_of_every_size_arrive_whole_while_earlier_ones_are_held(fabric: Fabric) {
     let listener = listen(fabric, &Config::new().receive_buffers(2, 70_000));
@@ -155,4 +159,14 @@ fn immediate_data_and_atomics_pass_through(fabric: Fabric) {
         1,
     ));
     assert_eq!(*add.as_mut().unwrap().wait().unwrap().into_buffer().unwrap(), 5_u64.to_ne_bytes());
+}
+
+fn a_read_that_the_peer_does_not_serve_is_refused(fabric: Fabric) {
+    let serves_none = Config::new().read_depths(ucma::cm::ReadDepths::new(1, 0));
+    let (client, server) = connect(&listen(fabric, &Config::new()), &serves_none);
+    let source = Region::new(client.protection_domain(), 8, Access::REMOTE_READ).unwrap().remote();
+    assert_fails(server.read(&mut [0; 8], source), ErrorKind::InvalidState, "read depth of 0");
+    let sink = Buffer::new(server.protection_domain(), 8).unwrap();
+    assert!(server.start(Work::read(sink, source)).unwrap_err().into_parts().1.is_some());
+    exchange(&client, &server);
 }
