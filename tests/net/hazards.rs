@@ -129,3 +129,33 @@ fn work_that_fails_to_start_is_accounted_for(fabric: Fabric) {
     assert!(client.send(b"stuck behind it").is_err());
     client.close().unwrap();
 }
+
+testkit::on_roce!(a_connection_that_ends_before_it_is_confirmed_still_tells_the_client);
+
+fn a_connection_that_ends_before_it_is_confirmed_still_tells_the_client(fabric: Fabric) -> ucma::Result<()> {
+    use testkit::PATIENCE;
+    use ucma::cm::{EventChannel, EventKind, Params, PortSpace, QpState};
+    use ucma::verbs::{CompletionQueue, Device, ProtectionDomain, QueuePair, Work};
+
+    let listener = Listener::bind_with(fabric.v4(0), &Config::new().receive_buffers(1, 4))?;
+    let channel = EventChannel::open()?;
+    let id = channel.id_builder(PortSpace::Tcp).resolve_addr(None, listener.local_addr(), PATIENCE)?;
+    channel.next_timeout(PATIENCE)?.require(EventKind::AddressResolved)?;
+    id.resolve_route(PATIENCE)?;
+    channel.next_timeout(PATIENCE)?.require(EventKind::RouteResolved)?;
+    let device = Device::open(id.device()?)?;
+    let (pd, cq) = (ProtectionDomain::new(&device)?, CompletionQueue::new(&device, 32)?);
+    let qp = QueuePair::builder(&pd, &cq).max_inline(64).build()?;
+    id.connect_manual(qp.number(), &Params::new())?;
+    let server = listener.accept()?;
+    channel.next_timeout(PATIENCE)?.require(EventKind::ConnectResponse)?;
+    for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
+        qp.modify(&id.qp_attributes(state)?)?;
+    }
+
+    qp.post(Work::send(b"too long"))?;
+    assert!(server.recv().is_err());
+    id.establish_manual()?;
+    assert_eq!(channel.next_timeout(PATIENCE)?.kind(), EventKind::Disconnected);
+    Ok(())
+}

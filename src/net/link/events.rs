@@ -18,6 +18,10 @@ impl<T: Traffic> Handler for Link<T> {
         match event.kind() {
             EventKind::Established => {
                 (state.is_confirmed, state.has_changed) = (true, true);
+                // The kernel ignores a disconnect that comes before the client's confirmation.
+                if state.has_ended() {
+                    state.tell_peer();
+                }
                 if !matches!(state.precaution, Precaution::ServerPause) {
                     state.establish();
                     self.set_timer(&mut state);

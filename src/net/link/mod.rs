@@ -274,6 +274,10 @@ impl<T: Traffic> State<T> {
             return;
         }
         (self.end, self.timer, self.has_changed) = (Some(cause), None, true);
+        self.tell_peer();
+    }
+
+    fn tell_peer(&self) {
         if let Some(endpoint) = &self.endpoint {
             // If this fails, dropping the id tells the peer.
             let _ = endpoint.id.disconnect_manual();
