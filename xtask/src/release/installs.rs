@@ -9,23 +9,24 @@ use anyhow::Result;
 
 use crate::guest::{self, Guest};
 use crate::process::{Run, quote, step};
-use crate::{cargo, dist, paths, test};
+use crate::{cargo, dist, packages, paths, test};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn run() -> Result<ExitCode> {
     test::install_packages()?;
+    packages::install(&["git"])?;
     let scratch = paths::Scratch::new()?;
     let projects = scratch.path();
     // The guest has a /tmp of its own, so the programs go where it can see them.
     let built = paths::build()?.with_file_name("installs");
-    let repository = format!("file://{}", paths::workspace().display());
+    let repository = format!("file://{}", repository(projects)?.display());
 
     step("Building a new project on the packaged crate", || {
         let unpacked = package(projects, &built)?;
         new_project(projects, "from_package", &format!("path = {:?}", unpacked.display().to_string()), &built)
     })?;
-    step("Building a new project on the git repository's last commit", || {
+    step("Building a new project on the git repository", || {
         new_project(projects, "from_git", &format!("git = {repository:?}"), &built)
     })?;
     step("Installing the program from the git repository", || {
@@ -55,6 +56,15 @@ fn outside(subcommand: &str, folder: &Path, built: &Path) -> Command {
     command.current_dir(folder).env("CARGO_TARGET_DIR", built);
     command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
     command
+}
+
+/// A repository of the files as they are now. The checkout's own may be shallow, or absent.
+fn repository(parent: &Path) -> Result<PathBuf> {
+    let repository = parent.join("repository");
+    let script = r#"git init --quiet "$0" && export GIT_DIR="$0/.git" GIT_WORK_TREE=. && git add --all &&
+        git -c user.name=xtask -c user.email= -c commit.gpgsign=false commit --quiet --no-verify -m Snapshot"#;
+    Command::new("sh").args(["-c", script]).arg(&repository).current_dir(paths::workspace()).read()?;
+    Ok(repository)
 }
 
 fn package(into: &Path, built: &Path) -> Result<PathBuf> {
