@@ -21,6 +21,8 @@ const OWN_WORK: u32 = 2;
 /// On iWARP, a completion only says that TCP has the bytes. If we then disconnect and the peer sends anything,
 /// such as a credit, the connection is reset and they are lost. An empty read that follows the end of the
 /// stream comes back only once all has arrived.
+///
+/// It must not follow a half-close: Soft-iWARP ends the connection on an empty read that finds it sending.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Receipt {
     Needed,
@@ -80,7 +82,7 @@ impl Rsocket {
         session.outcome()?;
         if session.machine.has_peer_left() {
             self.receipt = Receipt::Settled;
-        } else if session.receipt == Receipt::Needed && session.machine.is_flushed() {
+        } else if session.receipt == Receipt::Needed && session.machine.is_closed() {
             let posted = qp.post(Work::read(self.memory.empty_sink()?, NOWHERE).token(RECEIPT));
             // It fails only if the connection has ended.
             self.receipt = if posted.is_ok() { Receipt::Requested } else { Receipt::Settled };
