@@ -78,3 +78,12 @@ neighbour replace 2001:db8::2 dev v0 lladdr $second_mac nud stale
 neighbour replace 192.0.2.1 dev v1 lladdr $first_mac nud stale
 neighbour replace 2001:db8::1 dev v1 lladdr $first_mac nud stale
 END
+
+# The first packet of each kind makes the kernel choose a secret and patch its own code, which can crash
+# it under QEMU 7.2 once several CPUs run. So send those now, to closed ports of the guest's own.
+for address in 192.0.2.1 2001:db8::1 198.51.100.1 2001:db8:1::1; do
+  for protocol in tcp udp; do
+    timeout 5 bash -c "echo >/dev/$protocol/$address/9" 2>/dev/null || true
+  done
+done
+sleep 0.5
