@@ -45,7 +45,7 @@ pub mod internal {
     #[cfg(feature = "verbs")]
     pub use crate::net::stream::unstable as stream;
     pub use crate::process::{Epoch, ProcessLocal};
-    pub use crate::sync::{LockHook, set_lock_hook};
+    pub use crate::sync::{LockHook, lock, set_lock_hook};
     #[cfg(feature = "verbs")]
     pub use crate::verbs::attributes::{address_to_raw, to_raw as qp_attributes_to_raw};
 

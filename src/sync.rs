@@ -1,9 +1,15 @@
-//! The locks of the connection manager.
+//! Locks that ignore poisoning: no user code runs under one, so no panic leaves its data torn.
 
 use std::cell::Cell;
 use std::sync::{MutexGuard, PoisonError, TryLockError};
 
-/// Runs before a lock is taken. Its argument tells whether that lock is held at present.
+/// Takes a plain mutex, out of the model checker's sight.
+#[inline]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs before a [`Mutex`] is taken. Its argument tells whether that lock is held at present.
 pub type LockHook = fn(is_held: &dyn Fn() -> bool);
 
 thread_local! {
@@ -17,7 +23,7 @@ pub fn set_lock_hook(hook: Option<LockHook>) -> bool {
     cfg!(debug_assertions)
 }
 
-/// A mutex that ignores poisoning: no user code runs under one, so no panic leaves its data torn.
+/// A mutex at which the model checker may switch tasks.
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
 
@@ -32,6 +38,6 @@ impl<T> Mutex<T> {
         {
             hook(&|| matches!(self.0.try_lock(), Err(TryLockError::WouldBlock)));
         }
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }

@@ -74,13 +74,8 @@ pub use shared_receive_queue::SharedReceiveQueue;
 pub use work::{Local, Work};
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// No code that can panic runs under our locks, so poison carries no news.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::sync::lock;
 
 /// What events carry in place of a pointer to their object. It travels as the object's C context.
 #[derive(Clone, Copy, Debug)]

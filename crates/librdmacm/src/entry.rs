@@ -7,9 +7,10 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use ucma::ErrorKind;
+pub use ucma::internal::lock;
 
 /// All that C is told of a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,11 +120,6 @@ pub fn keeping<T: Any, R>(value: Arc<T>, body: impl FnOnce(&T) -> R) -> R {
         KEPT.with_borrow_mut(|kept| kept.truncate(depth));
     }
     outcome
-}
-
-/// A panic aborts, so no lock is ever poisoned.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The caller's bytes. A null pointer stands for none.

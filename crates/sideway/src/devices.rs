@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::{io, mem, slice};
 
 use rdma_mummy_sys::{ibv_device, ibv_free_device_list, ibv_get_device_list, ibv_get_device_name};
@@ -23,7 +23,7 @@ static OPEN: ProcessLocal<Mutex<HashMap<DeviceKey, Weak<DeviceContext>>>> = Proc
 /// A device is opened once, and all its ids and ports get the same `Arc`. It is closed with its last user.
 pub fn device_context(device: DevicePort) -> io::Result<Arc<DeviceContext>> {
     let key = (device.index(), device.guid());
-    let contexts = || OPEN.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let contexts = || ucma::internal::lock(OPEN.get());
     if let Some(context) = contexts().get(&key).and_then(Weak::upgrade) {
         return Ok(context);
     }

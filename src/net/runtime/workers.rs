@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use crate::process::{Epoch, ProcessLocal};
+use crate::sync::lock;
 
 const IDLE: Duration = Duration::from_secs(1);
 
@@ -112,10 +113,6 @@ impl Workers {
             }
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A value whose destructor may block, and so runs on a lane.

@@ -27,7 +27,7 @@ pub fn measure(peer: Address, config: &Config, parallel: u32, budget: Budget, ou
         if outcome.is_err() {
             budget.cancel();
         }
-        tally.lock().unwrap_or_else(PoisonError::into_inner).add(outcome);
+        ucma::internal::lock(&tally).add(outcome);
     };
     let work = || {
         while budget.take() {

@@ -8,7 +8,7 @@ mod state;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, mem};
 
@@ -179,7 +179,7 @@ impl Model {
 
     /// One atomic step of the kernel.
     fn with<T>(&self, step: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = ucma::internal::lock(&self.state);
         let outcome = step(&mut state);
         let woken = mem::take(&mut state.woken);
         drop(state);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::{fmt, io};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -114,7 +114,7 @@ impl EventChannel {
     }
 
     fn ids(&self) -> MutexGuard<'_, HashMap<cm::Key, Weak<Identifier>>> {
-        self.ids.lock().unwrap_or_else(PoisonError::into_inner)
+        ucma::internal::lock(&self.ids)
     }
 }
 
