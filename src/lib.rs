@@ -29,6 +29,7 @@ mod error;
 pub mod net;
 mod process;
 mod sync;
+mod sysfs;
 mod ucma_abi;
 #[cfg(feature = "verbs")]
 pub mod verbs;
@@ -53,6 +54,16 @@ pub mod internal {
     #[cfg(feature = "verbs")]
     pub mod sys {
         pub use crate::verbs::sys::*;
+    }
+
+    pub mod sysfs {
+        pub use crate::sysfs::*;
+    }
+
+    /// Loads libibverbs, and nothing else: listing its devices can make the kernel load a module.
+    #[cfg(feature = "verbs")]
+    pub fn load_libibverbs() -> crate::Result<()> {
+        sys::Library::get().map(drop)
     }
 
     pub mod abi {

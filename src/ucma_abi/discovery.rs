@@ -1,60 +1,40 @@
 //! Finding and opening the device node, or saying why that failed.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::ABI_VERSION;
+use crate::sysfs::{self, Node};
 use crate::{Error, ErrorKind, Result};
 
-pub const NODE: &str = "/dev/infiniband/rdma_cm";
-/// Exists while the `rdma_ucm` module is loaded.
-pub const SYSFS: &str = "/sys/class/misc/rdma_cm";
 pub(super) const OPERATION: &str = "open the RDMA connection manager";
 
 pub(super) fn open(nonblocking: bool) -> Result<File> {
     let flags = if nonblocking { libc::O_NONBLOCK } else { 0 };
-    let open = |path: &str| File::options().read(true).write(true).custom_flags(flags).open(path);
-    let mut opened = open(NODE);
-    if opened.as_ref().is_err_and(is_missing) && !Path::new(SYSFS).exists() {
+    let mut opened = Node::CM.open(flags);
+    if opened.as_ref().is_err_and(Node::is_missing) && !Path::new(sysfs::CM).exists() {
         let _ = request_module();
-        opened = open(NODE);
-    }
-    if opened.as_ref().is_err_and(is_missing)
-        && let Some(number) = attribute("dev")
-    {
-        opened = open(&format!("/dev/char/{number}")).or(opened);
+        opened = Node::CM.open(flags);
     }
     let file = opened.map_err(explain)?;
     check_version()?;
     Ok(file)
 }
 
-/// A node that outlived its driver gives ENODEV or ENXIO.
-fn is_missing(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ENXIO))
-}
-
-fn attribute(name: &str) -> Option<String> {
-    fs::read_to_string(Path::new(SYSFS).join(name)).ok().map(|text| text.trim().to_owned())
-}
-
 fn explain(error: io::Error) -> Error {
-    let missing = is_missing(&error);
+    let (missing, node) = (Node::is_missing(&error), Node::CM.path);
     let error = Error::io(OPERATION, error);
-    match attribute("dev") {
-        Some(number) if missing => error.because(
+    match Node::CM.mknod() {
+        Some(mknod) if missing => error.because(
             ErrorKind::NotInstalled,
             format!(
-                "the device node {NODE} is missing; give a container `--device /dev/infiniband`, or run \
-                 `mkdir -p /dev/infiniband && mknod -m 666 {NODE} c {}`",
-                number.replace(':', " ")
+                "the device node {node} is missing; give a container `--device /dev/infiniband`, or run \
+                 `mkdir -p /dev/infiniband && {mknod}`"
             ),
         ),
         None if missing => error.because(
@@ -64,7 +44,7 @@ fn explain(error: io::Error) -> Error {
         _ if error.kind() == ErrorKind::PermissionDenied => error.because(
             ErrorKind::PermissionDenied,
             format!(
-                "no permission to use {NODE}; run `chmod 666 {NODE}`, or give a container \
+                "no permission to use {node}; run `chmod 666 {node}`, or give a container \
                  `--device /dev/infiniband`"
             ),
         ),
@@ -78,16 +58,12 @@ fn check_version() -> Result<()> {
     if CHECKED.load(Ordering::Relaxed) {
         return Ok(());
     }
-    match attribute("abi_version") {
-        Some(version) if version.parse() != Ok(ABI_VERSION) => {
-            let cause = format!("the kernel speaks ABI version {version}, and this library {ABI_VERSION}");
-            Err(Error::new(ErrorKind::Unsupported, OPERATION, cause).with_errno(libc::ENOSYS))
-        }
-        version => {
-            CHECKED.store(version.is_some(), Ordering::Relaxed);
-            Ok(())
-        }
+    if let Some(verdict) = sysfs::check_abi() {
+        verdict
+            .map_err(|cause| Error::new(ErrorKind::Unsupported, OPERATION, cause).with_errno(libc::ENOSYS))?;
+        CHECKED.store(true, Ordering::Relaxed);
     }
+    Ok(())
 }
 
 /// Asking RDMA netlink about the device makes the kernel load its module, for any user.

@@ -14,7 +14,6 @@ mod sockaddr;
 pub use call::{Call, Command, Errno, Exchange, Header, Kernel, MAX_BATCH};
 pub use commands::*;
 pub use device::{Device, Mode};
-pub use discovery::{NODE, SYSFS};
 pub use layouts::*;
 pub(crate) use sockaddr::is_infiniband;
 pub use sockaddr::{SockaddrIb, SockaddrIn, SockaddrIn6, SockaddrStorage, decode_sockaddr, encode_sockaddr};

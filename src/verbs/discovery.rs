@@ -2,9 +2,10 @@
 
 use std::ffi::c_char;
 
-use super::diagnosis::{self, KernelDevice};
+use super::diagnosis;
 use super::sys::{self, Handle, Library};
 use crate::cm::{DevicePort, Transport};
+use crate::sysfs::KernelDevice;
 use crate::{Error, ErrorKind, Result};
 
 pub const OPEN: &str = "open the RDMA device";
@@ -107,7 +108,7 @@ impl DeviceList {
 
     pub fn by_port(&self, port: DevicePort) -> Result<&Listed> {
         self.entries.iter().find(|entry| entry.info.has(port)).ok_or_else(|| {
-            self.why_missing(OPEN, |device| device.guid == Some(port.guid()))
+            self.why_missing(OPEN, |device| device.guid() == Some(port.guid()))
                 .unwrap_or_else(|| diagnosis::explain(OPEN, libc::ENODEV))
         })
     }
@@ -123,7 +124,7 @@ impl DeviceList {
         let is_listed =
             |device: &KernelDevice| self.entries.iter().any(|entry| entry.info.name == device.name);
         let device = KernelDevice::all().find(|device| wanted(device) && !is_listed(device))?;
-        Some(device.why_unlisted(operation))
+        Some(diagnosis::explain_unlisted(operation, &device))
     }
 }
 

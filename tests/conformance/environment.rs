@@ -5,11 +5,13 @@ use std::path::Path;
 use testkit::{Fabric, Hidden, hiding, in_guest, on_both, rerun, role, run};
 use ucma::ErrorKind;
 use ucma::cm::{EventChannel, PortSpace};
-use ucma::internal::abi::{NODE, SYSFS};
+use ucma::internal::sysfs;
 use ucma::verbs::{Buffer, Device, ProtectionDomain};
 
 use crate::pair::Pair;
 use crate::support::*;
+
+const NODE: &str = "/dev/infiniband/rdma_cm";
 
 on_both!(a_forked_child_is_told_and_spoils_nothing);
 in_guest!(
@@ -120,7 +122,7 @@ fn the_module_is_loaded_on_demand_or_named() {
            echo /host/run/loader >/proc/sys/kernel/modprobe"#,
         "echo /sbin/modprobe >/proc/sys/kernel/modprobe",
     );
-    assert!(!Path::new(SYSFS).exists());
+    assert!(!Path::new(sysfs::CM).exists());
     Server::new(Fabric::roce().v4(0));
-    assert!(Path::new(SYSFS).exists());
+    assert!(Path::new(sysfs::CM).exists());
 }

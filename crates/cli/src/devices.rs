@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use ucma::cm::{self, Interface};
+use ucma::internal::sysfs::KernelDevice;
 use ucma::verbs::Device;
 
 use crate::endpoint::ip_with_zone;
@@ -10,8 +11,8 @@ use crate::inventory::{self, Port};
 use crate::output::{BAD, BOLD, GOOD, Output};
 
 pub fn run(output: Output) -> Result {
-    let names = inventory::device_names();
-    if names.is_empty() {
+    let devices: Vec<_> = KernelDevice::all().collect();
+    if devices.is_empty() {
         return Err(
             Failure::new(Exit::Host, "this host has no RDMA device").hint("`ucma doctor` says what to do")
         );
@@ -19,7 +20,7 @@ pub fn run(output: Output) -> Result {
     // Without the connection manager the devices are still worth listing.
     let interfaces = cm::interfaces();
     let mut usable = 0;
-    for name in &names {
+    for KernelDevice { name } in &devices {
         let (fields, text) = match describe(name, interfaces.as_deref().unwrap_or_default()) {
             Ok(description) => {
                 usable += 1;

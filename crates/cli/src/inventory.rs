@@ -1,23 +1,16 @@
-//! The devices of this host, as the kernel and libibverbs see them.
+//! The ports of a device, with their interfaces and addresses.
 
-use std::fs;
 use std::path::Path;
 
 use ucma::cm::{Interface, Transport};
+use ucma::internal::sysfs::{KernelDevice, attribute, entries};
 use ucma::verbs::{self, Device, LinkLayer, PortState};
-
-const DEVICES: &str = "/sys/class/infiniband";
 
 pub struct Port {
     pub number: u8,
     pub attributes: verbs::Port,
     /// The network interface that it runs on.
     pub interface: Option<String>,
-}
-
-/// The kernel's devices, including those that libibverbs cannot use. This loads no module.
-pub fn device_names() -> Vec<String> {
-    entries(DEVICES)
 }
 
 pub fn ports(device: &Device) -> ucma::Result<Vec<Port>> {
@@ -57,7 +50,7 @@ impl Port {
 }
 
 fn interface(device: &Device, port: u8) -> Option<String> {
-    let folder = Path::new(DEVICES).join(device.name());
+    let folder = KernelDevice { name: device.name().into() }.folder();
     let named_by_first_gid = attribute(folder.join(format!("ports/{port}/gid_attrs/ndevs/0")));
     let of_same_adapter = || interface_with(&folder.join("device/net"), "dev_port", &(port - 1).to_string());
     // Older kernels name none for Soft-iWARP, but an iWARP port's GID starts with its MAC address.
@@ -72,16 +65,4 @@ fn interface(device: &Device, port: u8) -> Option<String> {
 fn interface_with(folder: &Path, name: &str, value: &str) -> Option<String> {
     let has_it = |interface: &String| attribute(folder.join(interface).join(name)).as_deref() == Some(value);
     entries(folder).into_iter().find(has_it)
-}
-
-/// The names in a folder, sorted; none if it is missing.
-pub fn entries(folder: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    names.sort();
-    names
-}
-
-pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }

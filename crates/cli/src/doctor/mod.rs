@@ -28,12 +28,12 @@ pub fn run(args: &Args, output: Output) -> Result {
     let has_verbs = report.one(Check::Module, Some(system::verbs_module())).is_some();
     let has_abi = report.one(Check::Abi, has_cm_module.then(system::abi)).is_some();
     let has_cm = report.one(Check::Node, has_abi.then(system::cm_node)).is_some();
-    let has_library = report.one(Check::Libibverbs, has_verbs.then(system::libibverbs)).is_some();
+    let has_library = report.one(Check::Libibverbs, Some(system::libibverbs())).is_some();
 
-    let names = report.one(Check::Device, Some(system::devices(args.device.as_deref()))).unwrap_or_default();
-    let names = report.each(Check::Node, names.into_iter().filter(|_| has_verbs).map(system::verbs_node));
+    let known = report.one(Check::Device, Some(system::devices(args.device.as_deref()))).unwrap_or_default();
+    let reachable = report.each(Check::Node, known.into_iter().filter(|_| has_verbs).map(system::verbs_node));
     let devices =
-        report.each(Check::Provider, names.into_iter().filter(|_| has_library).map(system::provider));
+        report.each(Check::Provider, reachable.iter().filter(|_| has_library).map(system::provider));
     let ports = report.each(Check::Port, devices.iter().flat_map(network::ports));
     let interfaces = (has_cm && !ports.is_empty()).then(ucma::cm::interfaces);
     let addresses = interfaces.iter().flat_map(|all| ports.iter().map(|port| network::address(port, all)));

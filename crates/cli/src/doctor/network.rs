@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use ucma::ErrorKind;
 use ucma::cm::{EventChannel, EventKind, Identifier, Interface, PortSpace};
+use ucma::internal::sysfs::attribute;
 use ucma::net::{Config, Connection, Listener};
 use ucma::verbs::{Device, LinkLayer, PortState};
 
 use super::report::Finding;
 use crate::endpoint::{Endpoint, ip_with_zone, is_link_local};
 use crate::failure::{Exit, Failure, Result};
-use crate::inventory::{self, Port, attribute};
+use crate::inventory::{self, Port};
 use crate::ping::protocol;
 use crate::units;
 

@@ -1,27 +1,25 @@
 //! Checks of what is installed and permitted.
 
-use std::fs::File;
 use std::io;
 use std::path::Path;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use ucma::ErrorKind;
-use ucma::internal::abi::{ABI_VERSION, NODE, SYSFS};
+use ucma::internal::abi::ABI_VERSION;
+use ucma::internal::sysfs::{self, KernelDevice, Node, attribute};
 use ucma::verbs::Device;
 
 use super::report::Finding;
-use crate::inventory::{self, attribute, entries};
 use crate::units;
 
-const VERBS_SYSFS: &str = "/sys/class/infiniband_verbs";
 const PASS_DEVICES: &str = "docker run --device /dev/infiniband ...";
 
 pub fn cm_module() -> Finding {
-    module("rdma_ucm", SYSFS)
+    module("rdma_ucm", sysfs::CM)
 }
 
 pub fn verbs_module() -> Finding {
-    module("ib_uverbs", VERBS_SYSFS)
+    module("ib_uverbs", sysfs::VERBS)
 }
 
 fn module(name: &str, sign: &str) -> Finding {
@@ -37,34 +35,33 @@ fn module(name: &str, sign: &str) -> Finding {
 }
 
 pub fn abi() -> Finding {
-    let version = attribute(Path::new(SYSFS).join("abi_version")).unwrap_or_else(|| "unknown".into());
-    if version.parse() == Ok(ABI_VERSION) {
-        return Finding::good((), format!("version {version}"));
+    match sysfs::check_abi().unwrap_or_else(|| Err("the kernel does not tell its version".into())) {
+        Ok(()) => Finding::good((), format!("version {ABI_VERSION}")),
+        Err(cause) => {
+            Finding::bad(cause, "uname -r   # and install a release of ucma that knows that kernel")
+        }
     }
-    let detail = format!("the kernel speaks version {version}, and this program {ABI_VERSION}");
-    Finding::bad(detail, "uname -r   # and install a release of ucma that knows that kernel")
 }
 
 pub fn cm_node() -> Finding {
-    node((), NODE, Path::new(SYSFS))
+    node((), &Node::CM)
 }
 
-pub fn verbs_node(device: String) -> Finding<String> {
-    let folder = |name: &str| Path::new(VERBS_SYSFS).join(name);
-    let is_ours = |name: &String| attribute(folder(name).join("ibdev")).as_ref() == Some(&device);
-    match entries(VERBS_SYSFS).into_iter().find(is_ours) {
-        Some(name) => node(device.clone(), &format!("/dev/infiniband/{name}"), &folder(&name)),
-        None => Finding::bad("its driver offers no node to programs", format!("sudo dmesg | grep {device}")),
+pub fn verbs_node(device: KernelDevice) -> Finding<KernelDevice> {
+    let name = device.name.clone();
+    match device.node() {
+        Some(found) => node(device, &found),
+        None => Finding::bad("its driver offers no node to programs", format!("sudo dmesg | grep {name}")),
     }
-    .about(device)
+    .about(name)
 }
 
-fn node<T>(value: T, path: &str, sysfs: &Path) -> Finding<T> {
-    let Err(error) = File::options().read(true).write(true).open(path) else {
+fn node<T>(value: T, node: &Node) -> Finding<T> {
+    let path = &node.path;
+    let Err(error) = node.open(0) else {
         return Finding::good(value, format!("{path} can be opened"));
     };
-    let number = attribute(sysfs.join("dev")).unwrap_or_else(|| "MAJOR:MINOR".into()).replace(':', " ");
-    let make = format!("sudo mknod -m 666 {path} c {number}");
+    let make = node.mknod().map_or_else(|| "sudo udevadm trigger".into(), |mknod| format!("sudo {mknod}"));
     match error.kind() {
         io::ErrorKind::NotFound => {
             Finding::bad(format!("{path} is missing"), format!("sudo mkdir -p /dev/infiniband && {make}"))
@@ -79,15 +76,14 @@ fn node<T>(value: T, path: &str, sysfs: &Path) -> Finding<T> {
 }
 
 pub fn libibverbs() -> Finding {
-    match Device::list() {
-        // Other errors are about devices, which have checks of their own.
-        Err(error) if error.operation() == "load libibverbs" => missing_package(&error, "libibverbs1"),
-        _ => Finding::good((), "installed"),
+    match ucma::internal::load_libibverbs() {
+        Ok(()) => Finding::good((), "installed"),
+        Err(error) => missing_package(&error, "libibverbs1"),
     }
 }
 
-pub fn provider(name: String) -> Finding<Device> {
-    match Device::open_by_name(&name) {
+pub fn provider(KernelDevice { name }: &KernelDevice) -> Finding<Device> {
+    match Device::open_by_name(name) {
         Ok(device) => Finding::good(device, "libibverbs can drive it"),
         Err(error) if error.kind() == ErrorKind::NotInstalled => missing_package(&error, "ibverbs-providers"),
         Err(error) => Finding::bad(error.to_string(), format!("VERBS_LOG_LEVEL=4 ibv_devinfo -d {name}")),
@@ -107,8 +103,9 @@ fn missing_package<T>(error: &ucma::Error, debian_package: &str) -> Finding<T> {
     Finding::bad(error.to_string(), format!("sudo {command}")).in_container("install that in the image")
 }
 
-pub fn devices(wanted: Option<&str>) -> Finding<Vec<String>> {
-    let names = inventory::device_names();
+pub fn devices(wanted: Option<&str>) -> Finding<Vec<KernelDevice>> {
+    let all: Vec<_> = KernelDevice::all().collect();
+    let names: Vec<_> = all.iter().map(|device| device.name.as_str()).collect();
     let list = names.join(", ");
     match wanted {
         _ if names.is_empty() => Finding::bad(
@@ -118,8 +115,8 @@ pub fn devices(wanted: Option<&str>) -> Finding<Vec<String>> {
         .in_container(
             "docker run --network host ..., or on the host: sudo rdma dev set DEVICE netns NAMESPACE",
         ),
-        None => Finding::good(names, list),
-        Some(name) if names.iter().any(|known| known == name) => Finding::good(vec![name.into()], name),
+        None => Finding::good(all, list),
+        Some(name) if names.contains(&name) => Finding::good(vec![KernelDevice { name: name.into() }], name),
         Some(name) => Finding::bad(
             format!("no device is named {name:?}; this host has {list}"),
             format!("ucma doctor --device {}", names[0]),
