@@ -51,7 +51,7 @@ pub enum AsyncEventKind {
     /// The subnet manager asks a port's clients to register again.
     ClientReregister,
     /// Something that this release has no name for. See [`AsyncEvent::raw_kind`].
-    Other,
+    Unknown,
 }
 
 /// An event of a device. It is an owned value, and holds up no object's destruction.
@@ -105,7 +105,7 @@ impl AsyncEvent {
             sys::IBV_EVENT_GID_CHANGE => (GidChanged, port()),
             sys::IBV_EVENT_SM_CHANGE => (SubnetManagerChanged, port()),
             sys::IBV_EVENT_CLIENT_REREGISTER => (ClientReregister, port()),
-            _ => (Other, Subject::Device),
+            _ => (Unknown, Subject::Device),
         };
         Self { kind, raw_kind: raw.event_type, subject }
     }
