@@ -3,21 +3,12 @@
 //! Run `datagram serve 192.0.2.1:7174`, then `datagram ask 192.0.2.1:7174`. On that port, either end
 //! can be rdma-core's `udaddy`.
 
-use std::error::Error;
-use std::time::Duration;
+mod unreliable;
 
 use ucma::Address;
-use ucma::cm::{EventChannel, EventKind, Identifier, Params, PortSpace};
-use ucma::verbs::{
-    AddressHandle, Buffer, Completion, CompletionChannel, CompletionQueue, Device, GRH_LEN, ProtectionDomain,
-    QueuePair, Work,
-};
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-const COUNT: usize = 10;
-const SIZE: usize = 100;
-const TIMEOUT: Duration = Duration::from_secs(30);
+use ucma::cm::{EventChannel, EventKind, Params, PortSpace};
+use ucma::verbs::{AddressHandle, Buffer, Completion, QueuePair, Work};
+use unreliable::{COUNT, Result, SIZE, TIMEOUT, complete, message, queue_pair};
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -62,19 +53,6 @@ fn ask(server: Address) -> Result<()> {
     receive(&qp).map(drop)
 }
 
-/// A datagram that finds no receive is lost, so all are posted first.
-fn queue_pair(id: &Identifier) -> Result<QueuePair> {
-    let device = Device::open(id.device()?)?;
-    let pd = ProtectionDomain::new(&device)?;
-    let new_cq = || CompletionQueue::with_channel(&CompletionChannel::new(&device)?, 16);
-    let qp = QueuePair::builder(&pd, &new_cq()?).receive_cq(&new_cq()?).datagram().build()?;
-    id.prepare(&qp)?;
-    for buffer in Buffer::many(&pd, COUNT, GRH_LEN + SIZE)? {
-        qp.post_receive(0, buffer)?;
-    }
-    Ok(qp)
-}
-
 fn send(qp: &QueuePair, path: &AddressHandle, qp_number: u32, qkey: u32, text: &str) -> Result<()> {
     for mut buffer in Buffer::many(qp.protection_domain(), COUNT, SIZE)? {
         buffer.extend_from_slice(text.as_bytes())?;
@@ -91,19 +69,7 @@ fn receive(qp: &QueuePair) -> Result<Completion> {
     for _ in 1..COUNT {
         last = complete(qp.receive_cq())?;
     }
-    let message = last.buffer().and_then(|buffer| buffer.get(GRH_LEN..)).unwrap_or_default();
+    let message = message(&last);
     println!("received {COUNT} datagrams, the last of {} bytes: {}", message.len(), message.escape_ascii());
     Ok(last)
-}
-
-fn complete(cq: &CompletionQueue) -> Result<Completion> {
-    let notifications = cq.channel().ok_or("the queue has no channel")?;
-    loop {
-        cq.arm()?;
-        if let Some(completion) = cq.poll()? {
-            completion.result()?;
-            return Ok(completion);
-        }
-        notifications.wait(TIMEOUT)?.ok_or("a datagram was lost")?;
-    }
 }
