@@ -10,6 +10,8 @@ mod differential;
 mod drops;
 mod environment;
 mod examples;
+#[cfg(feature = "tokio")]
+mod futures;
 mod handshake;
 mod layouts;
 mod options;
