@@ -3,7 +3,7 @@
 //! One line in `Cargo.toml` is the whole migration:
 //!
 //! ```toml
-//! sideway = { package = "ucma-sideway", version = "0.1" }
+//! sideway = { package = "ucma-sideway", path = "PATH/crates/sideway" }   # or git = "URL"
 //! ```
 //!
 //! [`ibverbs`] is sideway's own module, so its types still fit other crates that use sideway 0.4.
