@@ -12,7 +12,6 @@ use super::target::sealed::Sealed;
 use super::target::{Target, ToAddresses};
 use crate::cm::{EventChannel, EventKind, Identifier, Transport};
 use crate::deadline::Deadline;
-use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
 // The kernel can miss a neighbour's quick answer and then sleep until the timeout. So the timeouts
@@ -225,9 +224,7 @@ fn request<T: Traffic>(
     disposal: Lane,
     watch: &mut Stopwatch,
 ) -> Result<Disposal<(Endpoint, T)>> {
-    let (mut traffic, mut queues) = T::open(config, &Device::open(id.device()?)?)?;
-    queues.prepare(&id)?;
-    let private_data = traffic.prepare(&queues.qp, config)?;
+    let (traffic, queues, private_data) = T::equip(&id, config)?;
     watch.finished(SetupStep::CreateQueues);
     id.connect(&queues.qp, &config.params.private_data(&private_data))?;
     Ok(Disposal::new((Endpoint::new(id, queues), traffic), disposal))

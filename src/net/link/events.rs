@@ -5,7 +5,8 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::soft_iwarp::Precaution;
-use super::{LAST_ACKNOWLEDGEMENTS, Link, State, Traffic, closed_by_peer};
+use super::state::closed_by_peer;
+use super::{LAST_ACKNOWLEDGEMENTS, Link, State, Traffic};
 use crate::cm::{Event, EventKind};
 use crate::deadline::Deadline;
 use crate::net::config::SHORTEST_KEEP_ALIVE;

@@ -8,15 +8,14 @@ use std::time::Duration;
 
 use super::watch::Watch;
 use super::{Socket, for_streams};
-use crate::deadline::Deadline;
 use crate::net::Config;
 use crate::net::bound::Bound;
-use crate::net::listen::{ACCEPT, Acceptor, Caller, no_client_in_time, shut_down};
+use crate::net::listen::{ACCEPT, Acceptor, Caller, client_within, is_the_clients_doing, shut_down};
 use crate::net::rsocket::Hello;
-use crate::net::runtime::{Driver, Lane, Runtime, Ticket, Waiters, within};
+use crate::net::runtime::{Driver, Lane, Runtime, Ticket, Waiters};
 use crate::net::target::Target;
 use crate::sync::Mutex;
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, Result};
 
 const DEFAULT_LIMIT: usize = 128;
 
@@ -111,8 +110,7 @@ impl Backlog {
                 }
             }
         });
-        let outcome = within(&self.driver, Deadline::after(timeout), next).await;
-        outcome.unwrap_or_else(|| Err(no_client_in_time().with_local(self.local)))
+        client_within(&self.driver, timeout, next).await.map_err(|error| error.with_local(self.local))
     }
 
     /// Frees the port, closes the streams that nobody has accepted, and fails every wait.
@@ -181,9 +179,7 @@ impl Shared {
         // A stranger is turned away before any memory is spent on it.
         let outcome = Hello::parse(caller.request.private_data())
             .and_then(|_| caller.answer(config).map(Socket).map_err(Error::from));
-        let is_clients_fault = outcome
-            .as_ref()
-            .is_err_and(|error| matches!(error.kind(), ErrorKind::Protocol | ErrorKind::ConnectionAborted));
+        let is_clients_fault = outcome.as_ref().is_err_and(is_the_clients_doing);
         let mut queue = self.queue.lock();
         queue.answering -= 1;
         if queue.acceptor.is_ok() && !is_clients_fault {

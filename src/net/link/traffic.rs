@@ -1,0 +1,68 @@
+//! What a link asks of the protocol on it.
+
+use crate::cm::{Identifier, PeerParams};
+use crate::net::queues::{Queues, Shape};
+use crate::net::{Config, SetupTimes};
+use crate::verbs::{Buffer, Completion, Device, QueuePair};
+use crate::{Address, Result};
+
+/// What travels over a link. Once there is a link, every call is made under its lock.
+pub trait Traffic: Send + Sized + 'static {
+    /// Makes the queues for it, and its own memory.
+    fn open(config: &Config, device: &Device) -> Result<(Self, Queues)>;
+
+    /// Posts the first receives, and gives the private data for the handshake.
+    fn prepare(&mut self, qp: &QueuePair, config: &Config) -> Result<Vec<u8>>;
+
+    /// Sees what the peer offers, after `prepare` and before this end agrees. An error rejects the peer.
+    fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()>;
+
+    /// The handshake is over, so it may send. An error ends the connection.
+    fn start_sending(&mut self, _qp: &QueuePair) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes every completion, failed ones too. An error ends the connection.
+    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()>;
+
+    /// Whether all that was posted to the send queue has completed.
+    fn is_flushed(&self) -> bool;
+
+    /// Whether something that the caller was told is on its way has failed.
+    fn has_lost_data(&self) -> bool;
+
+    /// Whether, though flushed, it cannot tell if the peer has all. A close then lets the peer go first.
+    fn is_in_doubt(&self) -> bool {
+        false
+    }
+
+    /// It is flushed and about to close. Tells whether it has posted work that will end its doubt.
+    fn ask_for_receipt(&mut self, _qp: &QueuePair) -> bool {
+        false
+    }
+
+    /// Called at each keep-alive interval. An error ends the connection.
+    fn keep_alive(&mut self, qp: &QueuePair) -> Result<()>;
+
+    /// The queue pair has stopped with `posted` still on it. Gives the buffers that a pool may keep.
+    fn reclaim(&mut self, posted: Vec<Buffer>, shape: Shape) -> Vec<Buffer>;
+
+    /// What either end does before it speaks. Gives the private data too.
+    fn equip(id: &Identifier, config: &Config) -> Result<(Self, Queues, Vec<u8>)> {
+        let (mut traffic, mut queues) = Self::open(config, &Device::open(id.device()?)?)?;
+        queues.prepare(id)?;
+        let private_data = traffic.prepare(&queues.qp, config)?;
+        Ok((traffic, queues, private_data))
+    }
+}
+
+/// What the handshake established.
+#[derive(Debug)]
+pub struct Facts {
+    pub local: Address,
+    pub peer: Address,
+    pub peer_private_data: Box<[u8]>,
+    pub peer_params: PeerParams,
+    /// A client's only.
+    pub setup_times: Option<SetupTimes>,
+}
