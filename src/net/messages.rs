@@ -5,20 +5,16 @@ use std::sync::Arc;
 
 use super::Config;
 use super::link::{Facts, Traffic};
-use super::liveness::{Liveness, may_read};
 use super::message::{Message, Spares};
 use super::operations::{Operations, address_of};
+use super::probe::{PROBE, Prober};
 use super::queues::{Queues, Shape};
-use crate::cm::Transport;
-use crate::verbs::{
-    Buffer, Completion, Device, Local, Opcode, QueuePair, Region, RemoteRegion, Work, WorkError,
-};
+use crate::verbs::{Buffer, Completion, Device, Local, QueuePair, Region, RemoteRegion, Work, WorkError};
 use crate::{Error, ErrorKind, Result};
 
 // Tokens of the work that nobody waits for. Those of operations count up from 0.
-const RECEIVE: u64 = u64::MAX;
-const DETACHED_SEND: u64 = u64::MAX - 1;
-const PROBE: u64 = u64::MAX - 2;
+const RECEIVE: u64 = PROBE - 1;
+const DETACHED_SEND: u64 = PROBE - 2;
 
 pub struct Messages {
     pub operations: Operations,
@@ -34,11 +30,9 @@ pub struct Messages {
     has_lost_data: bool,
     /// Why the device did not start work that it has queued. The connection has to end.
     pub stall: Option<Error>,
-    /// On iWARP, something has completed that may be no further than the local TCP buffer.
-    is_in_doubt: bool,
     /// Where copying reads land.
     pub read_sink: Option<Region>,
-    liveness: Liveness,
+    prober: Prober,
 }
 
 impl Messages {
@@ -76,7 +70,7 @@ impl Messages {
     }
 
     pub fn has_room(&self, qp: &QueuePair) -> bool {
-        qp.send_space() > usize::from(!self.liveness.is_probing())
+        qp.send_space() > usize::from(!self.prober.is_probing())
     }
 
     /// Posts `work` for an operation, and gives that operation's slot.
@@ -150,9 +144,8 @@ impl Traffic for Messages {
             unfinished_sends: 0,
             has_lost_data: false,
             stall: None,
-            is_in_doubt: false,
             read_sink: None,
-            liveness: Liveness::default(),
+            prober: Prober::default(),
         };
         Ok((messages, queues))
     }
@@ -162,18 +155,15 @@ impl Traffic for Messages {
     }
 
     fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()> {
-        self.liveness = Liveness::new(qp, may_read(config, facts));
+        self.prober = Prober::new(qp, config, facts, None);
         Ok(())
     }
 
-    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
+    fn complete(&mut self, _: &QueuePair, completion: Completion) -> Result<()> {
         let (outcome, opcode) = (completion.result(), completion.opcode());
-        self.liveness.saw(opcode);
-        if !opcode.is_receive() && qp.device().transport() == Transport::Iwarp {
-            self.is_in_doubt = opcode != Opcode::Read;
-        }
+        self.prober.observe(&completion);
         match completion.token() {
-            PROBE => self.liveness.probe_completed(),
+            PROBE => {}
             RECEIVE => {
                 self.receives_posted -= 1;
                 let immediate = completion.immediate();
@@ -207,22 +197,18 @@ impl Traffic for Messages {
         self.has_lost_data
     }
 
-    fn is_in_doubt(&self) -> bool {
-        self.is_in_doubt
-    }
-
-    fn ask_for_receipt(&mut self, qp: &QueuePair) -> bool {
-        self.is_in_doubt && self.liveness.read_now(qp, PROBE)
+    fn prober(&mut self) -> &mut Prober {
+        &mut self.prober
     }
 
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {
-        self.liveness.check(qp, PROBE, self.unfinished > 0)
+        self.prober.keep_alive(qp, self.unfinished > 0)
     }
 
     fn reclaim(&mut self, posted: Vec<Buffer>, shape: Shape) -> Vec<Buffer> {
         self.has_lost_data |= self.unfinished_sends > 0;
         (self.unfinished, self.unfinished_sends, self.receives_posted) = (0, 0, 0);
-        (self.read_sink, self.liveness) = (None, Liveness::default());
+        (self.read_sink, self.prober) = (None, Prober::default());
         let mut ours = self.operations.abort(posted);
         ours.append(&mut self.spares.close());
         ours.retain(|buffer| buffer.capacity() == shape.buffer_size);

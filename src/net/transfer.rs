@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::link::{Link, State, Wait};
-use super::liveness::may_read;
 use super::message::Message;
 use super::messages::Messages;
 use super::operations::{Outcome, address_of};
+use super::probe::may_read;
 use crate::cm::Transport;
 use crate::verbs::{Access, Buffer, Completion, QueuePair, Region, RemoteRegion, Work, WorkError};
 use crate::{Error, ErrorKind, Result};

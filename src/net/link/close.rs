@@ -105,8 +105,8 @@ impl<T: Traffic> Link<T> {
     async fn deliver(&self, wait: Wait) -> Result<()> {
         self.flush(wait).await?;
         let is_sure =
-            |state: &mut State<T>| (state.has_ended() || !state.traffic.is_in_doubt()).then_some(());
-        if self.lock().live(CLOSE).is_ok_and(|(traffic, qp)| traffic.ask_for_receipt(qp)) {
+            |state: &mut State<T>| (state.has_ended() || !state.traffic.prober().is_in_doubt()).then_some(());
+        if self.lock().live(CLOSE).is_ok_and(|(traffic, qp)| traffic.prober().ask_for_receipt(qp)) {
             return self.until(wait, is_sure).await;
         }
         let patience = wait.deadline.remaining().map_or(LINGER, |left| left.min(LINGER));

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use crate::net::liveness::NOWHERE;
+use crate::net::probe::NOWHERE;
 use crate::verbs::{Completion, Opcode, QueuePair, Work};
 
 const SERVER_PAUSE: Duration = Duration::from_millis(100);

@@ -1,6 +1,7 @@
 //! What a link asks of the protocol on it.
 
 use crate::cm::{Identifier, PeerParams};
+use crate::net::probe::Prober;
 use crate::net::queues::{Queues, Shape};
 use crate::net::{Config, SetupTimes};
 use crate::verbs::{Buffer, Completion, Device, QueuePair};
@@ -31,15 +32,8 @@ pub trait Traffic: Send + Sized + 'static {
     /// Whether something that the caller was told is on its way has failed.
     fn has_lost_data(&self) -> bool;
 
-    /// Whether, though flushed, it cannot tell if the peer has all. A close then lets the peer go first.
-    fn is_in_doubt(&self) -> bool {
-        false
-    }
-
-    /// It is flushed and about to close. Tells whether it has posted work that will end its doubt.
-    fn ask_for_receipt(&mut self, _qp: &QueuePair) -> bool {
-        false
-    }
+    /// It knows whether the peer has all that was flushed.
+    fn prober(&mut self) -> &mut Prober;
 
     /// Called at each keep-alive interval. An error ends the connection.
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()>;

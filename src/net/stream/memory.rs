@@ -26,9 +26,9 @@ impl Memory {
         Wire { memory: self, qp }
     }
 
-    /// For a read of nothing, which on iWARP still needs memory that the peer may write.
-    pub fn empty_sink(&self) -> Result<Local<'static>> {
-        self.targets.slice(..0)
+    /// Memory that the peer may write anyway, for reads of nothing.
+    pub fn read_sink(&self) -> Region {
+        self.targets.clone()
     }
 
     fn region(&self, which: rsocket::Region) -> &Region {

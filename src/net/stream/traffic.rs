@@ -7,44 +7,21 @@ use super::memory::{Memory, Wire};
 use crate::cm::Transport;
 use crate::net::Config;
 use crate::net::link::{Facts, State, Traffic};
-use crate::net::liveness::{Liveness, NOWHERE, may_read};
+use crate::net::probe::{PROBE, Prober};
 use crate::net::queues::{Queues, Shape};
 use crate::net::rsocket::{self, Hello, Machine, Plan};
-use crate::verbs::{Buffer, Completion, Device, QueuePair, Work};
+use crate::verbs::{Buffer, Completion, Device, QueuePair};
 use crate::{Error, Result};
 
-// Tokens of the work that is not the machine's, each with a place of its own in the send queue.
-const PROBE: u64 = u64::MAX;
-const RECEIPT: u64 = u64::MAX - 1;
-const OWN_WORK: u32 = 2;
-
-/// On iWARP, a completion only says that TCP has the bytes. If we then disconnect and the peer sends anything,
-/// such as a credit, the connection is reset and they are lost. An empty read that follows the end of the
-/// stream comes back only once all has arrived.
-///
-/// It must not follow a half-close: Soft-iWARP ends the connection on an empty read that finds it sending.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Receipt {
-    Needed,
-    Requested,
-    /// rdma-core's clients serve no reads.
-    Unobtainable,
-    Settled,
-}
-
-impl Receipt {
-    fn completes(self, machine: &Machine) -> bool {
-        machine.is_flushed() && self != Self::Requested
-    }
-}
+/// The places in the send queue that are not the machine's: one, for a probe.
+const OWN_WORK: u32 = 1;
 
 pub struct Rsocket {
     pub plan: Plan,
     memory: Memory,
     /// Made when the peer is met, which is before there is a link.
     machine: Option<Machine>,
-    liveness: Liveness,
-    receipt: Receipt,
+    prober: Prober,
 }
 
 impl Rsocket {
@@ -66,11 +43,11 @@ impl Rsocket {
 
     fn session<'a>(&'a mut self, qp: Option<&'a QueuePair>) -> Session<'a> {
         let machine = self.machine.as_mut().expect("the handshake has met the peer");
-        Session { machine, wire: self.memory.on(qp), receipt: self.receipt }
+        Session { machine, wire: self.memory.on(qp), prober: &self.prober }
     }
 
     fn give_up(&mut self, cause: Error) {
-        self.receipt = Receipt::Settled;
+        self.prober.settle();
         self.session(None).machine.fail(cause);
     }
 
@@ -81,11 +58,10 @@ impl Rsocket {
         session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
         session.outcome()?;
         if session.machine.has_peer_left() {
-            self.receipt = Receipt::Settled;
-        } else if session.receipt == Receipt::Needed && session.machine.is_closed() {
-            let posted = qp.post(Work::read(self.memory.empty_sink()?, NOWHERE).token(RECEIPT));
-            // It fails only if the connection has ended.
-            self.receipt = if posted.is_ok() { Receipt::Requested } else { Receipt::Settled };
+            self.prober.settle();
+        } else if session.machine.is_closed() {
+            // Here and not only in the link's close, because a shutdown of both directions waits for it too.
+            self.prober.ask_for_receipt(qp);
         }
         Ok(())
     }
@@ -95,7 +71,7 @@ impl Rsocket {
 pub struct Session<'a> {
     pub(super) machine: &'a mut Machine,
     pub(super) wire: Wire<'a>,
-    receipt: Receipt,
+    prober: &'a Prober,
 }
 
 impl Session<'_> {
@@ -125,12 +101,16 @@ impl Session<'_> {
 
     /// Whether a shutdown of writing, and all before it, has reached the peer's device or never will.
     pub fn is_flushed(&self) -> bool {
-        self.receipt.completes(self.machine)
+        is_flushed(self.machine, self.prober)
     }
 
     pub fn outcome(&self) -> Result<()> {
         self.machine.error().map_or(Ok(()), |error| Err(error.clone()))
     }
+}
+
+fn is_flushed(machine: &Machine, prober: &Prober) -> bool {
+    machine.is_flushed() && !prober.awaits_receipt()
 }
 
 impl Traffic for Rsocket {
@@ -151,10 +131,7 @@ impl Traffic for Rsocket {
         let (queues, _) = Queues::open(config, device, shape)?;
         plan.set_inline(queues.qp.max_inline() as u32)?;
         let memory = Memory::new(queues.qp.protection_domain(), &plan)?;
-        Ok((
-            Self { plan, memory, machine: None, liveness: Liveness::default(), receipt: Receipt::Settled },
-            queues,
-        ))
+        Ok((Self { plan, memory, machine: None, prober: Prober::default() }, queues))
     }
 
     fn prepare(&mut self, qp: &QueuePair, _: &Config) -> Result<Vec<u8>> {
@@ -163,11 +140,7 @@ impl Traffic for Rsocket {
 
     fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()> {
         self.machine = Some(Machine::held(self.plan, Hello::parse(&facts.peer_private_data)?));
-        let may_read = may_read(config, facts);
-        self.liveness = Liveness::new(qp, may_read);
-        if qp.device().transport() == Transport::Iwarp {
-            self.receipt = if may_read { Receipt::Needed } else { Receipt::Unobtainable };
-        }
+        self.prober = Prober::new(qp, config, facts, Some(self.memory.read_sink()));
         Ok(())
     }
 
@@ -178,32 +151,29 @@ impl Traffic for Rsocket {
     }
 
     fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
-        self.liveness.saw(completion.opcode());
-        match completion.token() {
-            PROBE => self.liveness.probe_completed(),
-            RECEIPT => self.receipt = Receipt::Settled,
-            _ if completion.is_success() => return self.advance(qp, &completion),
-            _ => {}
+        self.prober.observe(&completion);
+        if completion.is_success() && completion.token() != PROBE {
+            return self.advance(qp, &completion);
         }
         // The link ends on a failure, and `run` passes that on to the machine.
         completion.result().map_err(blame_peer)
     }
 
     fn is_flushed(&self) -> bool {
-        self.machine.as_ref().is_none_or(|machine| self.receipt.completes(machine))
+        self.machine.as_ref().is_none_or(|machine| is_flushed(machine, &self.prober))
     }
 
     fn has_lost_data(&self) -> bool {
         self.machine.as_ref().is_some_and(|machine| machine.error().is_some())
     }
 
-    fn is_in_doubt(&self) -> bool {
-        self.receipt == Receipt::Unobtainable
+    fn prober(&mut self) -> &mut Prober {
+        &mut self.prober
     }
 
     fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {
         // Unsignalled work may be long done, so it cannot stand in for a probe.
-        self.liveness.check(qp, PROBE, false)
+        self.prober.keep_alive(qp, false)
     }
 
     fn reclaim(&mut self, _: Vec<Buffer>, _: Shape) -> Vec<Buffer> {
