@@ -15,7 +15,11 @@ use ucma::verbs::RemoteRegion;
 use crate::runtime::runtime;
 
 on_both!(the_largest_settings_work_or_fail_cleanly);
-on_roce!(a_cancelled_accept_wakes_one_that_waits, a_waker_that_panics_stops_nothing_else);
+on_roce!(
+    a_cancelled_accept_wakes_one_that_waits,
+    a_waker_that_panics_stops_nothing_else,
+    a_waker_may_use_the_connection_when_the_budget_is_spent,
+);
 on_iwarp!(guest: work_that_fails_to_start_is_accounted_for);
 
 fn connect(listener: &Listener, config: &Config) -> (Connection, Connection) {
@@ -158,4 +162,36 @@ fn a_connection_that_ends_before_it_is_confirmed_still_tells_the_client(fabric: 
     id.establish_manual()?;
     assert_eq!(channel.next_timeout(PATIENCE)?.kind(), EventKind::Disconnected);
     Ok(())
+}
+
+/// As the waker of an executor that polls inline does.
+fn a_waker_may_use_the_connection_when_the_budget_is_spent(fabric: Fabric) {
+    use ::tokio::task::coop::{consume_budget, has_budget_remaining, unconstrained};
+
+    struct Inline(Arc<tokio::Connection>);
+
+    impl Wake for Inline {
+        fn wake(self: Arc<Self>) {
+            let _ = pin!(unconstrained(self.0.flush())).poll(&mut Context::from_waker(Waker::noop()));
+        }
+    }
+
+    // Outside its workers, this kind of runtime does not put off the wake-up of a task that must yield.
+    let runtime =
+        ::tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_io().build().unwrap();
+    runtime.block_on(async {
+        let listener = tokio::Listener::bind(fabric.v4(0)).await.unwrap();
+        let (client, server) =
+            ::tokio::join!(tokio::Connection::connect(listener.local_addr()), listener.accept());
+        let (client, server) = (Arc::new(client.unwrap()), server.unwrap());
+        let waker = Waker::from(Arc::new(Inline(Arc::clone(&client))));
+        let mut recv = pin!(client.recv());
+        assert!(recv.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        while has_budget_remaining() {
+            consume_budget().await;
+        }
+        assert!(recv.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        server.send(b"at last").await.unwrap();
+        assert_eq!(&*recv.await.unwrap(), b"at last");
+    });
 }

@@ -169,11 +169,14 @@ impl<T: Traffic> State<T> {
 
 #[cfg(feature = "tokio")]
 mod with_tokio {
+    use std::future::poll_fn;
+    use std::pin::pin;
     use std::sync::Arc;
     use std::task::{Context, Poll};
 
     use tokio::io::Interest;
     use tokio::io::unix::AsyncFd;
+    use tokio::task::coop::{consume_budget, unconstrained};
 
     use super::*;
     use crate::net::runtime::within;
@@ -185,9 +188,9 @@ mod with_tokio {
             mut check: impl FnMut(&mut State<T>) -> Option<V>,
         ) -> Option<V> {
             // A connection that is always ready must not starve other tasks.
-            tokio::task::coop::consume_budget().await;
+            consume_budget().await;
             let (mut spin, mut ticket) = (Spin::new(self.config.busy_poll), Ticket::default());
-            let ready = std::future::poll_fn(|cx| self.poll_until(cx, &mut ticket, &mut spin, &mut check));
+            let ready = poll_fn(|cx| self.poll_until(cx, &mut ticket, &mut spin, &mut check));
             within(&self.driver, deadline, ready).await
         }
 
@@ -246,7 +249,10 @@ mod with_tokio {
                     vacant.insert(registration.map_err(|error| Error::io(WAIT, error.into()))?)
                 }
             };
-            let readiness = registration.poll_read_ready(&mut Context::from_waker(waker));
+            let registration = &*registration;
+            // Out of budget, tokio may wake the waker at once, and so run the waiters' code under this lock.
+            let readiness = pin!(unconstrained(poll_fn(|cx| registration.poll_read_ready(cx))))
+                .poll(&mut Context::from_waker(waker));
             readiness.map_ok(|mut guard| guard.clear_ready()).map_err(|error| Error::io(WAIT, error))
         }
     }
