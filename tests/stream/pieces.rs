@@ -100,3 +100,26 @@ fn mapped_memory_takes_writes(fabric: Fabric) {
     server.unmap(mapping);
     assert_eq!(memory, [[0; 500], [7; 500]].concat());
 }
+
+mod long {
+    use super::*;
+
+    on_both!(unanswered_connects_hold_up_no_other);
+
+    /// More of them than there can be workers.
+    fn unanswered_connects_hold_up_no_other(fabric: Fabric) {
+        let files = nix::sys::resource::Resource::RLIMIT_NOFILE;
+        let (_, most) = nix::sys::resource::getrlimit(files).unwrap();
+        nix::sys::resource::setrlimit(files, most, most).unwrap();
+        let patient = config().stream_buffers(4096, 4096).connect_timeout(std::time::Duration::MAX);
+        let silent = ucma::net::Listener::bind(fabric.v4(0)).unwrap();
+        let (mut connects, mut requests) = (Vec::new(), Vec::new());
+        for _ in 0..1100 {
+            connects.push(Connecting::start(None, silent.local_addr(), &patient));
+            requests.push(silent.next_timeout(PATIENCE).unwrap());
+        }
+        let (client, server) = sockets(fabric, None, &config());
+        send(&client, b"served");
+        assert_eq!(receive(&server), b"served");
+    }
+}

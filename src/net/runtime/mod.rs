@@ -4,6 +4,7 @@ mod bounded;
 mod driver;
 mod mailbox;
 mod park;
+mod task;
 mod waiters;
 mod workers;
 
@@ -14,6 +15,7 @@ pub use bounded::all_bounded;
 pub use driver::{Driver, Timer};
 pub use mailbox::{Handler, Mailbox};
 pub use park::{Sleeper, block_on};
+pub use task::spawn_task;
 pub use waiters::{Ticket, Waiters};
 pub use workers::{Disposal, Lane};
 

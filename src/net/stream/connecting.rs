@@ -7,14 +7,14 @@ use std::task::{Poll, Waker};
 use super::watch::Watch;
 use super::{Socket, for_streams};
 use crate::net::bound::Bound;
-use crate::net::runtime::{Lane, Runtime, Ticket, Waiters, block_on};
+use crate::net::runtime::{Lane, Runtime, Ticket, Waiters, spawn_task};
 use crate::net::target::Target;
 use crate::net::{Config, dial};
 use crate::process::Epoch;
 use crate::sync::Mutex;
 use crate::{Address, Error, Result};
 
-/// A connect on a worker thread. Dropping it withdraws the request, or closes the stream.
+/// A connect in the background. Dropping it withdraws the request, or closes the stream.
 #[derive(Debug)]
 pub struct Connecting(Arc<Shared>, Epoch);
 
@@ -37,7 +37,6 @@ impl Connecting {
     /// Starts to connect, within the config's `connect_timeout`. Every failure is an outcome.
     pub fn start(from: Option<Bound>, peer: Address, config: &Config) -> Self {
         let (shared, config) = (Arc::new(Shared::default()), for_streams(config));
-        let for_worker = Arc::clone(&shared);
         let dial = async move {
             match from {
                 Some(bound) => dial::connect_from(bound, peer, &config, Runtime::Blocking).await,
@@ -45,7 +44,7 @@ impl Connecting {
             }
             .map(Socket)
         };
-        Lane::Slow.spawn(move || for_worker.run(dial));
+        spawn_task(Arc::clone(&shared).run(dial));
         Self(shared, Epoch::current())
     }
 
@@ -75,17 +74,22 @@ impl Connecting {
 }
 
 impl Shared {
-    fn run(&self, dial: impl Future<Output = Result<Socket>>) {
+    async fn run(self: Arc<Self>, dial: impl Future<Output = Result<Socket>>) {
         let (mut dial, mut ticket) = (pin!(dial), Ticket::default());
-        let outcome = block_on(std::future::poll_fn(|cx| {
+        let outcome = std::future::poll_fn(|cx| {
             ticket.enlist(&self.waiters, cx.waker());
             let is_wanted = matches!(*self.stage.lock(), Stage::Dialling);
             if is_wanted { dial.as_mut().poll(cx).map(Some) } else { Poll::Ready(None) }
-        }));
+        });
+        let Some(outcome) = outcome.await else { return };
+        drop(ticket);
         let mut stage = self.stage.lock();
-        if matches!(*stage, Stage::Dialling) {
-            *stage = outcome.map_or(Stage::Over, Stage::Done);
+        if !matches!(*stage, Stage::Dialling) {
+            drop(stage);
+            // Closing waits for the server.
+            return Lane::Slow.spawn(move || drop(outcome));
         }
+        *stage = Stage::Done(outcome);
         drop(stage);
         self.waiters.wake_all();
     }
