@@ -99,22 +99,26 @@ impl Spares {
         Self { size: shape.buffer_size, most, epoch: Epoch::current(), shelves }
     }
 
-    /// An empty buffer for `len` bytes: of the receive size, if that is enough.
-    pub fn take(&self, pd: &ProtectionDomain, len: usize) -> Result<Buffer> {
-        let spare = self.shelves.lock().as_mut().and_then(|Shelves { usual, large }| {
-            if len <= self.size {
-                return usual.pop();
-            }
-            large.retain(|buffer| buffer.capacity() >= len);
-            large.pop()
-        });
+    /// An empty buffer for `len` bytes, if there is one: of the receive size, if that is enough.
+    pub fn take(&self, len: usize) -> Option<Buffer> {
+        let mut shelves = self.shelves.lock();
+        let Shelves { usual, large } = shelves.as_mut()?;
+        if len <= self.size {
+            return usual.pop();
+        }
+        large.retain(|buffer| buffer.capacity() >= len);
+        large.pop()
+    }
+
+    /// A new buffer, for when [`take`](Self::take) has none.
+    pub fn register(&self, pd: &ProtectionDomain, len: usize) -> Result<Buffer> {
         // Rounded up, so that messages of similar sizes share a buffer.
         let capacity = if len <= self.size {
             self.size
         } else {
             len.next_multiple_of(len.next_power_of_two().div_ceil(8))
         };
-        spare.map_or_else(|| Buffer::new(pd, capacity), Ok)
+        Buffer::new(pd, capacity)
     }
 
     pub fn give(&self, mut buffer: Buffer) {

@@ -10,7 +10,7 @@ use super::operations::{Operations, address_of};
 use super::probe::{PROBE, Prober};
 use super::queues::{Queues, Shape};
 use crate::verbs::{Buffer, Completion, Device, Local, QueuePair, Region, RemoteRegion, Work, WorkError};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 // Tokens of the work that nobody waits for. Those of operations count up from 0.
 const RECEIVE: u64 = PROBE - 1;
@@ -19,7 +19,7 @@ const DETACHED_SEND: u64 = PROBE - 2;
 pub struct Messages {
     pub operations: Operations,
     arrived: VecDeque<(Buffer, Option<u32>)>,
-    spares: Arc<Spares>,
+    pub spares: Arc<Spares>,
     receives_wanted: u32,
     receives_posted: u32,
     /// Whether all receives were used up, the last time that one completed.
@@ -27,6 +27,7 @@ pub struct Messages {
     /// Work on the send queue, apart from a probe.
     unfinished: usize,
     unfinished_sends: usize,
+    finished_sends: u64,
     has_lost_data: bool,
     /// Why the device did not start work that it has queued. The connection has to end.
     pub stall: Option<Error>,
@@ -58,7 +59,8 @@ impl Messages {
     /// Posts a receive for each message that was taken, whether or not the caller still holds that.
     pub fn replenish(&mut self, qp: &QueuePair) -> Result<()> {
         while (self.receives_posted as usize + self.arrived.len()) < self.receives_wanted as usize {
-            let buffer = self.spares.take(qp.protection_domain(), 0)?;
+            let buffer =
+                self.spares.take(0).map_or_else(|| self.spares.register(qp.protection_domain(), 0), Ok)?;
             qp.post_receive(RECEIVE, buffer).map_err(|failure| self.spares.take_back(failure))?;
             self.receives_posted += 1;
         }
@@ -82,37 +84,23 @@ impl Messages {
         Ok(slot)
     }
 
-    /// Posts a copy of `data` as a message. `false` means to try again after a completion.
-    pub fn send_copy(&mut self, qp: &QueuePair, data: &[u8]) -> Result<bool> {
-        let Some(copy) = self.copy(qp, data)? else { return Ok(false) };
+    /// Posts a copy as a message, which nobody waits for.
+    pub fn send_copy(&mut self, qp: &QueuePair, copy: Local<'_>) -> Result<()> {
         post(qp, Work::send(copy).token(DETACHED_SEND), &mut self.stall)
             .map_err(|failure| self.spares.take_back(failure))?;
         self.unfinished += 1;
         self.unfinished_sends += 1;
-        Ok(true)
+        Ok(())
     }
 
-    /// Posts a write of a copy of `data`. `None` means to try again after a completion.
-    pub fn write_copy(&mut self, qp: &QueuePair, data: &[u8], target: RemoteRegion) -> Result<Option<usize>> {
-        let Some(copy) = self.copy(qp, data)? else { return Ok(None) };
-        self.start(qp, Work::write(copy, target)).map(Some).map_err(|failure| self.spares.take_back(failure))
+    /// Posts a write of a copy, and gives its operation's slot.
+    pub fn write_copy(&mut self, qp: &QueuePair, copy: Local<'_>, target: RemoteRegion) -> Result<usize> {
+        self.start(qp, Work::write(copy, target)).map_err(|failure| self.spares.take_back(failure))
     }
 
-    fn copy<'a>(&self, qp: &QueuePair, data: &'a [u8]) -> Result<Option<Local<'a>>> {
-        if !self.has_room(qp) {
-            return Ok(None);
-        }
-        if data.len() <= qp.max_inline() {
-            return Ok(Some(data.into()));
-        }
-        match self.spares.take(qp.protection_domain(), data.len()) {
-            Ok(mut buffer) => buffer.extend_from_slice(data).map(|()| Some(buffer.into())),
-            // An earlier copy will free its memory.
-            Err(error) if error.kind() == ErrorKind::ResourceExhausted && self.unfinished_sends > 0 => {
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
+    /// A number that changes when a send frees its copy. `None` if there is no send to wait for.
+    pub fn next_send_to_finish(&self) -> Option<u64> {
+        (self.unfinished_sends > 0).then_some(self.finished_sends)
     }
 
     pub fn recycle(&self, buffer: Option<Buffer>) {
@@ -142,6 +130,7 @@ impl Traffic for Messages {
             ran_dry: false,
             unfinished: 0,
             unfinished_sends: 0,
+            finished_sends: 0,
             has_lost_data: false,
             stall: None,
             read_sink: None,
@@ -178,6 +167,7 @@ impl Traffic for Messages {
             DETACHED_SEND => {
                 self.unfinished -= 1;
                 self.unfinished_sends -= 1;
+                self.finished_sends += 1;
                 self.has_lost_data |= outcome.is_err();
                 self.recycle(completion.into_buffer());
             }

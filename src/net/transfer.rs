@@ -1,6 +1,7 @@
 //! The calls of a `Connection`, once for both front ends.
 
 use std::fmt;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use super::messages::Messages;
 use super::operations::{Outcome, address_of};
 use super::probe::may_read;
 use crate::cm::Transport;
-use crate::verbs::{Access, Buffer, Completion, QueuePair, Region, RemoteRegion, Work, WorkError};
+use crate::verbs::{Access, Buffer, Completion, Local, QueuePair, Region, RemoteRegion, Work, WorkError};
 use crate::{Error, ErrorKind, Result};
 
 const SEND: &str = "send";
@@ -20,10 +21,12 @@ const READ: &str = "read the peer's memory";
 const START: &str = "start the operation";
 const FINISH: &str = "finish the operation";
 
+/// Copying this much takes about as long as a system call.
+const LONGEST_LOCKED_COPY: usize = 16 * 1024;
+
 impl Link<Messages> {
     pub async fn send(&self, data: &[u8]) -> Result<()> {
-        self.post(self.waiting(SEND, None), |messages, qp| Ok(messages.send_copy(qp, data)?.then_some(())))
-            .await
+        self.post_copy(self.waiting(SEND, None), data, Messages::send_copy).await
     }
 
     pub async fn recv(&self, timeout: Option<Duration>) -> Result<Message> {
@@ -45,7 +48,8 @@ impl Link<Messages> {
 
     pub async fn write(self: &Arc<Self>, data: &[u8], target: RemoteRegion) -> Result<()> {
         let wait = self.waiting(WRITE, None);
-        let slot = self.post(wait, |messages, qp| messages.write_copy(qp, data, target)).await?;
+        let slot =
+            self.post_copy(wait, data, |messages, qp, copy| messages.write_copy(qp, copy, target)).await?;
         let completion = self.pending(slot).finish(wait).await??;
         self.enter(WRITE)?.traffic.recycle(completion.into_buffer());
         Ok(())
@@ -130,6 +134,49 @@ impl Link<Messages> {
             Err(error) => Some(Err(error)),
         };
         self.until(wait, check).await?.map_err(|error| self.addressed(error))
+    }
+
+    /// Gives `post` a copy of `data`, once there is room for it.
+    ///
+    /// The event thread takes the lock too, and serves every connection. So memory is registered, and a long
+    /// copy made, with the lock released.
+    async fn post_copy<V>(
+        &self,
+        wait: Wait,
+        data: &[u8],
+        mut post: impl FnMut(&mut Messages, &QueuePair, Local<'_>) -> Result<V>,
+    ) -> Result<V> {
+        let fill = |mut buffer: Buffer| buffer.extend_from_slice(data).map(|()| buffer);
+        let (mut prepared, mut awaited_send) = (None::<Buffer>, None);
+        loop {
+            let attempt = |messages: &mut Messages, qp: &QueuePair| {
+                let next_send = messages.next_send_to_finish();
+                if !messages.has_room(qp) || (next_send.is_some() && next_send == awaited_send) {
+                    return Ok(None);
+                }
+                let copy = match prepared.take() {
+                    Some(buffer) => buffer.into(),
+                    None if data.len() <= qp.max_inline() => data.into(),
+                    None => match messages.spares.take(data.len()) {
+                        Some(spare) if data.len() <= LONGEST_LOCKED_COPY => fill(spare)?.into(),
+                        spare => return Ok(Some(Continue((spare, Arc::clone(&messages.spares), next_send)))),
+                    },
+                };
+                post(messages, qp, copy).map(|value| Some(Break(value)))
+            };
+            let (spare, spares, next_send) = match self.post(wait, attempt).await? {
+                Break(value) => return Ok(value),
+                Continue(means) => means,
+            };
+            match spare.map_or_else(|| spares.register(&self.pd, data.len()), Ok).and_then(fill) {
+                Ok(buffer) => prepared = Some(buffer),
+                // An earlier copy will free its memory.
+                Err(error) if error.kind() == ErrorKind::ResourceExhausted && next_send.is_some() => {
+                    awaited_send = next_send;
+                }
+                Err(error) => return Err(self.addressed(error)),
+            }
+        }
     }
 
     fn pending(self: &Arc<Self>, slot: usize) -> Pending {

@@ -1,14 +1,15 @@
 use std::fs::File;
 
-use testkit::{Fabric, on_both};
+use testkit::{Fabric, on_both, on_roce};
 use ucma::ErrorKind;
 use ucma::net::Config;
 
 use super::{Connection, connect, exchange, listen};
-use crate::support::{assert_fails, set_limit};
+use crate::support::{assert_fails, pattern, set_limit};
 
 on_both!(running_out_of_descriptors_fails_only_the_new_connection);
 on_both!(guest: running_out_of_locked_memory_fails_only_the_new_connection);
+on_roce!(guest: a_send_waits_for_the_memory_of_an_earlier_one);
 
 fn running_out_of_descriptors_fails_only_the_new_connection(fabric: Fabric) {
     let listener = listen(fabric, &Config::new());
@@ -31,12 +32,15 @@ fn running_out_of_descriptors_fails_only_the_new_connection(fabric: Fabric) {
     exchange(&client, &server);
 }
 
-fn running_out_of_locked_memory_fails_only_the_new_connection(fabric: Fabric) {
+fn limit_locked_memory_to_a_mebibyte() {
     set_limit(libc::RLIMIT_MEMLOCK, 1 << 20);
     // Root has no limit, so become nobody.
     // SAFETY: the call touches no memory.
     assert_eq!(unsafe { libc::setuid(65534) }, 0);
+}
 
+fn running_out_of_locked_memory_fails_only_the_new_connection(fabric: Fabric) {
+    limit_locked_memory_to_a_mebibyte();
     let listener = listen(fabric, &Config::new());
     let (client, server) = connect(&listener, &Config::new());
     let greedy = Config::new().receive_buffers(16, 1 << 20);
@@ -54,4 +58,16 @@ fn running_out_of_locked_memory_fails_only_the_new_connection(fabric: Fabric) {
     assert_eq!(failure.error().kind(), ErrorKind::ResourceExhausted);
     let server = failure.into_request().unwrap().accept_with(&Config::new()).unwrap();
     exchange(&dialler.join().unwrap(), &server);
+}
+
+fn a_send_waits_for_the_memory_of_an_earlier_one(fabric: Fabric) {
+    const SIZE: usize = 160 << 10;
+    limit_locked_memory_to_a_mebibyte();
+    let listener = listen(fabric, &Config::new().receive_buffers(1, SIZE));
+    let (client, server) = connect(&listener, &Config::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..6).for_each(|number| client.send(&pattern(number, SIZE)).unwrap()));
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        (0..6).for_each(|number| assert!(*server.recv().unwrap() == *pattern(number, SIZE)));
+    });
 }
