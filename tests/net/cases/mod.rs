@@ -19,7 +19,10 @@ fn listen(fabric: Fabric, config: &Config) -> Listener {
 fn connect(listener: &Listener, config: &Config) -> (Connection, Connection) {
     thread::scope(|scope| {
         let server = scope.spawn(|| listener.accept().unwrap());
-        (Connection::connect_with(listener.local_addr(), config).unwrap(), server.join().unwrap())
+        // Else the scope would wait for the server for ever, and hide the failure.
+        let client =
+            Connection::connect_with(listener.local_addr(), config).inspect_err(|_| listener.shutdown());
+        (client.unwrap(), server.join().unwrap())
     })
 }
 
