@@ -1,5 +1,6 @@
 //! A client's handshake.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ pub async fn connect<T: Traffic>(
     config: &Config,
     runtime: Runtime,
 ) -> Result<Owner<T>> {
-    Dialler { config, runtime, lane: runtime.lane() }.connect(target?).await
+    Dialler { config: &Arc::new(config.clone()), runtime, lane: runtime.lane() }.connect(target).await
 }
 
 /// Connects an id that has its local address already.
@@ -38,11 +39,9 @@ pub async fn connect_from<T: Traffic>(
     let Bound { id, mailbox, driver, .. } = bound;
     let (deadline, watch) = (Deadline::after(config.connect_timeout), Stopwatch::start());
     id.resolve_addr(None, peer, FIRST_RESOLVE)?;
-    let dialler = Dialler { config, runtime, lane: runtime.lane() };
-    let outcome =
-        within(&driver, deadline, dialler.handshake(id, peer, mailbox, driver.clone(), deadline, watch))
-            .await;
-    outcome.unwrap_or_else(|| Err(dialler.unanswered(peer)))
+    let dialler = Dialler { config: &Arc::new(config.clone()), runtime, lane: runtime.lane() };
+    let handshake = pin!(dialler.handshake(id, peer, mailbox, driver.clone(), deadline, watch));
+    within(&driver, deadline, handshake).await.unwrap_or_else(|| Err(dialler.unanswered(peer)))
 }
 
 /// Connects to all targets, `parallelism` at a time, with their queue pairs made on worker threads.
@@ -52,28 +51,25 @@ pub async fn connect_many<T: Traffic>(
     runtime: Runtime,
     parallelism: usize,
 ) -> Vec<Result<Owner<T>>> {
-    let dialler = Dialler { config, runtime, lane: Lane::Quick };
-    all_bounded(targets.into_iter().map(|target| dialler.connect_to(target)), parallelism).await
+    let dialler = Dialler { config: &Arc::new(config.clone()), runtime, lane: Lane::Quick };
+    all_bounded(targets.into_iter().map(|target| dialler.connect(target)), parallelism).await
 }
 
 #[derive(Clone, Copy)]
 struct Dialler<'a> {
-    config: &'a Config,
+    config: &'a Arc<Config>,
     runtime: Runtime,
     /// Where the queue pair is made and moved.
     lane: Lane,
 }
 
 impl Dialler<'_> {
-    async fn connect_to<T: Traffic>(self, target: Result<Target>) -> Result<Owner<T>> {
-        self.connect(target?).await
-    }
-
-    async fn connect<T: Traffic>(self, target: Target) -> Result<Owner<T>> {
+    async fn connect<T: Traffic>(self, target: Result<Target>) -> Result<Owner<T>> {
+        let target = target?;
         let mut watch = Stopwatch::start();
         let deadline = Deadline::after(self.config.connect_timeout);
         let driver = Driver::current()?;
-        let addresses = within(&driver, deadline, target.resolve(Lane::Slow)).await;
+        let addresses = within(&driver, deadline, pin!(target.resolve(Lane::Slow))).await;
         let addresses = addresses.ok_or_else(|| self.timed_out("the name did not resolve"))??;
         watch.finished(SetupStep::LookUp);
 
@@ -82,7 +78,7 @@ impl Dialler<'_> {
             // An address that stays silent must leave time for the others.
             let left = u32::try_from(addresses.len() - tried).unwrap_or(u32::MAX);
             let share = Deadline::after(deadline.remaining().map(|time| time / left));
-            let error = match within(&driver, share, self.persist(address, share, &watch)).await {
+            let error = match within(&driver, share, pin!(self.persist(address, share, &watch))).await {
                 Some(Ok(link)) => return Ok(link),
                 Some(Err(error)) => error,
                 None => self.unanswered(address),
@@ -159,7 +155,7 @@ impl Dialler<'_> {
         // On iWARP, connecting and destroying a connecting id both wait for the peer.
         let is_iwarp = id.transport()? == Transport::Iwarp;
         let lane = if is_iwarp { Lane::Slow } else { self.lane };
-        let config = self.config.clone();
+        let config = Arc::clone(self.config);
         let send = move || request::<T>(id.into_inner(), &config, lane, &mut watch).map(|sent| (sent, watch));
         let (mut attempt, mut watch) = lane.run(send).await?;
 
@@ -174,15 +170,21 @@ impl Dialler<'_> {
             setup_times: None,
         };
         let addressed = |error: Error| error.with_local(facts.local).with_peer(facts.peer);
-        let (endpoint, traffic) = &mut *attempt;
+        let (endpoint, traffic) = &mut **attempt;
         traffic.meet(&endpoint.queues.qp, self.config, &facts).map_err(addressed)?;
         let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
-        let (endpoint, traffic) =
-            if is_iwarp { Lane::Inline } else { lane }.run(establish).await?.into_inner();
+        let lane = if is_iwarp { Lane::Inline } else { lane };
+        let (endpoint, traffic) = *lane.run(establish).await?.into_inner();
         watch.finished(SetupStep::Establish);
         facts.setup_times = Some(watch.stop());
-        let parts =
-            Parts { endpoint, traffic, mailbox, driver, runtime: self.runtime, config: self.config.clone() };
+        let parts = Parts {
+            endpoint,
+            traffic,
+            mailbox,
+            driver,
+            runtime: self.runtime,
+            config: Arc::clone(self.config),
+        };
         Ok(Link::adopt(parts, facts, true))
     }
 
@@ -217,17 +219,17 @@ async fn finish_resolving(id: &Identifier, peer: Address, mailbox: &Mailbox) -> 
     }
 }
 
-/// Makes the queues, posts the receives and sends the request.
+/// Makes the queues, posts the receives and sends the request. Boxed, since that goes from thread to thread.
 fn request<T: Traffic>(
     id: Identifier,
     config: &Config,
     disposal: Lane,
     watch: &mut Stopwatch,
-) -> Result<Disposal<(Endpoint, T)>> {
+) -> Result<Disposal<Box<(Endpoint, T)>>> {
     let (traffic, queues, private_data) = T::equip(&id, config)?;
     watch.finished(SetupStep::CreateQueues);
     id.connect(&queues.qp, &config.params.private_data(&private_data))?;
-    Ok(Disposal::new((Endpoint::new(id, queues), traffic), disposal))
+    Ok(Disposal::new(Box::new((Endpoint::new(id, queues), traffic)), disposal))
 }
 
 pub fn targets(targets: impl IntoIterator<Item: ToAddresses>) -> Vec<Result<Target>> {

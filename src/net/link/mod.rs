@@ -29,7 +29,7 @@ pub struct Link<T> {
     this: Weak<Self>,
     driver: Driver,
     pub runtime: Runtime,
-    pub config: Config,
+    pub config: Arc<Config>,
     pub facts: Facts,
     pub pd: ProtectionDomain,
 }
@@ -82,7 +82,7 @@ pub struct Parts<T> {
     pub mailbox: Arc<Mailbox>,
     pub driver: Driver,
     pub runtime: Runtime,
-    pub config: Config,
+    pub config: Arc<Config>,
 }
 
 /// The locked state. If that has changed, waiters are woken once it is unlocked.

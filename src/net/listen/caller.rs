@@ -33,11 +33,11 @@ impl Caller {
 
     /// Answers, and does not wait for the client's confirmation: so a vanished client delays no one.
     pub async fn accept<T: Traffic>(self, config: Option<&Config>) -> Result<Owner<T>, AnswerError<Self>> {
-        let config = config.unwrap_or(&self.config).clone();
+        let config = config.map_or_else(|| Arc::clone(&self.config), |config| Arc::new(config.clone()));
         self.runtime.lane().run(move || self.answer(config)).await
     }
 
-    pub fn answer<T: Traffic>(self, config: Config) -> Result<Owner<T>, AnswerError<Self>> {
+    pub fn answer<T: Traffic>(self, config: Arc<Config>) -> Result<Owner<T>, AnswerError<Self>> {
         let facts = Facts {
             local: self.local,
             peer: self.peer,

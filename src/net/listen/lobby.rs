@@ -6,13 +6,14 @@ use std::task::{Poll, Waker};
 
 use super::ACCEPT;
 use crate::cm::{Event, EventKind, Request};
-use crate::net::runtime::{Disposal, Handler, Lane, Ticket, Waiters};
+use crate::net::runtime::{Disposal, Handler, Lane, Runtime, Ticket, Waiters};
 use crate::sync::Mutex;
 use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct Lobby {
     limit: usize,
+    runtime: Runtime,
     waiting: Mutex<Waiting>,
     pub waiters: Arc<Waiters>,
 }
@@ -25,12 +26,14 @@ struct Waiting {
 
 impl Lobby {
     /// It rejects the requests that find `limit` others waiting.
-    pub fn new(limit: usize) -> Self {
-        Self { limit, waiting: Mutex::default(), waiters: Arc::default() }
+    pub fn new(limit: usize, runtime: Runtime) -> Self {
+        Self { limit, runtime, waiting: Mutex::default(), waiters: Arc::default() }
     }
 
     /// The oldest request, or why none will come.
     pub fn poll_request(&self, ticket: &mut Ticket, waker: &Waker) -> Poll<Result<Request>> {
+        // First, so that no wake-up for another request goes to a waiter that is leaving with this one.
+        ticket.withdraw();
         let mut waiting = self.waiting.lock();
         match (waiting.requests.pop_front(), &waiting.end) {
             (Some(request), _) => Poll::Ready(Ok(request)),
@@ -40,6 +43,10 @@ impl Lobby {
                 Poll::Pending
             }
         }
+    }
+
+    pub fn has_requests(&self) -> bool {
+        !self.waiting.lock().requests.is_empty()
     }
 
     /// Gives the requests, to be rejected.
@@ -66,7 +73,8 @@ impl Handler for Lobby {
         }
         waiting.requests.push_back(request);
         drop(waiting);
-        self.waiters.wake_all();
+        // A thread that is woken is sure to look. A future may never be polled again.
+        if self.runtime == Runtime::Blocking { self.waiters.wake_one() } else { self.waiters.wake_all() }
     }
 
     fn fail(&self, error: Error) {

@@ -52,7 +52,7 @@ impl Acceptor {
 
     pub fn listen(bound: Bound, config: &Config, runtime: Runtime) -> Result<Self> {
         let Bound { id, mailbox, driver, local } = bound;
-        let lobby = Arc::new(Lobby::new(config.max_pending));
+        let lobby = Arc::new(Lobby::new(config.max_pending, runtime));
         mailbox.forward_to(&lobby);
         driver.watch_over(Arc::downgrade(&lobby) as _);
         config.set_path_options(&id)?;
@@ -68,7 +68,13 @@ impl Acceptor {
         }
         let mut ticket = Ticket::default();
         let next = std::future::poll_fn(|cx| self.poll_next(&mut ticket, cx.waker()));
-        client_within(&self.driver, timeout, next).await.map_err(|error| error.with_local(self.local))
+        let outcome = client_within(&self.driver, timeout, next).await;
+        ticket.withdraw();
+        if outcome.is_err() && self.lobby.has_requests() {
+            // This call may have had the wake-up for one just as it timed out.
+            self.lobby.waiters.wake_one();
+        }
+        outcome.map_err(|error| error.with_local(self.local))
     }
 
     pub fn poll_next(&self, ticket: &mut Ticket, waker: &Waker) -> Poll<Result<Caller>> {

@@ -8,7 +8,7 @@ mod task;
 mod waiters;
 mod workers;
 
-use std::pin::pin;
+use std::pin::Pin;
 use std::task::{Poll, Waker};
 
 pub use bounded::all_bounded;
@@ -39,9 +39,15 @@ impl Runtime {
 }
 
 /// The future's output, or `None` at the deadline.
-pub async fn within<F: Future>(driver: &Driver, deadline: Deadline, future: F) -> Option<F::Output> {
-    let (mut future, mut timer) = (pin!(future), None);
-    std::future::poll_fn(|cx| match future.as_mut().poll(cx) {
+///
+/// The caller pins it: an `async fn` would hold room for it twice, and copy it from one to the other.
+pub fn within<F: Future + Unpin>(
+    driver: &Driver,
+    deadline: Deadline,
+    mut future: F,
+) -> impl Future<Output = Option<F::Output>> {
+    let mut timer = None;
+    std::future::poll_fn(move |cx| match Pin::new(&mut future).poll(cx) {
         Poll::Ready(output) => Poll::Ready(Some(output)),
         Poll::Pending if deadline.has_passed() => Poll::Ready(None),
         Poll::Pending => {
@@ -51,7 +57,6 @@ pub async fn within<F: Future>(driver: &Driver, deadline: Deadline, future: F) -
             Poll::Pending
         }
     })
-    .await
 }
 
 /// A waker is the application's code. If it panics, the event thread and the other waiters must go on.

@@ -30,6 +30,12 @@ impl Waiters {
             *wakers = woken;
         }
     }
+
+    /// Wakes and forgets one, the latest as a rule, whose caches are still warm.
+    pub(crate) fn wake_one(&self) {
+        let woken = self.0.lock().wakers.pop();
+        woken.into_iter().for_each(|(_, waker)| super::wake(waker));
+    }
 }
 
 impl Wake for Waiters {

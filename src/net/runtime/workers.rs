@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -35,6 +35,8 @@ struct Queue {
     jobs: VecDeque<Job>,
     threads: usize,
     idle: usize,
+    /// A thread was woken or started, and has yet to look at the jobs.
+    has_summoned: bool,
 }
 
 impl Lane {
@@ -79,26 +81,45 @@ impl Workers {
     fn submit(&'static self, job: Job, most_threads: usize) {
         let mut queue = lock(&self.queue);
         queue.jobs.push_back(job);
-        if queue.idle >= queue.jobs.len() {
-            drop(queue);
-            return self.has_work.notify_one();
-        }
-        if queue.threads < most_threads {
-            queue.threads += 1;
-            drop(queue);
-            if super::spawn("ucma-worker", || self.work(IDLE)).is_err() {
-                // Blocking the caller is better than losing the job.
-                self.work(Duration::ZERO);
-            }
+        if !self.summon(queue, most_threads) {
+            // Blocking the caller is better than losing the job.
+            lock(&self.queue).threads += 1;
+            self.work(Duration::ZERO, most_threads);
         }
     }
 
-    fn work(&self, patience: Duration) {
+    /// Gets a thread to look at the jobs, unless one is on its way. `false` if it could not be started.
+    ///
+    /// Each thread summons the next before it begins a job. So no job waits behind another while the lane has
+    /// room, yet short jobs on a busy machine share one wake-up.
+    fn summon(&'static self, mut queue: MutexGuard<'_, Queue>, most_threads: usize) -> bool {
+        if queue.jobs.is_empty() || queue.has_summoned || (queue.idle == 0 && queue.threads >= most_threads) {
+            return true;
+        }
+        queue.has_summoned = true;
+        if queue.idle > 0 {
+            drop(queue);
+            self.has_work.notify_one();
+            return true;
+        }
+        queue.threads += 1;
+        drop(queue);
+        let has_started = super::spawn("ucma-worker", move || self.work(IDLE, most_threads)).is_ok();
+        if !has_started {
+            let mut queue = lock(&self.queue);
+            (queue.threads, queue.has_summoned) = (queue.threads - 1, false);
+        }
+        has_started
+    }
+
+    fn work(&'static self, patience: Duration, most_threads: usize) {
         let mut queue = lock(&self.queue);
+        queue.has_summoned = false;
         let mut has_waited_in_vain = false;
         loop {
             if let Some(job) = queue.jobs.pop_front() {
-                drop(queue);
+                // If no other thread can be had, this one gets to the rest.
+                self.summon(queue, most_threads);
                 job();
                 (queue, has_waited_in_vain) = (lock(&self.queue), false);
             } else if has_waited_in_vain {
@@ -109,7 +130,7 @@ impl Workers {
                 let (guard, wait) =
                     self.has_work.wait_timeout(queue, patience).unwrap_or_else(PoisonError::into_inner);
                 (queue, has_waited_in_vain) = (guard, wait.timed_out());
-                queue.idle -= 1;
+                (queue.idle, queue.has_summoned) = (queue.idle - 1, false);
             }
         }
     }
@@ -152,6 +173,27 @@ impl<T: Send + 'static> Drop for Disposal<T> {
     fn drop(&mut self) {
         if let Some(value) = self.value.take().filter(|_| !self.epoch.is_inherited()) {
             self.lane.spawn(move || drop(value));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Barrier, mpsc};
+
+    use super::*;
+
+    #[test]
+    fn no_job_waits_behind_one_that_blocks() {
+        const JOBS: usize = 40;
+        // The first round starts the threads, and the others wake them.
+        for _ in 0..5 {
+            let (barrier, (sender, receiver)) = (Arc::new(Barrier::new(JOBS)), mpsc::channel());
+            for (barrier, sender) in std::iter::repeat_n((barrier, sender), JOBS) {
+                Lane::Slow.spawn(move || sender.send(barrier.wait().is_leader()).unwrap());
+            }
+            let outcomes = (0..JOBS).map(|_| receiver.recv_timeout(testkit::PATIENCE).unwrap());
+            assert_eq!(outcomes.filter(|&is_leader| is_leader).count(), 1);
         }
     }
 }

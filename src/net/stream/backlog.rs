@@ -35,7 +35,7 @@ struct Shared {
 }
 
 struct Queue {
-    config: Config,
+    config: Arc<Config>,
     /// Or why it no longer listens.
     acceptor: Result<Acceptor>,
     ticket: Ticket,
@@ -56,7 +56,7 @@ impl Backlog {
     fn new(acceptor: Acceptor, config: &Config) -> Result<Self> {
         let (local, driver) = (acceptor.local, Driver::current()?);
         let queue = Queue {
-            config: for_streams(config),
+            config: Arc::new(for_streams(config)),
             acceptor: Ok(acceptor),
             ticket: Ticket::default(),
             answering: 0,
@@ -74,7 +74,7 @@ impl Backlog {
     /// Gives another config to the streams whose clients are yet to be answered.
     pub fn reconfigure(&self, config: &Config) -> Result<()> {
         self.check()?;
-        self.shared.queue.lock().config = for_streams(config);
+        self.shared.queue.lock().config = Arc::new(for_streams(config));
         self.shared.fill();
         Ok(())
     }
@@ -175,7 +175,7 @@ impl Shared {
     }
 
     fn answer(self: Arc<Self>, caller: Caller) {
-        let config = self.queue.lock().config.clone();
+        let config = Arc::clone(&self.queue.lock().config);
         // A stranger is turned away before any memory is spent on it.
         let outcome = Hello::parse(caller.request.private_data())
             .and_then(|_| caller.answer(config).map(Socket).map_err(Error::from));
