@@ -1,11 +1,13 @@
 //! Builds `librdmacm.so.1`, and what installs it.
 
+mod debian;
+
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::process::{Run, step};
 use crate::{cargo, cc, packages, paths};
@@ -41,7 +43,7 @@ pub fn build() -> Result<PathBuf> {
     symlink(SONAME, lib.join("librdmacm.so"))?;
     fs::copy(sources.join("packaging/librdmacm.pc"), lib.join("pkgconfig/librdmacm.pc"))?;
     if Command::new("dpkg-deb").arg("--version").read().is_ok() {
-        debian_package(&dist, &sources.join("packaging"))?;
+        debian::package(&dist, &sources.join("packaging"))?;
     } else {
         eprintln!("There is no dpkg-deb here, so no Debian package is made.");
     }
@@ -63,45 +65,4 @@ fn link(archive: &Path, exports: &Path, lib: &Path) -> Result<()> {
         .args(["-Wl,--no-whole-archive,--as-needed", "-l:libibverbs.so.1", "-lpthread", "-ldl"])
         .run()?;
     Ok(fs::rename(partial, lib.join(SONAME))?)
-}
-
-/// The package puts the library in a folder of its own, so installing it changes no program.
-fn debian_package(dist: &Path, packaging: &Path) -> Result<()> {
-    let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
-    let (architecture, version) = (architecture.trim(), env!("CARGO_PKG_VERSION"));
-    let scratch = paths::Scratch::new()?;
-    let root = scratch.path();
-    let install = |from: &Path, to: &str, mode: &str| {
-        Command::new("install").args(["-D", "-m", mode]).arg(from).arg(root.join(to)).run()
-    };
-    install(&dist.join("lib").join(SONAME), &format!("usr/lib/ucma/{SONAME}"), "644")?;
-    symlink(SONAME, root.join("usr/lib/ucma/librdmacm.so"))?;
-    install(&packaging.join("librdmacm.pc"), "usr/lib/ucma/pkgconfig/librdmacm.pc", "644")?;
-    install(&packaging.join("ucma-librdmacm"), "usr/sbin/ucma-librdmacm", "755")?;
-    for script in ["postinst", "prerm"] {
-        install(&packaging.join(script), &format!("DEBIAN/{script}"), "755")?;
-    }
-    let docs = format!("usr/share/doc/{PACKAGE}");
-    install(&paths::workspace().join("docs/c-library.md"), &format!("{docs}/README.md"), "644")?;
-    install(&paths::workspace().join("LICENSE-MIT"), &format!("{docs}/copyright"), "644")?;
-
-    let control = fs::read_to_string(packaging.join("control"))?
-        .replace("@VERSION@", version)
-        .replace("@ARCHITECTURE@", architecture)
-        .replace("@GLIBC@", &glibc_version()?);
-    fs::write(root.join("DEBIAN/control"), control)?;
-    fs::set_permissions(root, fs::Permissions::from_mode(0o755))?;
-    let package = dist.join(format!("{PACKAGE}_{version}_{architecture}.deb"));
-    Command::new("dpkg-deb")
-        .args(["--root-owner-group", "-Zgzip", "--build"])
-        .arg(root)
-        .arg(package)
-        .read()?;
-    Ok(())
-}
-
-/// The library needs a C library no older than the one that it was linked with.
-fn glibc_version() -> Result<String> {
-    let answer = Command::new("getconf").arg("GNU_LIBC_VERSION").read()?;
-    Ok(answer.split_whitespace().nth(1).context("getconf names no version of glibc")?.into())
 }
