@@ -46,6 +46,7 @@ fn colour_is_for_terminals_unless_asked_for() {
 #[test]
 fn bash_completes_a_flag() {
     let script = run(&mut ucma("completions bash")).success().stdout;
+    assert_eq!(text(&json("completions bash").exits(0).one("completions")["text"]), script);
     let complete = "COMP_WORDS=(ucma bench --bu); COMP_CWORD=2; _ucma ucma --bu bench; echo $COMPREPLY";
     let output = run(Command::new("bash").args(["-c", &format!("{script}\n{complete}")])).success();
     assert_eq!(output.stdout, "--busy-poll\n");

@@ -66,7 +66,28 @@ pub struct Records {
 impl From<Output> for Records {
     fn from(output: Output) -> Self {
         let parse = |line| serde_json::from_str(line).unwrap_or_else(|_| panic!("{line:?} is not JSON"));
-        Self { lines: output.stdout.lines().map(parse).collect(), output }
+        let lines: Vec<Value> = output.stdout.lines().map(parse).collect();
+        lines.iter().for_each(|record| check_fields(text(&record["type"]), record));
+        Self { lines, output }
+    }
+}
+
+/// Holds every record that a test sees to the frozen listing, which has a line for each shape at each path.
+fn check_fields(path: &str, value: &Value) {
+    let listing = include_str!("../../../../api/json.txt");
+    let prefix = format!("{path}: ");
+    let shapes: Vec<_> = listing.lines().filter_map(|line| line.strip_prefix(&prefix)).collect();
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| check_fields(path, item)),
+        // One step stands for all in the listing, and a test that was cut short may have none.
+        Value::Object(fields) if path.contains('.') && (shapes.is_empty() || fields.is_empty()) => {}
+        Value::Object(fields) => {
+            let mut names: Vec<_> = fields.keys().map(String::as_str).collect();
+            names.sort();
+            assert!(shapes.contains(&&*names.join(" ")), "api/json.txt lacks `{prefix}{}`", names.join(" "));
+            fields.iter().for_each(|(name, inner)| check_fields(&format!("{path}.{name}"), inner));
+        }
+        _ => {}
     }
 }
 
