@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use testkit::{Child, Fabric, eventually, free_port, is_listening, on_both, on_roce};
 
@@ -55,8 +56,16 @@ const UDADDY: Case = Case {
 };
 const RDMA_SERVER: Case = case("rdma_server -s $A -p $PORT", "rdma_client -s $A -p $PORT", "end 0");
 const RDMA_XSERVER: Case = case("rdma_xserver -p $PORT -c r", "rdma_xclient -s $A -p $PORT -c r", "end 0");
-const CMTIME: Case =
-    Case { server_ends: false, ..case("cmtime -b $A -p $PORT", "cmtime -s $A -p $PORT -c 20", "\nconnect") };
+/// In rdma-core 44 its server is endless. In 56 it has threads, ends, and also listens on the same TCP port,
+/// so that it cannot run on Soft-iWARP with either library.
+static CMTIME: LazyLock<Case> = LazyLock::new(|| {
+    let is_newer = testkit::run(Command::new("cmtime").arg("-?")).stdout.contains("num_threads");
+    Case {
+        server_ends: is_newer,
+        listens: if is_newer { Listens::Tcp } else { Listens::Rdma },
+        ..case("cmtime -b $A -p $PORT -c 20", "cmtime -s $A -p $PORT -c 20", "resolve route")
+    }
+});
 const PERFTEST: Case = case(
     "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64",
     "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64 $A",
@@ -152,9 +161,9 @@ macro_rules! ours {
 
 mixed!(on_both: rping_with_stock RPING rdma_server_with_stock RDMA_SERVER);
 mixed!(on_roce: udaddy_with_stock UDADDY ucmatose_with_stock UCMATOSE);
-ours!(on_both: rping_over_ipv6 RPING_IPV6 cmtime CMTIME);
+ours!(on_both: rping_over_ipv6 RPING_IPV6);
 ours!(on_roce: rping_with_its_own_qp RPING_OWN_QP rping_persistent RPING_PERSISTENT rdma_xserver RDMA_XSERVER);
-ours!(on_roce: perftest PERFTEST qperf QPERF libfabric LIBFABRIC);
+ours!(on_roce: cmtime CMTIME perftest PERFTEST qperf QPERF libfabric LIBFABRIC);
 
 mod long {
     use super::*;
