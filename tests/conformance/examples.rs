@@ -65,10 +65,14 @@ fn multicast_talks_to_itself_and_mckey(fabric: Fabric) {
         ours("receive", &near, "239.1.2.6"),
     ];
     receivers.iter_mut().for_each(|receiver| drop(receiver.wait_for_line("joined")));
-    // It exits without waiting for its sends, and the last ones may never leave.
-    let sender = mckey(&["-s", "-C", "1000", "-b", &far, "-m", "239.1.2.6"]);
+    let send = || mckey(&["-s", "-C", "1000", "-b", &far, "-m", "239.1.2.6"]);
+    let sender = send();
     ours("send", &far, "239.1.2.5").wait().assert_success();
     sender.wait().assert_success();
+    // `mckey` exits without waiting for its sends, so on a busy machine fewer than ten may have left.
+    while receivers[2].is_running() {
+        send().wait().assert_success();
+    }
 
     let [stock, from_ours, from_stock] = receivers.map(|receiver| receiver.wait().success().stdout);
     assert!(stock.contains("data transfers complete"), "{stock}");
