@@ -199,8 +199,8 @@ impl Traffic for Messages {
         self.has_lost_data |= self.unfinished_sends > 0;
         (self.unfinished, self.unfinished_sends, self.receives_posted) = (0, 0, 0);
         (self.read_sink, self.prober) = (None, Prober::default());
-        let mut ours = self.operations.abort(posted);
-        ours.append(&mut self.spares.close());
+        let mut ours = self.spares.close();
+        ours.append(&mut self.operations.abort(posted));
         ours.retain(|buffer| buffer.capacity() == shape.buffer_size);
         ours
     }

@@ -68,7 +68,7 @@ pub fn from_pool(workloads: &Workloads) -> Result<Vec<Row>> {
     let row = || Row::new("`Connection` from a warm pool, 32 in flight", ours, "µs");
     Ok(vec![
         row().against(LIBRDMACM, peer("connect", "full")?).gain_of(1.5),
-        row().against("librdmacm, a bare QP", peer("connect", "")?),
+        row().against("librdmacm, a bare QP", peer("connect", "")?).gain_of(1.5),
         row().against("the floor, a bare reused QP", peer("floor", "reuse")?),
     ])
 }
