@@ -104,7 +104,8 @@ fn mapped_memory_takes_writes(fabric: Fabric) {
 mod long {
     use super::*;
 
-    on_both!(unanswered_connects_hold_up_no_other);
+    // Soft-iWARP gives up on a request after 10 s, so there they could not all be kept waiting.
+    testkit::on_roce!(unanswered_connects_hold_up_no_other);
 
     /// More of them than there can be workers.
     fn unanswered_connects_hold_up_no_other(fabric: Fabric) {
