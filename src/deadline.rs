@@ -3,22 +3,25 @@
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, ppoll};
+use nix::poll::{PollFd, PollTimeout, ppoll};
 
 /// When a wait ends. A timeout too long for the clock means never.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Deadline(pub Option<Instant>);
 
 impl Deadline {
+    #[inline]
     pub fn after(timeout: impl Into<Option<Duration>>) -> Self {
         Self(timeout.into().and_then(|timeout| Instant::now().checked_add(timeout)))
     }
 
     /// The time left; `None` if there is no end.
+    #[inline]
     pub fn remaining(self) -> Option<Duration> {
         self.0.map(|end| end.saturating_duration_since(Instant::now()))
     }
 
+    #[inline]
     pub fn has_passed(self) -> bool {
         self.remaining() == Some(Duration::ZERO)
     }
@@ -27,7 +30,11 @@ impl Deadline {
 /// One `poll`. It may return early, after a signal or a day, so callers loop.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<(), i32> {
     const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
-    match ppoll(fds, timeout.map(|timeout| timeout.min(LONGEST).into()), None) {
+    let outcome = match timeout {
+        Some(timeout) => ppoll(fds, Some(timeout.min(LONGEST).into()), None),
+        None => nix::poll::poll(fds, PollTimeout::NONE),
+    };
+    match outcome {
         Ok(_) | Err(Errno::EINTR) => Ok(()),
         Err(errno) => Err(errno as i32),
     }

@@ -7,7 +7,7 @@ use super::names::route_query;
 use super::record::Phase;
 use super::transitions::attribute_query;
 use super::{Identifier, QpState, diagnosis};
-use crate::ucma_abi::{Bind, Exchange, Listen, ResolveAddr, ResolveRoute, encode_sockaddr};
+use crate::ucma_abi::{Bind, Exchange, Listen, ResolveAddr, ResolveRoute, encode_sockaddr, write_sockaddr};
 use crate::{Address, Error, ErrorKind, Result};
 
 const BIND: Operation = Operation { name: "bind", needs: "a new id" };
@@ -65,7 +65,9 @@ impl Identifier {
         let link = self.link(RESOLVE_ADDR)?;
         // Before the command, because another thread may fetch its failure event before it returns.
         let earlier = self.update(|state| state.start_resolving(peer));
-        let outcome = link.execute(resolve_command(self.handle.number, source, peer, timeout));
+        let mut resolve = Exchange::blank();
+        encode_resolve(resolve.request(), self.handle.number, source, peer, timeout);
+        let outcome = link.call(resolve.call());
         let Err(errno) = outcome else { return Ok(()) };
         self.update(|state| state.stop_resolving(earlier));
         let error = self.error(RESOLVE_ADDR, errno);
@@ -112,6 +114,9 @@ impl Identifier {
             .batch(&mut [resolve.call(), initial.call(), route.call()][..wanted])
             .map_err(|errno| match self.error(RESOLVE_ROUTE, errno) {
                 error if errno == libc::ENODEV => diagnosis::no_device_towards(error, self.peer_addr().ok()),
+                error if errno == libc::EINVAL && self.phase() == Phase::AddressResolved => {
+                    diagnosis::refused_though_ready(error, "its interface's MTU is too small for RoCE")
+                }
                 error => error,
             })?;
         self.advance(Phase::ResolvingRoute);
@@ -129,7 +134,7 @@ impl Identifier {
     fn explain_bind(&self, error: Error, address: Address) -> Error {
         let error = error.with_local(address);
         // EACCES also stands for changed credentials, but then no command works.
-        if error.raw_os_error() == Some(libc::EACCES) && self.query_route().is_ok() {
+        if error.raw_os_error() == Some(libc::EACCES) && self.query_route(|_, _| ()).is_ok() {
             let cause = "a port below 1024 needs the capability CAP_NET_BIND_SERVICE";
             return error.because(ErrorKind::PermissionDenied, cause);
         }
@@ -144,18 +149,21 @@ impl Identifier {
     }
 }
 
-pub(super) fn resolve_command(
+/// Fills in a blank request.
+pub(super) fn encode_resolve(
+    request: &mut ResolveAddr,
     id: u32,
     source: Option<Address>,
     peer: Address,
     timeout: Duration,
-) -> ResolveAddr {
-    let (src_addr, src_size) = source.map_or(([0; 128], 0), encode_sockaddr);
-    let (dst_addr, dst_size) = encode_sockaddr(peer);
-    ResolveAddr { id, timeout_ms: milliseconds(timeout), src_size, dst_size, reserved: 0, src_addr, dst_addr }
+) {
+    (request.id, request.timeout_ms) = (id, milliseconds(timeout));
+    request.src_size = source.map_or(0, |source| write_sockaddr(source, &mut request.src_addr));
+    request.dst_size = write_sockaddr(peer, &mut request.dst_addr);
 }
 
 /// Rounded up, and capped where the kernel's conversion to jiffies would see a negative number.
 fn milliseconds(timeout: Duration) -> u32 {
-    timeout.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as u32
+    let fraction = timeout.subsec_nanos().div_ceil(1_000_000);
+    timeout.as_secs().saturating_mul(1000).saturating_add(fraction.into()).min(i32::MAX as u64) as u32
 }

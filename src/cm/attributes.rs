@@ -29,11 +29,12 @@ impl QpState {
     }
 
     /// The state with that value of `enum ibv_qp_state`.
+    #[inline]
     pub fn from_raw(raw: u32) -> Option<Self> {
         use QpState::*;
         [Reset, Init, ReadyToReceive, ReadyToSend, SendQueueDrained, SendQueueError, Error]
-            .into_iter()
-            .find(|state| state.as_raw() == raw)
+            .get(raw as usize)
+            .copied()
     }
 }
 

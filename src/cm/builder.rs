@@ -8,7 +8,7 @@ use std::time::Duration;
 use zerocopy::FromZeros;
 
 use super::Identifier;
-use super::addressing::resolve_command;
+use super::addressing::encode_resolve;
 use super::identifier::Handle;
 use super::link::{Link, command_error};
 use super::record::{Context, Phase, Record, State};
@@ -118,8 +118,9 @@ impl<'a> IdentifierBuilder<'a> {
         timeout: Duration,
     ) -> Result<Identifier> {
         let peer = peer.into();
-        let command = resolve_command(NO_HANDLE, source, peer, timeout);
-        let (id, is_resolving) = self.create_with(Some(command), Some(peer))?;
+        let mut resolve = Exchange::blank();
+        encode_resolve(resolve.request(), NO_HANDLE, source, peer, timeout);
+        let (id, is_resolving) = self.create_with(Some(&mut resolve), Some(peer))?;
         if !is_resolving {
             id.update(|state| state.stop_resolving(Phase::Fresh));
             // The batch lost the errno.
@@ -129,7 +130,11 @@ impl<'a> IdentifierBuilder<'a> {
     }
 
     /// Also tells whether `resolve` succeeded.
-    fn create_with(self, resolve: Option<ResolveAddr>, peer: Option<Address>) -> Result<(Identifier, bool)> {
+    fn create_with(
+        self,
+        resolve: Option<&mut Exchange<ResolveAddr>>,
+        peer: Option<Address>,
+    ) -> Result<(Identifier, bool)> {
         let Self { link, space, qp_type, context } = self;
         link.check(CREATE)?;
         if space != PortSpace::InfiniBand && qp_type != usual_qp_type(space) {
@@ -144,8 +149,8 @@ impl<'a> IdentifierBuilder<'a> {
         let record = Record::listed(link, qp_type, false, state);
         let (uid, ps, qp_type) = (record.key.0, space.as_raw(), qp_type.as_raw());
         let mut create = Exchange::new(CreateId { uid, ps, qp_type, ..FromZeros::new_zeroed() });
-        let outcome = match resolve.map(Exchange::new) {
-            Some(mut resolve) => link.batch(&mut [
+        let outcome = match resolve {
+            Some(resolve) => link.batch(&mut [
                 create.call(),
                 resolve.call().with_previous_handle(offset_of!(ResolveAddr, id)),
             ]),

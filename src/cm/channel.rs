@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::delivery::Delivery;
 use super::link::{Link, command_error};
 use super::table::Table;
 use super::{Event, Events, Identifier, IdentifierBuilder, PortSpace};
 use crate::deadline::Deadline;
-use crate::ucma_abi::{Device, GetEvent, Kernel, MAX_BATCH, Mode};
+use crate::ucma_abi::{Device, Exchange, GetEvent, Kernel, MAX_FETCH, Mode};
 use crate::{Error, ErrorKind, Result};
 
 const FETCH: &str = "fetch an event";
@@ -81,14 +82,15 @@ impl EventChannel {
     /// The next event, if one is queued.
     pub fn try_next(&self) -> Result<Option<Event>> {
         self.check_open()?;
+        let mut fetch = Exchange::<GetEvent>::blank();
         loop {
-            match self.link.execute(GetEvent { response: 0 }) {
-                Ok(raw) => match Event::deliver(&self.link, &raw) {
-                    None => continue,
-                    event => return Ok(event),
-                },
+            match self.link.call(fetch.call()) {
+                Ok(()) => {}
                 Err(libc::EAGAIN) => return Ok(None),
                 Err(errno) => return Err(command_error(FETCH, errno)),
+            }
+            if let Some(delivery) = Delivery::of(&self.link, &fetch.reply) {
+                return Ok(Some(Event::new(&fetch.reply, delivery)));
             }
         }
     }
@@ -153,7 +155,7 @@ impl EventChannel {
         }
         ids.iter().for_each(Identifier::unlist);
         for (done, id) in ids.into_iter().enumerate() {
-            while done % MAX_BATCH == 0 && batch.refill(&self.link).is_ok() {
+            while done % MAX_FETCH == 0 && batch.refill(&self.link).is_ok() {
                 others.extend(&mut batch);
                 if batch.emptied_the_queue() {
                     break;

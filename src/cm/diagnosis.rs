@@ -42,6 +42,12 @@ pub(super) fn cannot_listen(error: Error) -> Error {
     error.because(ErrorKind::AddrInUse, cause)
 }
 
+/// Explains an EINVAL for an id that was in the right state. That is what the kernel says from the start of
+/// a device's removal until it has closed the device's ids, and only then ENXIO.
+pub(super) fn refused_though_ready(error: Error, other_cause: &str) -> Error {
+    error.because(ErrorKind::NoDevice, format!("the device is being removed, or {other_cause}"))
+}
+
 /// Explains an EINVAL if `address` is link-local and names no interface.
 pub(super) fn lacks_zone(error: Error, address: Address) -> Error {
     match address.as_socket_addr() {

@@ -1,12 +1,11 @@
-//! Events, and how a raw one finds its id.
+//! Events.
 
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::link::Link;
-use super::record::Context;
-use super::{Destination, Ece, EventKind, Identifier, Key, PeerParams, QpType, ReadDepths, Request};
+use super::delivery::Delivery;
+use super::{Destination, Ece, EventKind, Key, PeerParams, ReadDepths, Request};
 use crate::ucma_abi::EventReply;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -25,60 +24,24 @@ use crate::{Address, Error, ErrorKind, Result};
 #[doc(alias = "rdma_cm_event", alias = "rdma_ack_cm_event")]
 pub struct Event {
     pub(super) raw: EventReply,
-    pub(super) key: Key,
-    pub(super) kind: EventKind,
-    pub(super) is_datagram: bool,
-    pub(super) is_for_child: bool,
-    /// The peer, or the multicast group.
-    pub(super) address: Option<Address>,
-    pub(super) context: Option<Context>,
-    pub(super) child: Option<Identifier>,
+    pub(super) delivery: Delivery,
 }
 
 impl Event {
-    /// `None` if the id, or the multicast join, is gone.
-    pub(super) fn deliver(link: &Arc<Link>, raw: &EventReply) -> Option<Self> {
-        let mut kind = EventKind::from_raw(raw.event);
-        let cookie = Key(raw.uid);
-        // Own the child before looking for its listener: a fetched request outlives the listener in
-        // the kernel, and only destroying its handle frees it and answers the client.
-        let child = (kind == EventKind::ConnectRequest).then(|| Identifier::own_child(link, raw.id));
-        #[allow(clippy::question_mark, reason = "the branch does more with the feature `tracing`")]
-        let Some(record) = link.table.find(cookie) else {
-            trace!(id = raw.uid, %kind, status = raw.status, "event for a dropped id");
-            return None;
-        };
-        let is_datagram = record.qp_type == QpType::UnreliableDatagram;
-        if kind == EventKind::Established && !record.is_child && !is_datagram {
-            kind = EventKind::ConnectResponse;
-        }
-        let (address, context) = {
-            let mut state = record.state.lock();
-            let address = if cookie == record.key {
-                state.observe(kind);
-                state.names.peer
-            } else {
-                Some(state.groups.iter().find(|group| group.key == cookie)?.address)
-            };
-            if kind == EventKind::ConnectResponse {
-                state.peer_ece = ece_of(raw);
-            }
-            (address, state.context.clone())
-        };
-        let child = child.map(|handle| Identifier::of_request(handle, record.qp_type, ece_of(raw)));
-        trace!(id = record.key.0, %kind, status = raw.status, "event");
-        let (key, is_for_child) = (record.key, record.is_child);
-        Some(Self { raw: *raw, key, kind, is_datagram, is_for_child, address, context, child })
+    /// Inline, so that the large reply is copied straight to where the caller keeps the event.
+    #[inline(always)]
+    pub(super) fn new(raw: &EventReply, delivery: Delivery) -> Self {
+        Self { raw: *raw, delivery }
     }
 
     /// The id that it happened to. For a connect request, that is the listener.
     pub fn key(&self) -> Key {
-        self.key
+        self.delivery.key
     }
 
     /// What happened.
     pub fn kind(&self) -> EventKind {
-        self.kind
+        self.delivery.kind
     }
 
     /// The kernel's number for the kind: a value of `enum rdma_cm_event_type`.
@@ -93,28 +56,37 @@ impl Event {
 
     /// The context that the id had when the event was fetched, if it is a `T`.
     pub fn context<T: Any>(&self) -> Option<&T> {
-        self.context.as_deref()?.downcast_ref()
+        self.delivery.context.as_deref()?.downcast_ref()
     }
 
     /// The same, as a reference of your own.
     pub fn shared_context<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        self.context.clone()?.downcast().ok()
+        self.delivery.context.clone()?.downcast().ok()
+    }
+
+    #[cfg(feature = "verbs")]
+    pub(crate) fn take_context<T: Any + Send + Sync>(&mut self) -> Option<Arc<T>> {
+        self.delivery.context.take()?.downcast().ok()
     }
 
     /// What the peer sent with its request, response or rejection.
     ///
     /// InfiniBand and RoCE do not transmit its length, so there it is padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        match self.kind {
+        match self.kind() {
             EventKind::User | EventKind::Unknown => &[],
-            _ if self.is_datagram => &self.raw.ud().private_data[..self.raw.ud().private_data_len.into()],
+            _ if self.delivery.is_datagram => {
+                &self.raw.ud().private_data[..self.raw.ud().private_data_len.into()]
+            }
             _ => &self.raw.conn().private_data[..self.raw.conn().private_data_len.into()],
         }
     }
 
     /// What the peer offered in a request or a response for a connected queue pair.
     pub fn peer_params(&self) -> Option<PeerParams> {
-        if self.is_datagram || !matches!(self.kind, EventKind::ConnectRequest | EventKind::ConnectResponse) {
+        if self.delivery.is_datagram
+            || !matches!(self.kind(), EventKind::ConnectRequest | EventKind::ConnectResponse)
+        {
             return None;
         }
         let conn = self.raw.conn();
@@ -130,30 +102,30 @@ impl Event {
             rnr_retry_count: conn.rnr_retry_count,
             flow_control: conn.flow_control != 0,
             has_shared_receive_queue: conn.srq != 0,
-            ece: ece_of(&self.raw),
+            ece: Ece::of_event(&self.raw),
         })
     }
 
     /// Where to send datagrams, once a service is found or a group joined.
     pub fn destination(&self) -> Option<Destination> {
         let ud = self.raw.ud();
-        (self.is_datagram && matches!(self.kind, EventKind::Established | EventKind::MulticastJoined)).then(
-            || Destination {
-                address: super::transitions::address_vector(&ud.ah_attr),
-                qp_number: ud.qp_num,
-                qkey: ud.qkey,
-            },
-        )
+        (self.delivery.is_datagram
+            && matches!(self.kind(), EventKind::Established | EventKind::MulticastJoined))
+        .then(|| Destination {
+            address: super::transitions::address_vector(&ud.ah_attr),
+            qp_number: ud.qp_num,
+            qkey: ud.qkey,
+        })
     }
 
     /// The group that a multicast event is about.
     pub fn group(&self) -> Option<Address> {
-        self.address.filter(|_| self.raw.uid != self.key.0)
+        self.delivery.address.filter(|_| self.raw.uid != self.delivery.key.0)
     }
 
-    /// The argument given to [`write_event`](Identifier::write_event).
+    /// The argument given to [`write_event`](super::Identifier::write_event).
     pub fn user_argument(&self) -> Option<u64> {
-        (self.kind == EventKind::User).then(|| self.raw.arg())
+        (self.kind() == EventKind::User).then(|| self.raw.arg())
     }
 
     /// The failure that the event reports, if it reports one. A disconnect is not a failure.
@@ -163,37 +135,36 @@ impl Event {
 
     /// The event if it is of this kind. Otherwise its [`error`](Self::error), or one that says what
     /// came instead.
+    #[inline]
     pub fn require(self, kind: EventKind) -> Result<Self> {
-        if self.kind == kind {
-            return Ok(self);
-        }
-        Err(self.error().unwrap_or_else(|| {
-            let class = match self.kind {
+        if self.kind() == kind { Ok(self) } else { Err(self.unexpected(kind)) }
+    }
+
+    #[cold]
+    fn unexpected(&self, expected: EventKind) -> Error {
+        self.error().unwrap_or_else(|| {
+            let class = match self.kind() {
                 EventKind::Disconnected => ErrorKind::Disconnected,
                 _ => ErrorKind::InvalidState,
             };
-            let cause = format!("\"{}\" came instead of \"{kind}\"", self.kind);
-            Error::new(class, "take the expected event", cause).with_peer(self.address)
-        }))
+            let cause = format!("\"{}\" came instead of \"{expected}\"", self.kind());
+            Error::new(class, "take the expected event", cause).with_peer(self.delivery.address)
+        })
     }
 
     /// The request, if this is a [`ConnectRequest`](EventKind::ConnectRequest).
     /// Any other event is lost, so look at its [`kind`](Self::kind) first.
     #[must_use = "dropping the request rejects the client"]
     pub fn into_request(mut self) -> Option<Request> {
-        Some(Request::new(self.child.take()?, self))
+        Some(Request::new(self.delivery.child.take()?, self))
     }
-}
-
-fn ece_of(raw: &EventReply) -> Option<Ece> {
-    (raw.ece.vendor_id != 0).then(|| Ece::new(raw.ece.vendor_id, raw.ece.attr_mod))
 }
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Event")
-            .field("key", &self.key.0)
-            .field("kind", &self.kind)
+            .field("key", &self.delivery.key.0)
+            .field("kind", &self.delivery.kind)
             .field("status", &self.status())
             .field("private_data_len", &self.private_data().len())
             .finish_non_exhaustive()

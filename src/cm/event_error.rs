@@ -20,34 +20,36 @@ pub(super) const CLIENT_LEFT: &str = "this request is gone: the client left befo
 pub(super) fn explain(event: &Event) -> Option<Error> {
     use EventKind::*;
     let status = event.status();
-    let operation = match event.kind {
+    let operation = match event.kind() {
         AddressError => "resolve the address",
         RouteError => "resolve the route",
-        ConnectError | Unreachable | Rejected if event.is_for_child => "accept",
+        ConnectError | Unreachable | Rejected if event.delivery.is_for_child => "accept",
         ConnectError | Unreachable | Rejected => "connect",
         MulticastError => "join the multicast group",
         ServiceError => "resolve the service",
-        DeviceRemoved => return Some(Error::os("use the id", libc::ENXIO).with_peer(event.address)),
+        DeviceRemoved => return Some(Error::os("use the id", libc::ENXIO).with_peer(event.delivery.address)),
         _ => return None,
     };
-    let errno = match (event.kind, status) {
+    let errno = match (event.kind(), status) {
         (_, ..0) => status.saturating_neg(),
         (MulticastError, 0) => libc::EADDRNOTAVAIL,
         _ => libc::ECONNREFUSED,
     };
-    let error = Error::os(operation, errno).with_peer(event.address);
+    let error = Error::os(operation, errno).with_peer(event.delivery.address);
     let has_data = !event.private_data().is_empty();
     let rejected = |error: Error, cause: &'static str| {
         error.because(ErrorKind::Rejected, cause).with_private_data(event.private_data())
     };
-    Some(match (event.kind, status) {
+    Some(match (event.kind(), status) {
         (AddressError | RouteError, _) if errno == libc::ENODEV => {
-            diagnosis::no_device_towards(error, event.address)
+            diagnosis::no_device_towards(error, event.delivery.address)
         }
         (AddressError, _) if errno == libc::ETIMEDOUT => {
             error.because(ErrorKind::Unreachable, "no host answers at that address, or its gateway's")
         }
-        (AddressError, _) if errno == libc::EINVAL && event.is_datagram => diagnosis::not_infiniband(error),
+        (AddressError, _) if errno == libc::EINVAL && event.delivery.is_datagram => {
+            diagnosis::not_infiniband(error)
+        }
         // The kernel found no GID to send from, and reports no status for that.
         (MulticastError, 0) => {
             error.because(ErrorKind::AddrNotAvailable, "the device no longer has the id's local address")
@@ -60,7 +62,7 @@ pub(super) fn explain(event: &Event) -> Option<Error> {
         (Unreachable, _) if errno == libc::ETIMEDOUT => {
             error.because(ErrorKind::TimedOut, "the peer does not answer")
         }
-        (Rejected, _) if event.is_for_child => {
+        (Rejected, _) if event.delivery.is_for_child => {
             error.because(ErrorKind::ConnectionAborted, CLIENT_LEFT).with_private_data(event.private_data())
         }
         (Rejected, INVALID_SERVICE_ID) => error,
@@ -78,7 +80,7 @@ pub(super) fn explain(event: &Event) -> Option<Error> {
         (Rejected, 0..) => {
             error.because(ErrorKind::Rejected, format!("rejected by the peer's kernel, with reason {status}"))
         }
-        (_, 0..) => error.because(ErrorKind::Other, format!("{}, with status {status}", event.kind)),
+        (_, 0..) => error.because(ErrorKind::Other, format!("{}, with status {status}", event.kind())),
         _ => error,
     })
 }

@@ -4,17 +4,19 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Event;
+use super::delivery::Delivery;
 use super::link::Link;
-use crate::ucma_abi::{Errno, Exchange, GetEvent, MAX_BATCH};
+use crate::ucma_abi::{Errno, EventReply, Exchange, GetEvent, MAX_FETCH};
 
-const FEW: usize = 4;
+/// One more than the events that a single connection raises together.
+const FEW: usize = 3;
 
 /// A reusable buffer for [`EventChannel::fetch`](super::EventChannel::fetch), read by iterating.
 ///
 /// Each event is matched to its id only as it is read, so after you drop an id, the rest of the
 /// batch has nothing for it. Dropping the buffer rejects the connect requests left in it.
 pub struct Events {
-    slots: Box<[Exchange<GetEvent>; MAX_BATCH]>,
+    slots: Box<[Exchange<GetEvent>; MAX_FETCH]>,
     read: usize,
     fetched: usize,
     /// Held while events are unread: the children of requests live on this descriptor.
@@ -33,33 +35,34 @@ impl Events {
     }
 
     pub(super) fn emptied_the_queue(&self) -> bool {
-        self.fetched < MAX_BATCH
+        self.fetched < MAX_FETCH
     }
 
     pub(super) fn refill(&mut self, link: &Arc<Link>) -> Result<(), Errno> {
         debug_assert!(!self.has_unread());
-        let was_quiet = self.fetched < FEW;
+        // The kernel spends time on every slot, even if no event fills it.
+        let wanted = if self.fetched < FEW { FEW } else { MAX_FETCH };
         (self.read, self.fetched) = (0, 0);
-        if !was_quiet {
-            return self.append::<MAX_BATCH>(link);
-        }
-        // Every slot costs time, here and in the kernel, even if no event fills it.
-        self.append::<FEW>(link)?;
-        if self.fetched == FEW {
+        self.fetched = link.fetch(&mut self.slots[..wanted])?;
+        if wanted == FEW && self.fetched == FEW {
             // The events in hand come first. A lasting failure shows at the next fetch.
-            let _ = self.append::<{ MAX_BATCH - FEW }>(link);
+            self.fetched += link.fetch(&mut self.slots[FEW..]).unwrap_or(0);
         }
+        self.source = (self.fetched > 0).then(|| Arc::clone(link));
         Ok(())
     }
 
-    fn append<const COUNT: usize>(&mut self, link: &Arc<Link>) -> Result<(), Errno> {
-        let slots = self.slots[self.fetched..].first_chunk_mut::<COUNT>().expect("the caller left room");
-        match link.batch(&mut slots.each_mut().map(Exchange::call)) {
-            Ok(count) => (self.fetched, self.source) = (self.fetched + count, Some(Arc::clone(link))),
-            Err(libc::EAGAIN) => {}
-            Err(errno) => return Err(errno),
+    /// Reads on to the next event whose id is alive.
+    fn deliver(&mut self) -> Option<(&EventReply, Delivery)> {
+        let link = self.source.as_ref()?;
+        let mut found = None;
+        while found.is_none() && self.read < self.fetched && !link.is_inherited() {
+            let raw = &self.slots[self.read].reply;
+            self.read += 1;
+            found = Delivery::of(link, raw).map(|delivery| (raw, delivery));
         }
-        Ok(())
+        self.source.take_if(|_| found.is_none() || self.read == self.fetched);
+        found
     }
 }
 
@@ -68,17 +71,7 @@ impl Iterator for Events {
 
     #[inline]
     fn next(&mut self) -> Option<Event> {
-        let link = self.source.as_ref()?;
-        while self.read < self.fetched && !link.is_inherited() {
-            self.read += 1;
-            let event = Event::deliver(link, &self.slots[self.read - 1].reply);
-            if event.is_some() {
-                self.source.take_if(|_| self.read == self.fetched);
-                return event;
-            }
-        }
-        self.source = None;
-        None
+        self.deliver().map(|(raw, delivery)| Event::new(raw, delivery))
     }
 }
 

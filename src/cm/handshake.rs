@@ -5,8 +5,8 @@ use zerocopy::FromZeros;
 use super::event_error::{CLIENT_LEFT, CONSUMER_DEFINED, VENDOR_OPTION_NOT_SUPPORTED};
 use super::identifier::Operation;
 use super::record::Phase;
-use super::{Ece, Identifier, Params, QpAttributes, QpState, QpType, QueuePair, Transport};
-use crate::ucma_abi::{Accept, Connect, Disconnect, Notify, Reject};
+use super::{Ece, Identifier, Params, QpAttributes, QpState, QpType, QueuePair, Transport, diagnosis};
+use crate::ucma_abi::{Accept, Connect, Disconnect, Exchange, Notify, Reject};
 use crate::{Error, ErrorKind, Result};
 
 const CONNECT: Operation =
@@ -60,11 +60,26 @@ impl Identifier {
     }
 
     fn send_request(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
-        let (conn_param, ece) = params.encode(qp_number);
+        let mut connect = Exchange::<Connect>::blank();
+        let command = connect.request();
+        command.id = self.handle.number;
+        params.encode(qp_number, &mut command.conn_param, &mut command.ece);
         self.update(|state| state.rnr_timer = params.rnr_timer);
-        self.execute(CONNECT, Connect { conn_param, id: self.handle.number, reserved: 0, ece })?;
+        self.call(CONNECT, connect.call()).map_err(|error| self.explain_connect(error))?;
         self.advance(Phase::Connecting);
         Ok(())
+    }
+
+    #[cold]
+    fn explain_connect(&self, error: Error) -> Error {
+        if error.raw_os_error() != Some(libc::EINVAL) || self.phase() != Phase::RouteResolved {
+            return error;
+        }
+        let other_cause = match self.transport() {
+            Ok(Transport::Iwarp) => "it has no queue pair with that number",
+            _ => "it has lost the local address",
+        };
+        diagnosis::refused_though_ready(error, other_cause)
     }
 
     /// Finishes a client's handshake after [`ConnectResponse`](super::EventKind::ConnectResponse).
@@ -74,9 +89,9 @@ impl Identifier {
         if self.needs_confirmation()? {
             let mut plan = self.plan().map_err(server_left)?;
             if let Some(timer) = self.update(|state| state.rnr_timer) {
-                plan.receive.min_rnr_timer = timer;
+                plan.receive.reply.min_rnr_timer = timer;
             }
-            self.make_ready(&mut qp, plan)?;
+            self.make_ready(&mut qp, &mut plan)?;
             self.confirm()?;
         }
         self.advance(Phase::Connected);
@@ -124,11 +139,12 @@ impl Identifier {
         }
         // The kernel's attributes hold what the client asked for, not what it is granted.
         let mut plan = self.plan().map_err(|error| self.request_error(error))?;
-        plan.receive.max_dest_rd_atomic = params.read_depths.responder;
-        plan.receive.min_rnr_timer = params.rnr_timer.unwrap_or(plan.receive.min_rnr_timer);
-        plan.send.max_rd_atomic = params.read_depths.initiator;
-        plan.send.retry_cnt = plan.send.retry_cnt.min(params.own_retry_limit);
-        self.make_ready(qp, plan)?;
+        let (receive, send) = (&mut plan.receive.reply, &mut plan.send.reply);
+        receive.max_dest_rd_atomic = params.read_depths.responder;
+        receive.min_rnr_timer = params.rnr_timer.unwrap_or(receive.min_rnr_timer);
+        send.max_rd_atomic = params.read_depths.initiator;
+        send.retry_cnt = send.retry_cnt.min(params.own_retry_limit);
+        self.make_ready(qp, &mut plan)?;
         if let (None, Some(peer)) = (params.ece, self.update(|state| state.peer_ece)) {
             params.ece = qp.ece().map(|agreed| Ece::new(peer.vendor_id, agreed.options));
         }
@@ -144,9 +160,11 @@ impl Identifier {
     }
 
     pub(super) fn send_response(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
-        let (conn_param, ece) = params.encode(qp_number);
-        let command = Accept { uid: self.key().0, conn_param, id: self.handle.number, reserved: 0, ece };
-        let outcome = self.execute(ACCEPT, command).map_err(|error| self.request_error(error));
+        let mut accept = Exchange::<Accept>::blank();
+        let command = accept.request();
+        (command.uid, command.id) = (self.key().0, self.handle.number);
+        params.encode(qp_number, &mut command.conn_param, &mut command.ece);
+        let outcome = self.call(ACCEPT, accept.call()).map_err(|error| self.request_error(error));
         self.update(|state| {
             state.advance(if outcome.is_ok() { Phase::Connecting } else { Phase::Ended });
             state.plan = None;

@@ -8,7 +8,7 @@ use super::link::{Link, command_error};
 use super::record::{Context, Phase, Record, State};
 use super::{Ece, EventChannel, Key, QpType};
 use crate::sync::Mutex;
-use crate::ucma_abi::{Command, DestroyId, Errno};
+use crate::ucma_abi::{Call, Command, DestroyId, Errno, Exchange};
 use crate::{Error, ErrorKind, Result};
 
 /// One end of a connection, a listener, or a member of multicast groups: RDMA's socket.
@@ -146,7 +146,7 @@ impl Identifier {
     /// released, it sees a blank state instead, and every command fails.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         if self.handle.link.is_inherited() {
-            return change(&mut State::default());
+            return on_blank_state(change);
         }
         change(&mut self.record.state.lock())
     }
@@ -164,8 +164,15 @@ impl Identifier {
         Ok(&self.handle.link)
     }
 
+    #[inline]
     pub(super) fn execute<C: Command>(&self, operation: Operation, command: C) -> Result<C::Reply> {
-        self.link(operation)?.execute(command).map_err(|errno| self.error(operation, errno))
+        let mut exchange = Exchange::new(command);
+        self.call(operation, exchange.call()).map(|()| exchange.reply)
+    }
+
+    #[inline]
+    pub(super) fn call(&self, operation: Operation, call: Call<'_>) -> Result<()> {
+        self.link(operation)?.call(call).map_err(|errno| self.error(operation, errno))
     }
 
     #[cold]
@@ -192,6 +199,11 @@ impl Identifier {
         let names = self.update(|state| state.names);
         error.with_local(names.local).with_peer(names.peer)
     }
+}
+
+#[cold]
+fn on_blank_state<T>(change: impl FnOnce(&mut State) -> T) -> T {
+    change(&mut State::default())
 }
 
 const MIGRATE: Operation = Operation { name: "migrate the id", needs: "an id that is not a listener" };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::table::Table;
 use crate::process::Epoch;
 use crate::sync::Mutex;
-use crate::ucma_abi::{Call, Command, Errno, Exchange, Kernel, MigrateId};
+use crate::ucma_abi::{Call, Command, Errno, Exchange, GetEvent, Kernel, MigrateId};
 use crate::{Error, ErrorKind, Result};
 
 /// The descriptor closes when the channel, its ids and its unread batches are all gone.
@@ -26,14 +26,17 @@ impl Link {
     }
 
     /// After a fork, the ids are the parent's, and a lock may be held by a thread that is not here.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.epoch.is_inherited()
     }
 
+    #[inline]
     pub fn check(&self, operation: &'static str) -> Result<()> {
         if self.is_inherited() { Err(Error::inherited(operation)) } else { Ok(()) }
     }
 
+    #[inline]
     pub fn execute<C: Command>(&self, command: C) -> Result<C::Reply, Errno> {
         let mut exchange = Exchange::new(command);
         self.call(exchange.call())?;
@@ -54,6 +57,16 @@ impl Link {
             trace!(command = call.name(), errno = outcome.err(), batched = true, "command");
         }
         outcome
+    }
+
+    /// The count of slots that now hold an event.
+    pub fn fetch(&self, slots: &mut [Exchange<GetEvent>]) -> Result<usize, Errno> {
+        let outcome = self.kernel.fetch(slots);
+        trace!(command = GetEvent::NAME, errno = outcome.err(), events = outcome.ok(), "command");
+        match outcome {
+            Err(libc::EAGAIN) => Ok(0),
+            outcome => outcome,
+        }
     }
 
     /// Moves an id here from `old`.

@@ -49,6 +49,7 @@ mod addressing;
 mod attributes;
 mod builder;
 mod channel;
+mod delivery;
 mod device;
 mod diagnosis;
 mod event;

@@ -2,8 +2,8 @@
 
 use super::identifier::Operation;
 use super::record::{Names, Phase};
-use super::transitions::{Plan, attribute_query};
-use super::{DevicePort, Identifier, QpState, QpType};
+use super::transitions::Plan;
+use super::{DevicePort, Identifier, QpType};
 use crate::ucma_abi::{Exchange, QueryAddr, QueryRoute, RouteReply, decode_sockaddr, is_infiniband, query};
 use crate::{Address, Result};
 
@@ -12,6 +12,7 @@ const QUERY: Operation = Operation { name: "query the id", needs: "an id of this
 /// Index 0 is valid, and kernels before 5.8 leave the field as they find it.
 const NO_INDEX: u32 = u32::MAX;
 
+#[inline]
 pub(super) fn route_query(id: u32) -> Exchange<QueryRoute> {
     let mut exchange = Exchange::new(QueryRoute { response: 0, id, option: 0 });
     exchange.reply.ibdev_index = NO_INDEX;
@@ -23,49 +24,47 @@ impl Identifier {
     #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> Result<Address> {
         let operation = Operation { name: "get the local address", needs: "a bound or resolved id" };
-        self.names()?.local.ok_or_else(|| self.wrong_state(operation))
+        self.name(|names| names.local)?.ok_or_else(|| self.wrong_state(operation))
     }
 
     /// The peer's address.
     #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> Result<Address> {
         let operation = Operation { name: "get the peer's address", needs: "a resolved id or a request" };
-        self.names()?.peer.ok_or_else(|| self.wrong_state(operation))
+        self.name(|names| names.peer)?.ok_or_else(|| self.wrong_state(operation))
     }
 
     /// The device and port, on which the id's queue pair has to be created.
     pub fn device(&self) -> Result<DevicePort> {
         let needs = "a resolved id, a request, or one bound to the address of an RDMA device";
-        self.names()?.device.ok_or_else(|| self.wrong_state(Operation { name: "get the device", needs }))
+        self.name(|names| names.device)?
+            .ok_or_else(|| self.wrong_state(Operation { name: "get the device", needs }))
     }
 
-    fn names(&self) -> Result<Names> {
-        match self.update(|state| state.names_are_settled.then_some(state.names)) {
-            Some(names) => Ok(names),
-            None => self.query_route().map(|(_, names)| names),
+    fn name<T>(&self, pick: impl Fn(&Names) -> T) -> Result<T> {
+        match self.update(|state| state.names_are_settled.then(|| pick(&state.names))) {
+            Some(name) => Ok(name),
+            None => self.query_route(|_, names| pick(names)),
         }
     }
 
     /// Asks the kernel. A request's first query also fetches all its queue pair attributes.
-    pub(super) fn query_route(&self) -> Result<(RouteReply, Names)> {
+    pub(super) fn query_route<T>(&self, read: impl FnOnce(&RouteReply, &Names) -> T) -> Result<T> {
         let id = self.handle.number;
         let (phase, is_settled) = self.update(|state| (state.phase, state.names_are_settled));
         let mut route = route_query(id);
         if phase == Phase::Requested && !is_settled && self.qp_type() != QpType::UnreliableDatagram {
-            let mut steps = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend]
-                .map(|to| attribute_query(id, to));
-            let [init, rtr, rts] = steps.each_mut().map(Exchange::call);
-            let done = self.link(QUERY)?.batch(&mut [route.call(), init, rtr, rts]);
+            let mut plan = Plan::unanswered(id);
+            let calls = &mut [route.call(), plan.init.call(), plan.receive.call(), plan.send.call()];
             // Fewer means that the client has left, which accepting will find out and report.
-            if done.map_err(|errno| self.error(QUERY, errno))? == 4 {
-                self.learn_initial(&steps[0].reply);
-                let plan = Box::new(Plan::new(&steps));
+            if self.link(QUERY)?.batch(calls).map_err(|errno| self.error(QUERY, errno))? == 4 {
+                self.learn_initial(&plan.init.reply);
                 self.update(|state| state.plan = Some(plan));
             }
         } else {
-            self.link(QUERY)?.call(route.call()).map_err(|errno| self.error(QUERY, errno))?;
+            self.call(QUERY, route.call())?;
         }
-        Ok((route.reply, self.learn_names(&route.reply, phase >= Phase::AddressResolved)?))
+        Ok(read(&route.reply, &self.learn_names(&route.reply, phase >= Phase::AddressResolved)?))
     }
 
     /// `is_final` must have held before the query: until then, resolving may change every name.

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use zerocopy::FromZeros;
-
 use super::{Ece, QueuePair, ReadDepths};
 use crate::ucma_abi::{ConnParam, EceParam};
 
@@ -113,22 +111,18 @@ impl<'a> Params<'a> {
     }
 
     /// The private data must have passed [`check_private_data`](super::Identifier::check_private_data).
-    pub(super) fn encode(&self, qp_num: u32) -> (ConnParam, EceParam) {
-        let mut conn = ConnParam {
-            qp_num,
-            private_data_len: self.private_data.len() as u8,
-            srq: self.shared_receive_queue.into(),
-            responder_resources: self.read_depths.responder,
-            initiator_depth: self.read_depths.initiator,
-            flow_control: self.flow_control.into(),
-            retry_count: self.retry_count,
-            rnr_retry_count: self.rnr_retry_count,
-            valid: 1,
-            ..FromZeros::new_zeroed()
-        };
+    pub(super) fn encode(&self, qp_number: u32, conn: &mut ConnParam, ece: &mut EceParam) {
+        conn.qp_num = qp_number;
         conn.private_data[..self.private_data.len()].copy_from_slice(self.private_data);
-        let Ece { vendor_id, options } = self.ece.unwrap_or_default();
-        (conn, EceParam { vendor_id, attr_mod: options })
+        conn.private_data_len = self.private_data.len() as u8;
+        conn.srq = self.shared_receive_queue.into();
+        conn.responder_resources = self.read_depths.responder;
+        conn.initiator_depth = self.read_depths.initiator;
+        conn.flow_control = self.flow_control.into();
+        conn.retry_count = self.retry_count;
+        conn.rnr_retry_count = self.rnr_retry_count;
+        conn.valid = 1;
+        Ece { vendor_id: ece.vendor_id, options: ece.attr_mod } = self.ece.unwrap_or_default();
     }
 }
 

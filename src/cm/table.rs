@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::record::Record;
 use crate::process::ProcessLocal;
@@ -34,13 +35,10 @@ impl fmt::Display for Key {
 ///
 /// The lock covers one map operation: never a system call, a destructor or user code.
 #[derive(Debug, Default)]
-pub struct Table(Mutex<Entries>);
-
-#[derive(Debug, Default)]
-struct Entries {
+pub struct Table {
     /// The kernel raises no events for cookie 0, so the first key is 1.
-    last_key: u64,
-    records: HashMap<Key, Arc<Record>, BuildHasherDefault<KeyHasher>>,
+    last_key: AtomicU64,
+    records: Mutex<HashMap<Key, Arc<Record>, BuildHasherDefault<KeyHasher>>>,
 }
 
 impl Table {
@@ -51,35 +49,33 @@ impl Table {
 
     /// How many ids and multicast joins are listed.
     pub fn listed(&self) -> usize {
-        self.0.lock().records.len()
+        self.records.lock().len()
     }
 
     pub(super) fn next_key(&self) -> Key {
-        let mut entries = self.0.lock();
-        entries.last_key += 1;
-        Key(entries.last_key)
+        Key(self.last_key.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
     /// Must come before the command that can raise the first event for `key`.
     pub(super) fn list(&self, key: Key, record: &Arc<Record>) {
-        self.0.lock().records.insert(key, Arc::clone(record));
+        self.records.lock().insert(key, Arc::clone(record));
     }
 
     pub(super) fn unlist(&self, key: Key) {
-        let record = self.0.lock().records.remove(&key);
+        let record = self.records.lock().remove(&key);
         // Only now, unlocked: it may hold the last reference to the user's context.
         drop(record);
     }
 
     pub(super) fn trim(&self) {
-        let records = &mut self.0.lock().records;
+        let records = &mut self.records.lock();
         if records.is_empty() {
             records.shrink_to_fit();
         }
     }
 
     pub(super) fn find(&self, key: Key) -> Option<Arc<Record>> {
-        self.0.lock().records.get(&key).cloned()
+        self.records.lock().get(&key).cloned()
     }
 }
 

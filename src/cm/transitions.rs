@@ -30,21 +30,28 @@ pub(super) struct Prepared {
     access_flags: u32,
 }
 
-/// All three moves of a connected queue pair.
-#[derive(Clone, Copy, Debug)]
+/// All three moves of a connected queue pair, as the queries that the kernel answers in place.
+#[derive(Debug)]
 pub(super) struct Plan {
-    pub init: QpAttributes,
-    pub receive: QpAttributes,
-    pub send: QpAttributes,
+    pub init: Exchange<InitQpAttr>,
+    pub receive: Exchange<InitQpAttr>,
+    pub send: Exchange<InitQpAttr>,
 }
 
 impl Plan {
-    pub fn new(steps: &[Exchange<InitQpAttr>; 3]) -> Self {
-        let [init, receive, send] = steps.each_ref().map(|step| attributes(&step.reply));
-        Self { init, receive, send }
+    pub fn unanswered(id: u32) -> Box<Self> {
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                init: attribute_query(id, QpState::Init),
+                receive: attribute_query(id, QpState::ReadyToReceive),
+                send: attribute_query(id, QpState::ReadyToSend),
+            },
+        )
     }
 }
 
+#[inline]
 pub(super) fn attribute_query(id: u32, state: QpState) -> Exchange<InitQpAttr> {
     Exchange::new(InitQpAttr { response: 0, id, qp_state: state.as_raw() })
 }
@@ -55,7 +62,7 @@ impl Identifier {
         // Only InfiniBand has partitions. The kernel gives a listener no queue pair attributes.
         let has_partition = if self.phase() == Phase::Listening {
             self.device()?;
-            self.query_route()?.0.ib_route[0].pkey != 0
+            self.query_route(|route, _| route.ib_route[0].pkey != 0)?
         } else {
             self.initial()?.mask & mask::PKEY_INDEX != 0
         };
@@ -77,7 +84,9 @@ impl Identifier {
     /// Connecting and accepting do this themselves if it was not done.
     #[doc(alias = "rdma_create_qp")]
     pub fn prepare(&self, mut qp: impl QueuePair) -> Result<()> {
-        let init = match self.update(|state| (state.phase, state.plan.as_ref().map(|plan| plan.init))) {
+        let init = match self
+            .update(|state| (state.phase, state.plan.as_ref().map(|plan| attributes(&plan.init.reply))))
+        {
             (_, Some(init)) => init,
             (Phase::Requested, None) if self.qp_type() != QpType::UnreliableDatagram => {
                 self.qp_attributes(QpState::Init).map_err(|error| self.request_error(error))?
@@ -114,16 +123,15 @@ impl Identifier {
     }
 
     /// The moves that the handshake has settled, with one system call or none.
-    pub(super) fn plan(&self) -> Result<Plan> {
+    pub(super) fn plan(&self) -> Result<Box<Plan>> {
         if let Some(plan) = self.update(|state| state.plan.take()) {
-            return Ok(*plan);
+            return Ok(plan);
         }
-        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
-        let mut steps = states.map(|state| attribute_query(self.handle.number, state));
-        match self.link(ATTRIBUTES)?.batch(&mut steps.each_mut().map(Exchange::call)) {
+        let mut plan = Plan::unanswered(self.handle.number);
+        match self.link(ATTRIBUTES)?.batch(&mut [plan.init.call(), plan.receive.call(), plan.send.call()]) {
             Ok(3) => {
-                self.learn_initial(&steps[0].reply);
-                Ok(Plan::new(&steps))
+                self.learn_initial(&plan.init.reply);
+                Ok(plan)
             }
             // The handshake died between two of the commands.
             Ok(_) => Err(self.wrong_state(ATTRIBUTES)),
@@ -132,22 +140,23 @@ impl Identifier {
     }
 
     /// Takes a connected queue pair to RTS.
-    pub(super) fn make_ready(&self, qp: &mut impl QueuePair, mut plan: Plan) -> Result<()> {
+    pub(super) fn make_ready(&self, qp: &mut impl QueuePair, plan: &mut Plan) -> Result<()> {
+        let (init, receive) = (&plan.init.reply, &mut plan.receive.reply);
         match self.prepared(qp) {
-            None => self.initialise(qp, &plan.init)?,
+            None => self.initialise(qp, &attributes(init))?,
             Some(prepared) => {
                 if !self.record.is_child {
                     self.apply_peer_ece(qp)?;
                 }
                 // The move to RTR may set access too, which saves librdmacm's second INIT.
-                if prepared.access_flags != plan.init.access_flags {
-                    plan.receive.mask |= mask::ACCESS_FLAGS;
-                    plan.receive.access_flags = plan.init.access_flags;
+                if prepared.access_flags != init.qp_access_flags {
+                    receive.qp_attr_mask |= mask::ACCESS_FLAGS;
+                    receive.qp_access_flags = init.qp_access_flags;
                 }
             }
         }
-        self.modify(qp, &plan.receive)?;
-        self.modify(qp, &plan.send)
+        self.modify(qp, &attributes(receive))?;
+        self.modify(qp, &attributes(&plan.send.reply))
     }
 
     /// Options only mean something between devices of one vendor; otherwise they are cleared.
@@ -176,7 +185,8 @@ impl Identifier {
     }
 
     pub(super) fn learn_initial(&self, reply: &QpAttr) -> Initial {
-        let QpAttributes { mask, qkey, pkey_index, port_num, .. } = attributes(reply);
+        let QpAttr { qp_attr_mask, qkey, pkey_index, port_num, .. } = *reply;
+        let mask = qp_attr_mask & mask::PUBLIC;
         self.update(|state| *state.initial.insert(Initial { mask, qkey, pkey_index, port_num }))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::delivery::Delivery;
 pub use super::diagnosis::omit_advice;
 use super::identifier::Operation;
 pub use super::table::Table;
@@ -37,15 +38,18 @@ pub fn is_listening(id: &Identifier) -> bool {
 
 /// One GET_EVENT, which blocks if the descriptor does. It owns nothing and holds no lock, so its thread
 /// can be cancelled. The reply must go to [`deliver`], or a request's child is leaked.
-pub fn fetch_raw(channel: &EventChannel) -> Result<EventReply, Errno> {
-    let mut exchange = Exchange::new(GetEvent { response: 0 });
-    channel.link.kernel.execute(&mut exchange.call())?;
-    Ok(exchange.reply)
+#[inline]
+pub fn fetch_raw<'a>(
+    channel: &EventChannel,
+    slot: &'a mut Exchange<GetEvent>,
+) -> Result<&'a EventReply, Errno> {
+    channel.link.kernel.execute(&mut slot.call()).map(|()| &slot.reply)
 }
 
 /// The event for a reply of [`fetch_raw`], or `None` if its id is gone.
+#[inline]
 pub fn deliver(channel: &EventChannel, raw: &EventReply) -> Option<Event> {
-    Event::deliver(&channel.link, raw)
+    Delivery::of(&channel.link, raw).map(|delivery| Event::new(raw, delivery))
 }
 
 /// The event as the kernel gave it.
@@ -75,7 +79,7 @@ pub fn migrate(id: &mut Identifier, channel: &EventChannel) -> Result<()> {
 
 /// A fresh QUERY_ROUTE. What it learns is cached as if a getter had asked.
 pub fn query_route(id: &Identifier) -> Result<RouteReply> {
-    id.query_route().map(|(reply, _)| reply)
+    id.query_route(|reply, _| *reply)
 }
 
 /// Sets an option by its numbers.

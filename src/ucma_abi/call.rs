@@ -1,16 +1,20 @@
 //! How a command is framed, and the seam through which it reaches a kernel.
 
 use std::fmt::Debug;
+use std::mem::offset_of;
 use std::os::fd::AsFd;
 use std::time::Duration;
+use std::{ptr, slice};
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::GetEvent;
 
 /// A raw error number.
 pub type Errno = i32;
 
-/// The most calls in one batch.
-pub const MAX_BATCH: usize = 64;
+/// The most events that one system call fetches.
+pub const MAX_FETCH: usize = 64;
 
 /// A request struct, tied to its command number and its reply.
 ///
@@ -33,11 +37,18 @@ pub struct Header {
     pub out: u16,
 }
 
-#[derive(FromBytes, IntoBytes)]
-#[repr(C, packed)]
+#[repr(C)]
 struct Message<C> {
     header: Header,
     body: C,
+}
+
+impl<C: Command> Message<C> {
+    fn as_mut_bytes(&mut self) -> &mut [u8] {
+        const { assert!(offset_of!(Self, body) == size_of::<Header>()) };
+        // SAFETY: the header and the body are adjacent, and each is plain bytes of which any value is valid.
+        unsafe { slice::from_raw_parts_mut(ptr::from_mut(self).cast(), size_of::<Header>() + size_of::<C>()) }
+    }
 }
 
 /// A framed command and the room for its reply.
@@ -47,11 +58,23 @@ pub struct Exchange<C: Command> {
 }
 
 impl<C: Command> Exchange<C> {
+    #[inline]
     pub fn new(body: C) -> Self {
         let header = Header { cmd: C::CODE, r#in: size_of::<C>() as u16, out: size_of::<C::Reply>() as u16 };
         Self { message: Message { header, body }, reply: FromZeros::new_zeroed() }
     }
 
+    /// A request of zeros, for a large one that is filled in where it lies.
+    #[inline]
+    pub fn blank() -> Self {
+        Self::new(FromZeros::new_zeroed())
+    }
+
+    pub fn request(&mut self) -> &mut C {
+        &mut self.message.body
+    }
+
+    #[inline]
     pub fn call(&mut self) -> Call<'_> {
         Call {
             name: C::NAME,
@@ -116,6 +139,7 @@ impl<'a> Call<'a> {
         self.reply
     }
 
+    #[inline]
     pub(super) fn field<T>(&mut self, offset: usize) -> &mut [u8] {
         &mut self.message[size_of::<Header>() + offset..][..size_of::<T>()]
     }
@@ -131,6 +155,11 @@ pub trait Kernel: AsFd + Debug + Send + Sync {
         one_by_one(self, calls)
     }
 
+    /// Fills slots until no event is left, and counts them. An empty queue gives EAGAIN.
+    fn fetch(&self, slots: &mut [Exchange<GetEvent>]) -> Result<usize, Errno> {
+        fetch_one_by_one(self, slots)
+    }
+
     /// Returns once an event is queued, after [`wake`](Self::wake), at the timeout, or spuriously.
     fn wait(&self, timeout: Option<Duration>) -> Result<(), Errno>;
 
@@ -140,16 +169,21 @@ pub trait Kernel: AsFd + Debug + Send + Sync {
 
 pub(super) fn one_by_one(kernel: &(impl Kernel + ?Sized), calls: &mut [Call<'_>]) -> Result<usize, Errno> {
     let mut previous: &[u8] = &[];
-    let count = calls.len();
-    for (done, call) in calls.iter_mut().enumerate() {
+    count_successes(calls.iter_mut().map(|call| {
         if let Some(offset) = call.linked_handle {
             call.field::<u32>(offset).copy_from_slice(previous);
         }
-        match kernel.execute(call) {
-            Ok(()) => previous = call.reply,
-            Err(errno) if done == 0 => return Err(errno),
-            Err(_) => return Ok(done),
-        }
-    }
-    Ok(count)
+        kernel.execute(call).map(|()| previous = call.reply)
+    }))
+}
+
+pub(super) fn fetch_one_by_one(
+    kernel: &(impl Kernel + ?Sized),
+    slots: &mut [Exchange<GetEvent>],
+) -> Result<usize, Errno> {
+    count_successes(slots.iter_mut().map(|slot| kernel.execute(&mut slot.call())))
+}
+
+fn count_successes(mut outcomes: impl Iterator<Item = Result<(), Errno>>) -> Result<usize, Errno> {
+    outcomes.next().map_or(Ok(0), |first| first.map(|()| 1 + outcomes.take_while(Result::is_ok).count()))
 }

@@ -1,9 +1,8 @@
 //! The real kernel behind the seam.
 
 use std::fs::File;
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -11,8 +10,10 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::call::one_by_one;
-use super::{Call, CreateId, DestroyId, Errno, Exchange, Kernel, MAX_BATCH, NO_HANDLE, discovery};
+use super::call::{fetch_one_by_one, one_by_one};
+use super::{
+    Call, CreateId, DestroyId, Errno, Exchange, GetEvent, Header, Kernel, MAX_FETCH, NO_HANDLE, discovery,
+};
 use crate::{Error, Result};
 
 /// How the device is opened.
@@ -66,7 +67,7 @@ impl Device {
         let mut destroy = Exchange::new(DestroyId { id: NO_HANDLE, ..FromZeros::new_zeroed() });
         destroy.reply = UNTOUCHED;
         let linked = destroy.call().with_previous_handle(offset_of!(DestroyId, id));
-        let outcome = self.write_vectored(&mut [create.call(), linked]);
+        let outcome = self.write_batch(&mut [create.call(), linked]);
         let works = outcome == Ok(2) && destroy.reply != UNTOUCHED;
         if !works && outcome.is_ok() {
             let mut destroy = Exchange::new(DestroyId { id: create.reply, ..FromZeros::new_zeroed() });
@@ -75,59 +76,67 @@ impl Device {
         works
     }
 
-    fn write_vectored(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
-        let mut vectors = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; MAX_BATCH];
+    /// Takes no more than [`MAX_FETCH`] calls.
+    fn write_batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+        let mut vectors = [MaybeUninit::uninit(); MAX_FETCH];
         let vectors = &mut vectors[..calls.len()];
         // Backwards, so that each message is complete before any pointer into it is taken.
         let mut next_handle = None;
         for (call, vector) in calls.iter_mut().zip(&mut *vectors).rev() {
-            set_pointer(call, next_handle);
-            let message = call.message.as_mut_ptr();
-            next_handle = call.linked_handle.map(|at| message.wrapping_add(size_of::<super::Header>() + at));
-            *vector = libc::iovec { iov_base: message.cast(), iov_len: call.message.len() };
+            let message = vector.write(complete(call, next_handle)).iov_base;
+            next_handle =
+                call.linked_handle.map(|at| message.wrapping_byte_add(size_of::<Header>() + at).cast());
         }
-        // SAFETY: the vectors cover the messages. Each pointer in a message leads to memory that
-        // `calls` borrows exclusively, of the size that the header or the request declares.
-        let written = unsafe { libc::writev(self.file.as_raw_fd(), vectors.as_ptr(), vectors.len() as i32) };
-        let mut written = usize::try_from(written).map_err(|_| nix::errno::Errno::last_raw())?;
+        // SAFETY: each vector is a completed call, and `calls` borrows all that they lead to.
+        let mut written = unsafe { self.write_vectors(vectors) }?;
 
-        let whole =
-            |vector: &&libc::iovec| written.checked_sub(vector.iov_len).map(|rest| written = rest).is_some();
-        let done = vectors.iter().take_while(whole).count();
-        for next in 1..calls.len().min(done + 1) {
-            if let [.., call, linked] = &mut calls[..=next]
-                && let Some(at) = linked.linked_handle
-            {
-                call.reply.copy_from_slice(linked.field::<u32>(at));
+        let (mut done, mut previous_reply): (_, &mut [u8]) = (0, &mut []);
+        for call in calls {
+            if let Some(at) = call.linked_handle {
+                previous_reply.copy_from_slice(call.field::<u32>(at));
             }
+            let Some(rest) = written.checked_sub(call.message.len()) else { break };
+            (done, written, previous_reply) = (done + 1, rest, &mut *call.reply);
         }
         Ok(done)
+    }
+
+    /// # Safety
+    /// Each vector comes from [`complete`], for a call whose memory is still borrowed.
+    unsafe fn write_vectors(&self, vectors: &[MaybeUninit<libc::iovec>]) -> Result<usize, Errno> {
+        // SAFETY: the vectors cover messages. Each pointer in a message leads to borrowed memory of the
+        // size that the header or the request declares.
+        let written =
+            unsafe { libc::writev(self.file.as_raw_fd(), vectors.as_ptr().cast(), vectors.len() as i32) };
+        usize::try_from(written).map_err(|_| nix::errno::Errno::last_raw())
     }
 }
 
 /// Points the request at its payload, or at where its reply goes: `handle`, or its own buffer.
-fn set_pointer(call: &mut Call<'_>, handle: Option<*mut u8>) {
-    let Some(offset) = call.pointer else { return };
-    let target = match (call.payload, handle) {
-        (Some(payload), _) => payload.as_ptr(),
-        (None, Some(handle)) => {
-            assert_eq!(call.reply.len(), size_of::<u32>(), "only a handle can be linked");
-            handle
-        }
-        (None, None) => call.reply.as_mut_ptr(),
-    };
-    call.field::<u64>(offset).copy_from_slice((target.expose_provenance() as u64).as_bytes());
+#[inline(always)]
+fn complete(call: &mut Call<'_>, handle: Option<*mut u8>) -> libc::iovec {
+    if let Some(offset) = call.pointer {
+        let target = match (call.payload, handle) {
+            (Some(payload), _) => payload.as_ptr(),
+            (None, Some(handle)) => {
+                assert!(call.reply.len() == size_of::<u32>(), "only a handle can be linked");
+                handle
+            }
+            (None, None) => call.reply.as_mut_ptr(),
+        };
+        call.field::<u64>(offset).copy_from_slice((target.expose_provenance() as u64).as_bytes());
+    }
+    libc::iovec { iov_base: call.message.as_mut_ptr().cast(), iov_len: call.message.len() }
 }
 
 impl Kernel for Device {
     fn execute(&self, call: &mut Call<'_>) -> Result<(), Errno> {
-        set_pointer(call, None);
+        let message = complete(call, None);
         // SAFETY: the message is readable, and its pointer leads to memory that `call` borrows, of
         // the size that the header or the request declares.
-        let written =
-            unsafe { libc::write(self.file.as_raw_fd(), call.message.as_ptr().cast(), call.message.len()) };
+        let written = unsafe { libc::write(self.file.as_raw_fd(), message.iov_base, message.iov_len) };
         match usize::try_from(written) {
-            Ok(written) if written == call.message.len() => Ok(()),
+            Ok(written) if written == message.iov_len => Ok(()),
             Ok(_) => Err(libc::ENODATA),
             Err(_) => Err(nix::errno::Errno::last_raw()),
         }
@@ -135,9 +144,22 @@ impl Kernel for Device {
 
     fn execute_batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
         match calls.len() {
-            2..=MAX_BATCH if self.batches => self.write_vectored(calls),
+            2..=MAX_FETCH if self.batches => self.write_batch(calls),
             _ => one_by_one(self, calls),
         }
+    }
+
+    fn fetch(&self, slots: &mut [Exchange<GetEvent>]) -> Result<usize, Errno> {
+        let mut vectors = [MaybeUninit::uninit(); MAX_FETCH];
+        let Some(vectors) = vectors.get_mut(..slots.len()).filter(|_| self.batches) else {
+            return fetch_one_by_one(self, slots);
+        };
+        for (slot, vector) in slots.iter_mut().zip(&mut *vectors) {
+            vector.write(complete(&mut slot.call(), None));
+        }
+        // SAFETY: each vector is a completed call, and `slots` borrows all that they lead to.
+        let written = unsafe { self.write_vectors(vectors) }?;
+        Ok(written / (size_of::<Header>() + size_of::<GetEvent>()))
     }
 
     fn wait(&self, timeout: Option<Duration>) -> Result<(), Errno> {

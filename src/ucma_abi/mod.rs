@@ -11,12 +11,12 @@ mod discovery;
 mod layouts;
 mod sockaddr;
 
-pub use call::{Call, Command, Errno, Exchange, Header, Kernel, MAX_BATCH};
+pub use call::{Call, Command, Errno, Exchange, Header, Kernel, MAX_FETCH};
 pub use commands::*;
 pub use device::{Device, Mode};
 pub use layouts::*;
-pub(crate) use sockaddr::is_infiniband;
 pub use sockaddr::{SockaddrIb, SockaddrIn, SockaddrIn6, SockaddrStorage, decode_sockaddr, encode_sockaddr};
+pub(crate) use sockaddr::{is_infiniband, write_sockaddr};
 
 /// The only version there has been since 2006. New commands and longer structs do not change it.
 pub const ABI_VERSION: u32 = 4;

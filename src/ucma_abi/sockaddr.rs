@@ -30,34 +30,50 @@ layouts! {
 
 /// The address, zero-padded, and its exact size, which the kernel insists on.
 pub fn encode_sockaddr(address: Address) -> (SockaddrStorage, u16) {
-    fn store(sockaddr: impl IntoBytes + Immutable) -> (SockaddrStorage, u16) {
-        let (mut storage, bytes) = ([0; 128], sockaddr.as_bytes());
+    let mut storage = [0; 128];
+    let size = write_sockaddr(address, &mut storage);
+    (storage, size)
+}
+
+/// The same, into storage that is all zeros.
+pub(crate) fn write_sockaddr(address: Address, storage: &mut SockaddrStorage) -> u16 {
+    fn store(storage: &mut SockaddrStorage, sockaddr: impl IntoBytes + Immutable) -> u16 {
+        let bytes = sockaddr.as_bytes();
         storage[..bytes.len()].copy_from_slice(bytes);
-        (storage, bytes.len() as u16)
+        bytes.len() as u16
     }
     match address.0 {
-        Family::Ip(SocketAddr::V4(v4)) => store(SockaddrIn {
-            sin_family: AF_INET,
-            sin_port: v4.port().into(),
-            sin_addr: v4.ip().octets(),
-            sin_zero: [0; 8],
-        }),
-        Family::Ip(SocketAddr::V6(v6)) => store(SockaddrIn6 {
-            sin6_family: AF_INET6,
-            sin6_port: v6.port().into(),
-            sin6_flowinfo: v6.flowinfo(),
-            sin6_addr: v6.ip().octets(),
-            sin6_scope_id: v6.scope_id(),
-        }),
-        Family::InfiniBand(ib) => store(SockaddrIb {
-            sib_family: AF_IB,
-            sib_pkey: ib.pkey.into(),
-            sib_flowinfo: ib.flow_info.into(),
-            sib_addr: ib.gid,
-            sib_sid: ib.service_id.into(),
-            sib_sid_mask: ib.service_id_mask.into(),
-            sib_scope_id: ib.scope_id,
-        }),
+        Family::Ip(SocketAddr::V4(v4)) => store(
+            storage,
+            SockaddrIn {
+                sin_family: AF_INET,
+                sin_port: v4.port().into(),
+                sin_addr: v4.ip().octets(),
+                sin_zero: [0; 8],
+            },
+        ),
+        Family::Ip(SocketAddr::V6(v6)) => store(
+            storage,
+            SockaddrIn6 {
+                sin6_family: AF_INET6,
+                sin6_port: v6.port().into(),
+                sin6_flowinfo: v6.flowinfo(),
+                sin6_addr: v6.ip().octets(),
+                sin6_scope_id: v6.scope_id(),
+            },
+        ),
+        Family::InfiniBand(ib) => store(
+            storage,
+            SockaddrIb {
+                sib_family: AF_IB,
+                sib_pkey: ib.pkey.into(),
+                sib_flowinfo: ib.flow_info.into(),
+                sib_addr: ib.gid,
+                sib_sid: ib.service_id.into(),
+                sib_sid_mask: ib.service_id_mask.into(),
+                sib_scope_id: ib.scope_id,
+            },
+        ),
     }
 }
 

@@ -39,6 +39,8 @@ struct Spare {
     leases: Vec<Lease>,
     /// Pages are numbered from 1, so that no id is 0.
     last_page: u64,
+    /// Empty lists of slots, for the next pages. Even a short one is too large for malloc's fast path.
+    lists: Vec<Vec<Slot>>,
 }
 
 /// The right to one page: the high bits of the ids of one work queue.
@@ -105,32 +107,34 @@ impl Ledger {
 
     /// Opens a page with room for `depth` pieces of work. This is where all allocation happens.
     pub fn lease(&self, operation: &'static str, depth: u32) -> Result<Lease> {
-        let lease = lock(&self.spare).take().ok_or_else(|| {
-            Error::new(
-                ErrorKind::ResourceExhausted,
-                operation,
-                "the process has too many queues on this device",
-            )
-        })?;
-        let (depth, slots) = (depth as usize, Vec::with_capacity(depth as usize));
-        *self.page(lease) = Page { lease, depth, space: depth, slots, ..Page::default() };
+        let (lease, list) = lock(&self.spare).take(operation)?;
+        self.open(lease, list, depth, None);
         Ok(lease)
     }
 
-    /// Makes two pages the queues of one connection.
-    pub fn pair(&self, a: Lease, b: Lease) {
-        self.page(a).partner = Some(b);
-        self.page(b).partner = Some(a);
+    /// Opens the pages of a queue pair. If they are `partners`, failed work on one finishes both.
+    pub fn lease_two(&self, operation: &'static str, depths: [u32; 2], partners: bool) -> Result<[Lease; 2]> {
+        let mut spare = lock(&self.spare);
+        let (first, first_list) = spare.take(operation)?;
+        let (second, second_list) = spare.take(operation).inspect_err(|_| spare.leases.push(first))?;
+        drop(spare);
+        self.open(first, first_list, depths[0], partners.then_some(second));
+        self.open(second, second_list, depths[1], partners.then_some(first));
+        Ok([first, second])
     }
 
-    /// Closes a page and gives what was still posted. The device must have let go of the queue.
-    pub fn release(&self, lease: Lease) -> impl Iterator<Item = Entry> + use<> {
-        let page = std::mem::take(&mut *self.page(lease));
-        // A page that has used up its leases is retired.
-        if lease != Lease::NONE && (lease.0 >> LEASE_SHIFT) & ones(LEASE_BITS) < ones(LEASE_BITS) {
-            lock(&self.spare).leases.push(Lease(lease.0 + (1 << LEASE_SHIFT)));
-        }
-        page.slots.into_iter().filter_map(|slot| slot.entry)
+    fn open(&self, lease: Lease, mut slots: Vec<Slot>, depth: u32, partner: Option<Lease>) {
+        let depth = depth as usize;
+        slots.reserve_exact(depth);
+        *self.page(lease) = Page { lease, depth, space: depth, slots, partner, ..Page::default() };
+    }
+
+    /// Closes a page, and hands over the buffers that were still posted. The device must have let go of
+    /// the queue.
+    pub fn release(&self, lease: Lease, take: impl FnMut(Buffer)) {
+        let mut slots = std::mem::take(&mut *self.page(lease)).slots;
+        slots.drain(..).filter_map(|slot| slot.entry?.into_buffer()).for_each(take);
+        lock(&self.spare).give_back(lease, slots);
     }
 
     #[inline]
@@ -164,13 +168,32 @@ impl Ledger {
 }
 
 impl Spare {
-    fn take(&mut self) -> Option<Lease> {
-        self.leases.pop().or_else(|| {
-            (self.last_page < ones(PAGE_BITS)).then(|| {
+    const MOST_LISTS: usize = 64;
+    const LONGEST_LIST: usize = 32;
+
+    fn take(&mut self, operation: &'static str) -> Result<(Lease, Vec<Slot>)> {
+        let lease = match self.leases.pop() {
+            Some(lease) => lease,
+            None if self.last_page < ones(PAGE_BITS) => {
                 self.last_page += 1;
                 Lease(self.last_page << PAGE_SHIFT)
-            })
-        })
+            }
+            None => {
+                let cause = "the process has too many queues on this device";
+                return Err(Error::new(ErrorKind::ResourceExhausted, operation, cause));
+            }
+        };
+        Ok((lease, self.lists.pop().unwrap_or_default()))
+    }
+
+    fn give_back(&mut self, lease: Lease, list: Vec<Slot>) {
+        // A page that has used up its leases is retired.
+        if lease != Lease::NONE && (lease.0 >> LEASE_SHIFT) & ones(LEASE_BITS) < ones(LEASE_BITS) {
+            self.leases.push(Lease(lease.0 + (1 << LEASE_SHIFT)));
+        }
+        if self.lists.len() < Self::MOST_LISTS && (1..=Self::LONGEST_LIST).contains(&list.capacity()) {
+            self.lists.push(list);
+        }
     }
 }
 
@@ -258,7 +281,7 @@ mod tests {
         for _ in 0..ones(LEASE_BITS) + 10 {
             let lease = ledger.lease("test", 1).unwrap();
             assert!(seen.insert(post(&ledger, lease, 0, true)));
-            assert_eq!(ledger.release(lease).count(), 1);
+            ledger.release(lease, drop);
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::{fmt, io, mem};
 
-use super::ledger::{Entry, Lease};
+use super::ledger::Lease;
 use super::queue_pair_builder::CREATE;
 use super::sys::{self, Handle, Zeroed};
 use super::{
@@ -73,24 +73,20 @@ impl QueuePair {
     }
 
     fn open_pages(&mut self, operation: &'static str) -> Result<()> {
-        let ledger = self.settings.pd.device().ledger();
-        self.send_lease = ledger.lease(operation, self.settings.send_depth)?;
-        self.receive_lease = ledger.lease(operation, self.settings.receive_depth)?;
+        let depths = [self.settings.send_depth, self.settings.receive_depth];
         // A datagram that fails spoils no others.
-        if !self.is_datagram() {
-            ledger.pair(self.send_lease, self.receive_lease);
-        }
+        let leases = self.device().ledger().lease_two(operation, depths, !self.is_datagram())?;
+        [self.send_lease, self.receive_lease] = leases;
         Ok(())
     }
 
     /// Gives the buffers of all posted work. The device must have let go of both queues.
     fn close_pages(&mut self) -> Vec<Buffer> {
-        let leases =
-            [&mut self.send_lease, &mut self.receive_lease].map(|lease| mem::replace(lease, Lease::NONE));
-        let [sends, receives] = leases.map(|lease| self.device().ledger().release(lease));
-        let entries = sends.chain(receives);
-        let mut buffers = Vec::with_capacity(entries.size_hint().1.unwrap_or_default());
-        entries.filter_map(Entry::into_buffer).for_each(|buffer| buffers.push(buffer));
+        let mut buffers = Vec::new();
+        for lease in [&mut self.send_lease, &mut self.receive_lease] {
+            let ledger = self.settings.pd.device().ledger();
+            ledger.release(mem::replace(lease, Lease::NONE), |buffer| buffers.push(buffer));
+        }
         buffers
     }
 
@@ -245,6 +241,9 @@ impl QueuePair {
 
     /// The kernel refuses to destroy an attached queue pair.
     fn detach_all(&mut self) {
+        if !self.is_datagram() {
+            return;
+        }
         for group in mem::take(&mut *lock(&self.groups)) {
             // This fails only when the device is gone, and the attachment with it.
             let _ = self.detach(group);

@@ -44,7 +44,7 @@ impl SharedReceiveQueue {
         (init.srq_context, init.attr) = (key.to_context(), attr);
         // SAFETY: the domain is alive, and the struct is the one that the call takes.
         let raw = Handle::new(unsafe { (library.ibv_create_srq)(pd.raw(), init) }).map_err(|errno| {
-            drop(device.ledger().release(lease));
+            device.ledger().release(lease, drop);
             diagnosis::explain_pinning(CREATE, errno)
         })?;
         Ok(Self(Arc::new(Queue { raw, key, depth, lease, pd: pd.clone() })))
@@ -107,7 +107,7 @@ impl Drop for Queue {
         // SAFETY: its queue pairs held it, and so are gone.
         if sys::Teardown::of(unsafe { (library.ibv_destroy_srq)(self.raw.as_ptr()) }) != sys::Teardown::Failed
         {
-            drop(device.ledger().release(self.lease));
+            device.ledger().release(self.lease, drop);
         }
     }
 }

@@ -1,12 +1,18 @@
 /*
- * floor ADDRESS IN_FLIGHT COUNT [reuse]: the work of connect.c with no library, in the fewest kernel
- * commands, each a write of its own on a blocking descriptor. With "reuse", queue pairs are made
- * beforehand, and reset instead of destroyed. For InfiniBand and RoCE.
+ * floor ADDRESS IN_FLIGHT COUNT [MODE]: the work of connect.c with no library, in the fewest kernel
+ * commands, each a write of its own on a blocking descriptor. For InfiniBand and RoCE. The modes:
+ *
+ *   reuse     Queue pairs are made beforehand, and reset instead of destroyed.
+ *   poll      It waits in poll, on the device and an eventfd, as any wait that can be ended must.
+ *   contract  It adds what librdmacm's interface promises: the device is known once the address is
+ *             resolved, and a disconnect flushes the queue pair.
  */
 #include <fcntl.h>
 #include <infiniband/verbs.h>
+#include <poll.h>
 #include <rdma/rdma_user_cm.h>
 #include <stdbool.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "bench.h"
@@ -33,7 +39,8 @@ struct end {
 	struct ibv_qp *qp;
 };
 
-static int cm, in_flight;
+static int cm, in_flight, wakeup = -1;
+static bool keeps_contract;
 static struct __kernel_sockaddr_storage source, server;
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
@@ -105,6 +112,7 @@ static void destroy(struct end *end)
 static void churn(int count)
 {
 	struct rdma_ucm_event_resp event;
+	struct rdma_ucm_query_route_resp route;
 	struct rdma_ucm_conn_param params;
 
 	for (int started = 0, finished = 0; finished < count;) {
@@ -115,12 +123,16 @@ static void churn(int count)
 				.dst_addr = server, .src_size = sizeof(struct sockaddr_in),
 				.dst_size = sizeof(struct sockaddr_in));
 		}
+		if (wakeup >= 0)
+			CHECK(poll((struct pollfd[]){ { cm, POLLIN, 0 }, { wakeup, POLLIN, 0 } }, 2, -1) == 1);
 		QUERY(GET_EVENT, get_event, event);
 		CHECK(!event.status);
 		struct end *end = (struct end *)(uintptr_t)event.uid;
 
 		switch (event.event) {
 		case ADDR_RESOLVED:
+			if (keeps_contract)
+				QUERY(QUERY_ROUTE, query, route, .id = end->id);
 			COMMAND(RESOLVE_ROUTE, resolve_route, 0, .id = end->id, .timeout_ms = TIMEOUT_MS);
 			break;
 		case ROUTE_RESOLVED:
@@ -137,6 +149,8 @@ static void churn(int count)
 		case RESPONSE:
 			make_ready(end);
 			COMMAND(ACCEPT, accept, 0, .id = end->id);
+			if (keeps_contract)
+				CHECK(!ibv_modify_qp(end->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
 			COMMAND(DISCONNECT, disconnect, 0, .id = end->id);
 			break;
 		case ESTABLISHED:
@@ -177,7 +191,12 @@ int main(int argc, char **argv)
 
 	struct ibv_context *device = open_device(route.ibdev_index);
 	CHECK(device && (pd = ibv_alloc_pd(device)) && (cq = ibv_create_cq(device, 2 * QUEUE_DEPTH, NULL, NULL, 0)));
-	if (argc > 4) {
+	const char *mode = argc > 4 ? argv[4] : "";
+
+	keeps_contract = !strcmp(mode, "contract");
+	if (!strcmp(mode, "poll"))
+		CHECK((wakeup = eventfd(0, 0)) >= 0);
+	if (!strcmp(mode, "reuse")) {
 		CHECK(spares = calloc(2 * count, sizeof(*spares)));
 		while (spare_count < 2 * count)
 			spares[spare_count++] = create_qp();

@@ -33,7 +33,9 @@ pub fn churn(local: Address, in_flight: usize, count: usize) -> Result<Figures> 
                 started += 1;
             }
             churn.host.channel.fetch(&mut events, None)?;
-            events.try_for_each(|event| churn.handle(event))?;
+            for event in &mut events {
+                churn.handle(event)?;
+            }
         }
         Ok(())
     })
@@ -67,11 +69,11 @@ impl Churn {
                 end.id.disconnect_manual()?;
             }
             EventKind::Established => {}
-            _ => {
-                event.require(EventKind::Disconnected)?;
+            EventKind::Disconnected => {
                 self.finished += usize::from(end.is_client);
                 self.ends.remove(&key);
             }
+            _ => return Err(format!("{event:?} was not expected").into()),
         }
         Ok(())
     }

@@ -30,13 +30,13 @@ struct Open {
     descriptor: Arc<Descriptor>,
     /// By their addresses.
     ids: BTreeMap<usize, Arc<Id>>,
-    /// The reference that the program's pointer stands for.
-    _owner: Arc<Channel>,
 }
 
 /// The kernel's end of a channel. It closes when the channel has, and its last reader has left.
 pub struct Descriptor {
     pub kernel: EventChannel,
+    /// Until the channel closes, this is the reference that the program's pointer stands for.
+    pub channel: Arc<Channel>,
     alarms: Mutex<Vec<Identifier>>,
 }
 
@@ -51,8 +51,9 @@ impl Channel {
             this: this.clone(),
             open: Mutex::new(None),
         });
-        let descriptor = Arc::new(Descriptor { kernel, alarms: Mutex::default() });
-        *lock(&channel.open) = Some(Open { descriptor, ids: BTreeMap::new(), _owner: Arc::clone(&channel) });
+        let descriptor =
+            Arc::new(Descriptor { kernel, channel: Arc::clone(&channel), alarms: Mutex::default() });
+        *lock(&channel.open) = Some(Open { descriptor, ids: BTreeMap::new() });
         Ok(channel)
     }
 
@@ -95,7 +96,7 @@ impl Channel {
             unsafe { libc::close(fd) };
             return;
         }
-        let Some(Open { descriptor, ids, .. }) = lock(&self.open).take() else { return };
+        let Some(Open { descriptor, ids }) = lock(&self.open).take() else { return };
         ids.into_values().for_each(|id| id.lose_channel(self));
         // Only an event wakes a blocked reader, and each reader takes one.
         let readers = Arc::strong_count(&descriptor) - 1;

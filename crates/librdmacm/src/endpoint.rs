@@ -112,14 +112,14 @@ unsafe extern "C" fn rdma_get_request(listener: *const Id, request: Out<*const I
         // SAFETY: the id is null or live. Another thread may destroy it during this call.
         let (listener, request) = unsafe { listener.as_ref() }.zip(request).ok_or(INVALID)?;
         keeping(listener.share()?, |listener| {
-            let (channel, template) = listener.with(|kernel, state| {
+            let (descriptor, template) = listener.with(|kernel, state| {
                 if !listener.is_synchronous() || !internal::is_listening(kernel) {
                     return Err(INVALID);
                 }
-                Ok((Arc::clone(&state.channel), state.qp_template.as_deref().copied()))
+                Ok((state.channel.descriptor()?, state.qp_template.as_deref().copied()))
             })?;
             listener.keep_event(None);
-            let event = event::next(channel, caller, Holder::Library)?;
+            let event = event::next(descriptor, caller, Holder::Library)?;
             let (kind::CONNECT_REQUEST, Some(child)) = (event.public.event, event.child.clone()) else {
                 let failure = event.outcome().and(Err(INVALID));
                 listener.keep_event(Some(event));

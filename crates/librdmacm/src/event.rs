@@ -4,11 +4,12 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 use std::sync::Arc;
 
-use ucma::internal::{self, abi::PRIVATE_DATA_SIZE};
+use ucma::internal;
+use ucma::internal::abi::{Exchange, PRIVATE_DATA_SIZE};
 
 use crate::abi::{kind, rdma_cm_event};
 use crate::acknowledgements::{self, Ticket};
-use crate::channel::{CLOSED, Channel};
+use crate::channel::{CLOSED, Channel, Descriptor};
 use crate::entry::{self, Caller, Errno, INVALID, Out, Result, keeping};
 use crate::ibv::Zeroed;
 use crate::id::Id;
@@ -36,7 +37,10 @@ pub enum Holder {
 impl Event {
     pub fn new(owner: Arc<Id>, event: u32, status: c_int) -> Box<Self> {
         let public = rdma_cm_event { id: Arc::as_ptr(&owner).cast(), event, status, ..Zeroed::zeroed() };
-        Box::new(Self { public, private_data: [0; PRIVATE_DATA_SIZE], owner, child: None, ticket: None })
+        Box::write(
+            Box::new_uninit(),
+            Self { public, private_data: [0; PRIVATE_DATA_SIZE], owner, child: None, ticket: None },
+        )
     }
 
     pub fn into_raw(self: Box<Self>) -> *mut rdma_cm_event {
@@ -71,27 +75,27 @@ impl Drop for Event {
 
 /// The channel's next event. It blocks in the kernel if the descriptor does, so signals and
 /// `O_NONBLOCK` act as they do on any read.
-pub fn next(channel: Arc<Channel>, caller: Caller, holder: Holder) -> Result<Box<Event>> {
-    let outcome = keeping(channel, |channel| {
-        keeping(channel.descriptor()?, |descriptor| {
-            while !channel.is_closed() {
-                let raw = caller.cancellable(|| internal::fetch_raw(&descriptor.kernel)).map_err(Errno)?;
-                if let Some(event) = internal::deliver(&descriptor.kernel, &raw)
-                    && let Some(event) = translate(event, channel, holder)?
-                {
-                    return Ok(event);
-                }
+pub fn next(descriptor: Arc<Descriptor>, caller: Caller, holder: Holder) -> Result<Box<Event>> {
+    keeping(descriptor, |Descriptor { kernel, channel, .. }| {
+        let mut slot = Exchange::blank();
+        while !channel.is_closed() {
+            let raw = caller.cancellable(|| internal::fetch_raw(kernel, &mut slot)).map_err(Errno)?;
+            if let Some(event) = translate(&mut internal::deliver(kernel, raw), channel, holder)? {
+                return Ok(event);
             }
-            Err(CLOSED)
-        })
-    });
-    if let Err(CLOSED) = outcome {
-        // Programs modelled on rping destroy the channel on their way out, under a reader that
-        // calls `exit` when a fetch fails. Let them end first.
+        }
+        Err(CLOSED)
+    })
+    .inspect_err(|&errno| linger_if_closed(errno, caller))
+}
+
+/// Programs modelled on rping destroy the channel on their way out, under a reader that calls `exit`
+/// when a fetch fails. Let them end first.
+fn linger_if_closed(errno: Errno, caller: Caller) {
+    if errno == CLOSED {
         // SAFETY: the call touches no memory.
         caller.cancellable(|| unsafe { libc::sleep(1) });
     }
-    outcome
 }
 
 #[unsafe(no_mangle)]
@@ -99,7 +103,8 @@ unsafe extern "C" fn rdma_get_cm_event(channel: *const Channel, event: Out<*mut 
     entry::status(|caller| {
         // SAFETY: the channel is null or live. Another thread may destroy it during this call.
         let (channel, event) = unsafe { channel.as_ref() }.zip(event).ok_or(INVALID)?;
-        event.write(next(channel.share()?, caller, Holder::Program)?.into_raw());
+        let descriptor = channel.descriptor().inspect_err(|&errno| linger_if_closed(errno, caller))?;
+        event.write(next(descriptor, caller, Holder::Program)?.into_raw());
         Ok(())
     })
 }

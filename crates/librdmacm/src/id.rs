@@ -197,12 +197,12 @@ impl Id {
         // Once it is unlocked, another thread may fetch the event and destroy the id.
         let waiter = self.with(|kernel, state| {
             let must_wait = command(kernel, state)? && self.is_synchronous();
-            must_wait.then(|| Ok((self.share()?, Arc::clone(&state.channel)))).transpose()
+            must_wait.then(|| Ok((self.share()?, state.channel.descriptor()?))).transpose()
         })?;
-        let Some((id, channel)) = waiter else { return Ok(()) };
+        let Some((id, descriptor)) = waiter else { return Ok(()) };
         keeping(id, |id| {
             id.keep_event(None);
-            let event = event::next(channel, caller, Holder::Library)?;
+            let event = event::next(descriptor, caller, Holder::Library)?;
             let outcome = event.outcome();
             id.keep_event(Some(event));
             outcome

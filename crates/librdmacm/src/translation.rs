@@ -15,15 +15,21 @@ use crate::notice::Notice;
 use crate::queue_pair::Qp;
 use crate::{lookup, multicast, route};
 
-/// `None` for an event that the program is not to see.
-pub fn translate(source: cm::Event, channel: &Channel, holder: Holder) -> Result<Option<Box<Event>>> {
-    let notice = source.context::<Notice>();
-    let Some(id) = source.shared_context::<Id>().or_else(|| notice?.id.upgrade()) else { return Ok(None) };
+/// `None` for an event that the program is not to see. It takes the event only to adopt a request.
+pub fn translate(
+    fetched: &mut Option<cm::Event>,
+    channel: &Channel,
+    holder: Holder,
+) -> Result<Option<Box<Event>>> {
+    let Some(source) = fetched else { return Ok(None) };
+    let id = source.shared_context::<Id>();
+    let notice = id.is_none().then(|| source.context::<Notice>()).flatten();
+    let Some(id) = id.or_else(|| notice?.id.upgrade()) else { return Ok(None) };
     let mut event = Event::new(Arc::clone(&id), source.raw_kind(), source.status());
     let shown = id.with(|kernel, state| {
         let is_shown = match notice {
             Some(notice) => notice.deliver(source.key(), state, &mut event),
-            None => apply(&source, &id, kernel, state, &mut event),
+            None => apply(source, &id, kernel, state, &mut event),
         };
         if is_shown && holder == Holder::Program {
             event.ticket = Some(state.unacknowledged.issue(event.public.event, source.group(), channel));
@@ -33,7 +39,8 @@ pub fn translate(source: cm::Event, channel: &Channel, holder: Holder) -> Result
     if shown != Ok(true) {
         return Ok(None);
     }
-    let Some(request) = source.into_request() else { return Ok(Some(event)) };
+    let source = fetched.take_if(|source| source.kind() == cm::EventKind::ConnectRequest);
+    let Some(request) = source.and_then(cm::Event::into_request) else { return Ok(Some(event)) };
     match adopt(request, &id, channel) {
         Ok(child) => {
             event.public.listen_id = event.public.id;

@@ -123,7 +123,8 @@ fn build(selection: &Selection) -> Result<()> {
         .arg(probe)
         .arg("-pthread")
         .run()?;
-    let built = cargo::build(cargo::command("build").args(["--release", "--package", workloads::RUST]))?;
+    let built =
+        cargo::build(cargo::command("build").args(["--profile=bench", "--package", workloads::RUST]))?;
     fs::copy(cargo::find(&built, workloads::RUST)?, folder.join(workloads::RUST))?;
     selection.iter().try_for_each(|section| (section.prepare)())
 }

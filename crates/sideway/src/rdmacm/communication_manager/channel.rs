@@ -67,12 +67,13 @@ impl EventChannel {
     /// Events for ids that were dropped are passed over, as are kinds that [`EventType`] lacks. So a
     /// descriptor that polled as readable may yield nothing: make it nonblocking if you poll it.
     pub fn get_cm_event(self: &Arc<Self>) -> Result<Event, GetEventError> {
+        let mut slot = internal::abi::Exchange::blank();
         loop {
-            let reply = internal::fetch_raw(&self.inner).map_err(|errno| match errno {
+            let reply = internal::fetch_raw(&self.inner, &mut slot).map_err(|errno| match errno {
                 libc::EAGAIN => GetEventErrorKind::NoEvent,
                 _ => io::Error::from_raw_os_error(errno).into(),
             })?;
-            if let Some(event) = internal::deliver(&self.inner, &reply).and_then(|event| self.route(event)) {
+            if let Some(event) = internal::deliver(&self.inner, reply).and_then(|event| self.route(event)) {
                 return Ok(event);
             }
         }
@@ -149,7 +150,7 @@ mod tests {
         let channel = EventChannel::new().unwrap();
         let id = channel.create_id(PortSpace::Tcp).unwrap();
         id.resolve_addr(None, fabric.v4(1), PATIENCE).unwrap();
-        let mut reply = internal::fetch_raw(&channel.inner).unwrap();
+        let mut reply = *internal::fetch_raw(&channel.inner, &mut internal::abi::Exchange::blank()).unwrap();
         for (kind, expected) in [(15, Some(EventType::TimewaitExit)), (16, None), (u32::MAX, None)] {
             reply.event = kind;
             let event = channel.route(internal::deliver(&channel.inner, &reply).unwrap());
