@@ -1,6 +1,8 @@
 //! The devices and addresses that `cargo xtask test` provides.
 
+use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{env, process};
 
@@ -89,11 +91,15 @@ impl Fabric {
 
 /// Reads `UCMA_TEST_<role>`, which holds `DEVICE INTERFACE IPV4 [IPV6]`.
 fn described(role: &str) -> (&'static str, Interface) {
+    // Read once, so that asking again is not taken for a leak.
+    static VARIABLES: LazyLock<Vec<(OsString, OsString)>> = LazyLock::new(|| env::vars_os().collect());
     let variable = format!("UCMA_TEST_{role}");
-    let Ok(description) = env::var(&variable) else {
+    let Some(description) =
+        VARIABLES.iter().find(|(name, _)| *name == *variable).and_then(|(_, value)| value.to_str())
+    else {
         panic!("this test needs an RDMA device, and {variable} names none: use `cargo xtask test`");
     };
-    let mut words = description.leak().split_whitespace();
+    let mut words = description.split_whitespace();
     let mut parse = || {
         let (device, name, ipv4) = (words.next()?, words.next()?, words.next()?.parse().ok()?);
         Some((device, Interface { name, ipv4, ipv6: words.next().map(str::parse).transpose().ok()? }))

@@ -28,8 +28,9 @@ struct Contents {
 }
 
 impl Mailbox {
-    pub(super) fn dispatch(event: Event) {
-        let Some(mailbox) = event.shared_context::<Self>() else { return };
+    pub(super) fn dispatch(mut event: Event) {
+        // A queued event that still held its mailbox would keep both alive for good.
+        let Some(mailbox) = event.take_context::<Self>() else { return };
         let mut contents = mailbox.0.lock();
         if let Some(handler) = contents.handler.as_ref().map(Weak::upgrade) {
             drop(contents);
@@ -68,5 +69,25 @@ impl Mailbox {
         let fresh = Contents { handler: Some(Arc::downgrade(handler) as _), ..Contents::default() };
         let queued = std::mem::replace(&mut *self.0.lock(), fresh);
         queued.events.into_iter().for_each(|event| handler.handle(event));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use testkit::{Fabric, PATIENCE, on_roce};
+
+    use super::*;
+    use crate::cm::{EventChannel, PortSpace};
+
+    on_roce!(an_unread_event_is_freed_with_its_mailbox);
+
+    fn an_unread_event_is_freed_with_its_mailbox(fabric: Fabric) {
+        let (channel, mailbox) = (EventChannel::open().unwrap(), Arc::new(Mailbox::default()));
+        let builder = channel.id_builder(PortSpace::Tcp).context(Arc::clone(&mailbox) as _);
+        let id = builder.resolve_addr(None, fabric.v4(7), PATIENCE).unwrap();
+        Mailbox::dispatch(channel.next_timeout(PATIENCE).unwrap());
+        assert_eq!(mailbox.0.lock().events.len(), 1);
+        drop(id);
+        assert_eq!(Arc::strong_count(&mailbox), 1);
     }
 }
