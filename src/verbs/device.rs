@@ -102,14 +102,19 @@ impl Device {
         if let Some(device) = Self::find_open(&lock(OPEN_DEVICES.get()), by_index) {
             return Ok(device);
         }
-        let list = DeviceList::new()?;
-        Self::share(list.library, list.by_port(port)?)
+        Self::open_listed(|list| list.by_port(port))
     }
 
     /// Opens the device with that name, such as `mlx5_0`.
     pub fn open_by_name(name: &str) -> Result<Self> {
-        let list = DeviceList::new()?;
-        Self::share(list.library, list.by_name(name)?)
+        Self::open_listed(|list| list.by_name(name))
+    }
+
+    /// Looks twice before it blames the installation: libibverbs silently leaves out a device that is
+    /// just coming or going, and all of them while the process has no descriptor to spare.
+    fn open_listed(pick: impl Fn(&DeviceList) -> Result<&Listed>) -> Result<Self> {
+        let open = || DeviceList::new().and_then(|list| Self::share(list.library, pick(&list)?));
+        open().or_else(|error| if error.kind() == ErrorKind::NotInstalled { open() } else { Err(error) })
     }
 
     fn find_open(open: &OpenDevices, wanted: impl Fn(&DeviceInfo) -> bool) -> Option<Self> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use crate::sysfs::{KernelDevice, Node};
+use crate::sysfs::{self, KernelDevice, Node};
 use crate::{Error, ErrorKind};
 
 /// The meaning of an errno from any verb.
@@ -60,6 +60,10 @@ pub fn explain_open(operation: &'static str, errno: i32, node: &str) -> Error {
 pub fn explain_unlisted(operation: &'static str, device: &KernelDevice) -> Error {
     let name = &device.name;
     let cause = match device.node() {
+        None if Path::new(sysfs::VERBS).exists() => {
+            let cause = format!("{name} is being added or removed, or its driver serves only the kernel");
+            return Error::new(ErrorKind::NoDevice, operation, cause);
+        }
         None => format!("the kernel offers {name} to no program; run `modprobe ib_uverbs`"),
         Some(node) if !Path::new(&*node.path).exists() => missing_node(&node),
         Some(_) => format!(

@@ -17,6 +17,7 @@ use crate::support::*;
 
 on_both!(guest: a_device_is_removed_under_live_connections_and_comes_back);
 on_roce!(guest: devices_may_share_a_guid, a_request_on_a_removed_device_is_gone);
+on_both!(guest: a_refusal_of_an_id_that_is_ready_does_not_blame_its_state);
 in_guest!(a_hidden_device_does_not_spoil_the_others, a_bonds_failover_changes_the_address);
 
 fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
@@ -78,6 +79,19 @@ fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
     drop((server, pair, wildcard, bystanders, _bystanders_server));
     assert_eq!(Resources::current(), Resources::default());
     log.assert_clean();
+}
+
+/// The first moments of a removal give the same bare EINVAL, but too briefly to be caught at will.
+fn a_refusal_of_an_id_that_is_ready_does_not_blame_its_state(fabric: Fabric) {
+    let scratch = ScratchDevice::new(fabric.transport);
+    let fabric = scratch.fabric();
+    let (outcome, other_cause) = if fabric.is_iwarp() {
+        (Client::new(fabric.v4(7)).id.connect_manual(0xff_fff0, &Params::new()), "no queue pair with that")
+    } else {
+        shell(&format!("ip link set {} mtu 300", fabric.interface.name));
+        (resolved(&channel(), PortSpace::Tcp, fabric.v4(7)).resolve_route(PATIENCE), "MTU is too small")
+    };
+    assert_fails(outcome, ErrorKind::NoDevice, &["being removed", other_cause]);
 }
 
 /// The kernel raises no event for a request that is not accepted yet.

@@ -28,10 +28,13 @@ fn config(patience: Duration) -> Config {
     config.connect_timeout(patience).io_timeout(patience).close_timeout(patience)
 }
 
-/// Faults make calls fail, but never with an error that blames the caller or names no cause.
+/// Faults make calls fail, but never with an error that blames the caller or the installation, or names no cause.
 fn count_failure(tally: &Tally, side: &str, error: &Error) {
     use ErrorKind::*;
-    let is_vague = matches!(error.kind(), InvalidInput | InvalidState | Protocol | ProcessChanged | Other);
+    let is_vague = matches!(
+        error.kind(),
+        InvalidInput | InvalidState | NotInstalled | Protocol | ProcessChanged | Other
+    );
     tally.add(format!("{side} failures: {:?}", error.kind()));
     if is_vague {
         tally.add(VAGUE_ERRORS);
