@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Event;
 use super::delivery::Delivery;
 use super::link::Link;
-use crate::ucma_abi::{Errno, EventReply, Exchange, GetEvent, MAX_FETCH};
+use crate::ucma_abi::{Errno, Exchange, GetEvent, MAX_FETCH};
 
 /// One more than the events that a single connection raises together.
 const FEW: usize = 3;
@@ -51,19 +51,6 @@ impl Events {
         self.source = (self.fetched > 0).then(|| Arc::clone(link));
         Ok(())
     }
-
-    /// Reads on to the next event whose id is alive.
-    fn deliver(&mut self) -> Option<(&EventReply, Delivery)> {
-        let link = self.source.as_ref()?;
-        let mut found = None;
-        while found.is_none() && self.read < self.fetched && !link.is_inherited() {
-            let raw = &self.slots[self.read].reply;
-            self.read += 1;
-            found = Delivery::of(link, raw).map(|delivery| (raw, delivery));
-        }
-        self.source.take_if(|_| found.is_none() || self.read == self.fetched);
-        found
-    }
 }
 
 impl Iterator for Events {
@@ -71,7 +58,17 @@ impl Iterator for Events {
 
     #[inline]
     fn next(&mut self) -> Option<Event> {
-        self.deliver().map(|(raw, delivery)| Event::new(raw, delivery))
+        let link = self.source.as_ref()?;
+        while self.read < self.fetched && !link.is_inherited() {
+            let raw = &self.slots[self.read].reply;
+            self.read += 1;
+            if let Some(delivery) = Delivery::of(link, raw) {
+                self.source.take_if(|_| self.read == self.fetched);
+                return Some(Event::new(raw, delivery));
+            }
+        }
+        self.source = None;
+        None
     }
 }
 

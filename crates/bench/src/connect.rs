@@ -34,7 +34,10 @@ pub fn churn(local: Address, in_flight: usize, count: usize) -> Result<Figures> 
             }
             churn.host.channel.fetch(&mut events, None)?;
             for event in &mut events {
-                churn.handle(event)?;
+                match event.kind() {
+                    EventKind::ConnectRequest => churn.accept(event)?,
+                    kind => churn.advance(event.key(), kind)?,
+                }
             }
         }
         Ok(())
@@ -46,18 +49,19 @@ impl Churn {
         self.ends.insert(end.id.key(), Box::new(end));
     }
 
-    fn handle(&mut self, event: Event) -> Result {
-        let key = event.key();
-        let Some(end) = self.ends.get_mut(&key) else {
-            let request = event.into_request().ok_or("the listener's event is not a request")?;
-            // A real server has to learn the device, as the peers do.
-            request.id().device()?;
-            let qp = self.host.queue_pairs.build()?;
-            let id = request.accept(&qp, &Params::new())?;
-            self.add(End { qp: Some(qp), id, is_client: false });
-            return Ok(());
-        };
-        match event.kind() {
+    fn accept(&mut self, event: Event) -> Result {
+        let request = event.into_request().ok_or("the event has no request")?;
+        // A real server has to learn the device, as the peers do.
+        request.id().device()?;
+        let qp = self.host.queue_pairs.build()?;
+        let id = request.accept(&qp, &Params::new())?;
+        self.add(End { qp: Some(qp), id, is_client: false });
+        Ok(())
+    }
+
+    fn advance(&mut self, key: Key, kind: EventKind) -> Result {
+        let end = self.ends.get_mut(&key).ok_or("an event came for an unknown id")?;
+        match kind {
             EventKind::AddressResolved => end.id.resolve_route(TIMEOUT)?,
             EventKind::RouteResolved => {
                 end.id.device()?;
@@ -73,7 +77,7 @@ impl Churn {
                 self.finished += usize::from(end.is_client);
                 self.ends.remove(&key);
             }
-            _ => return Err(format!("{event:?} was not expected").into()),
+            _ => return Err(format!("the event \"{kind}\" was not expected").into()),
         }
         Ok(())
     }
