@@ -48,7 +48,9 @@ pub mod internal {
     pub use crate::process::{Epoch, ProcessLocal};
     pub use crate::sync::{LockHook, lock, set_lock_hook};
     #[cfg(feature = "verbs")]
-    pub use crate::verbs::attributes::{address_to_raw, to_raw as qp_attributes_to_raw};
+    pub use crate::verbs::attributes::{
+        address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw,
+    };
 
     /// The types of libibverbs.
     #[cfg(feature = "verbs")]

@@ -7,78 +7,15 @@ use std::time::Duration;
 
 use zerocopy::FromZeros;
 
-use super::Identifier;
 use super::addressing::encode_resolve;
 use super::identifier::Handle;
 use super::link::{Link, command_error};
 use super::record::{Context, Phase, Record, State};
+use super::{Identifier, PortSpace, QpType};
 use crate::ucma_abi::{CreateId, Exchange, NO_HANDLE, ResolveAddr};
 use crate::{Address, Error, ErrorKind, Result};
 
 const CREATE: &str = "create an id";
-
-/// A set of port numbers, separate from the others and from those of IP sockets.
-///
-/// iWARP is the exception: its connections are TCP connections, and occupy the same TCP port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[doc(alias = "rdma_port_space")]
-pub enum PortSpace {
-    /// Reliable connections.
-    Tcp = 0x0106,
-    /// Unreliable datagrams and multicast.
-    Udp = 0x0111,
-    /// Datagrams and multicast that interoperate with IP over InfiniBand.
-    IpOverIb = 0x0002,
-    /// Any [`QpType`], on InfiniBand and RoCE.
-    InfiniBand = 0x013f,
-}
-
-impl PortSpace {
-    /// The value of `enum rdma_port_space`.
-    pub fn as_raw(self) -> u16 {
-        self as u16
-    }
-
-    /// The port space with that value.
-    pub fn from_raw(raw: u16) -> Option<Self> {
-        [Self::Tcp, Self::Udp, Self::IpOverIb, Self::InfiniBand]
-            .into_iter()
-            .find(|space| space.as_raw() == raw)
-    }
-}
-
-/// The service that a queue pair gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[doc(alias = "ibv_qp_type")]
-pub enum QpType {
-    /// RC.
-    ReliableConnection = 2,
-    /// UC.
-    UnreliableConnection = 3,
-    /// UD.
-    UnreliableDatagram = 4,
-    /// The sending end of an extended reliable connection.
-    XrcSend = 9,
-    /// The receiving end of an extended reliable connection.
-    XrcReceive = 10,
-}
-
-impl QpType {
-    /// The value of `enum ibv_qp_type`.
-    pub fn as_raw(self) -> u8 {
-        self as u8
-    }
-
-    /// The type with that value.
-    pub fn from_raw(raw: u8) -> Option<Self> {
-        use QpType::*;
-        [ReliableConnection, UnreliableConnection, UnreliableDatagram, XrcSend, XrcReceive]
-            .into_iter()
-            .find(|qp_type| qp_type.as_raw() == raw)
-    }
-}
 
 /// An id that is not created yet, from [`EventChannel::id_builder`](super::EventChannel::id_builder).
 #[derive(Debug)]
@@ -92,7 +29,7 @@ pub struct IdentifierBuilder<'a> {
 
 impl<'a> IdentifierBuilder<'a> {
     pub(super) fn new(link: &'a Arc<Link>, space: PortSpace) -> Self {
-        Self { link, space, qp_type: usual_qp_type(space), context: None }
+        Self { link, space, qp_type: space.usual_qp_type(), context: None }
     }
 
     /// Only [`PortSpace::InfiniBand`] has a choice, and defaults to a reliable connection.
@@ -137,7 +74,7 @@ impl<'a> IdentifierBuilder<'a> {
     ) -> Result<(Identifier, bool)> {
         let Self { link, space, qp_type, context } = self;
         link.check(CREATE)?;
-        if space != PortSpace::InfiniBand && qp_type != usual_qp_type(space) {
+        if space != PortSpace::InfiniBand && qp_type != space.usual_qp_type() {
             let cause =
                 format!("port space {space:?} has no {qp_type:?} queue pairs; use PortSpace::InfiniBand");
             return Err(Error::new(ErrorKind::InvalidInput, CREATE, cause).with_errno(libc::EINVAL));
@@ -166,12 +103,5 @@ impl<'a> IdentifierBuilder<'a> {
                 Err(command_error(CREATE, errno))
             }
         }
-    }
-}
-
-fn usual_qp_type(space: PortSpace) -> QpType {
-    match space {
-        PortSpace::Tcp | PortSpace::InfiniBand => QpType::ReliableConnection,
-        PortSpace::Udp | PortSpace::IpOverIb => QpType::UnreliableDatagram,
     }
 }

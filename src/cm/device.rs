@@ -39,3 +39,25 @@ pub enum Transport {
     /// RDMA over TCP.
     Iwarp,
 }
+
+/// How the kernel and libibverbs both name a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DeviceName {
+    /// Old kernels and libraries give none.
+    pub index: Option<u32>,
+    /// It can be zero, or shared between devices.
+    pub guid: u64,
+}
+
+impl DeviceName {
+    /// Whether both name one device, as far as they can tell.
+    pub fn matches(self, other: Self) -> bool {
+        self.index.zip(other.index).map_or(self.guid == other.guid, |(ours, theirs)| ours == theirs)
+    }
+}
+
+/// A device's `max_qp_init_rd_atom` and `max_qp_rd_atom`, as far as a handshake can express them.
+pub fn read_depths_of_device(initiator: i32, responder: i32) -> super::ReadDepths {
+    let depth = |limit: i32| limit.clamp(0, u8::MAX.into()) as u8;
+    super::ReadDepths::new(depth(initiator), depth(responder))
+}

@@ -112,7 +112,7 @@ impl Event {
         (self.delivery.is_datagram
             && matches!(self.kind(), EventKind::Established | EventKind::MulticastJoined))
         .then(|| Destination {
-            address: super::transitions::address_vector(&ud.ah_attr),
+            address: super::decode::address_vector(&ud.ah_attr),
             qp_number: ud.qp_num,
             qkey: ud.qkey,
         })

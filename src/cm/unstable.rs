@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::delivery::Delivery;
+pub use super::device::{DeviceName, read_depths_of_device};
 pub use super::diagnosis::omit_advice;
 use super::identifier::Operation;
 pub use super::table::Table;

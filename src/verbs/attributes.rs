@@ -1,7 +1,7 @@
 //! The connection manager's plain attributes, to and from libibverbs' structs.
 
 use super::sys::{self, Zeroed};
-use crate::cm::{AddressVector, GlobalRoute, QpAttributes, QpState};
+use crate::cm::{AddressVector, Ece, GlobalRoute, QpAttributes, QpState};
 
 pub fn address_to_raw(address: &AddressVector) -> sys::ibv_ah_attr {
     let GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class } = address.grh;
@@ -65,4 +65,14 @@ pub fn from_raw(raw: &sys::ibv_qp_attr, mask: u32) -> QpAttributes {
     };
     copy_common_fields!(attributes, raw);
     attributes
+}
+
+pub fn ece_to_raw(ece: Ece) -> sys::ibv_ece {
+    sys::ibv_ece { vendor_id: ece.vendor_id, options: ece.options, comp_mask: 0 }
+}
+
+/// The options that `query`, a call of `ibv_query_ece`, finds. Most devices have none.
+pub fn query_ece(query: impl FnOnce(&mut sys::ibv_ece) -> std::ffi::c_int) -> Option<Ece> {
+    let mut raw = sys::ibv_ece::zeroed();
+    (query(&mut raw) == 0 && raw.vendor_id != 0).then(|| Ece::new(raw.vendor_id, raw.options))
 }

@@ -11,6 +11,7 @@ use super::ledger::{Lease, Ledger};
 use super::soft_iwarp;
 use super::sys::{self, Handle, Library, Zeroed};
 use super::{diagnosis, lock, wait};
+use crate::cm::unstable::read_depths_of_device;
 use crate::cm::{DevicePort, ReadDepths, Transport};
 use crate::process::{Epoch, ProcessLocal};
 use crate::{Error, ErrorKind, Result};
@@ -70,7 +71,6 @@ pub struct Limits {
 impl Limits {
     fn from_raw(raw: &sys::ibv_device_attr) -> Self {
         let count = |value: i32| value.max(0).unsigned_abs();
-        let depth = |value: i32| u8::try_from(count(value)).unwrap_or(u8::MAX);
         Self {
             ports: raw.phys_port_cnt,
             queue_pairs: count(raw.max_qp),
@@ -79,7 +79,7 @@ impl Limits {
             completions: count(raw.max_cqe),
             registrations: count(raw.max_mr),
             registration_len: raw.max_mr_size,
-            read_depths: ReadDepths::new(depth(raw.max_qp_init_rd_atom), depth(raw.max_qp_rd_atom)),
+            read_depths: read_depths_of_device(raw.max_qp_init_rd_atom, raw.max_qp_rd_atom),
             multicast_groups: count(raw.max_mcast_grp),
             atomics: raw.atomic_cap != sys::IBV_ATOMIC_NONE,
         }

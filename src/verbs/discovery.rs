@@ -4,6 +4,7 @@ use std::ffi::c_char;
 
 use super::diagnosis;
 use super::sys::{self, Handle, Library};
+use crate::cm::unstable::DeviceName;
 use crate::cm::{DevicePort, Transport};
 use crate::sysfs::KernelDevice;
 use crate::{Error, ErrorKind, Result};
@@ -48,10 +49,8 @@ impl DeviceInfo {
     }
 
     pub(super) fn has(&self, port: DevicePort) -> bool {
-        match (self.index, port.index()) {
-            (Some(ours), Some(theirs)) => ours == theirs,
-            _ => self.guid == port.guid(),
-        }
+        let ours = DeviceName { index: self.index, guid: self.guid };
+        ours.matches(DeviceName { index: port.index(), guid: port.guid() })
     }
 }
 

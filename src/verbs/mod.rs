@@ -39,7 +39,9 @@ mod completion_queue;
 mod device;
 mod diagnosis;
 mod discovery;
+mod handshake;
 mod ledger;
+mod multicast;
 mod port;
 mod post;
 mod protection_domain;
@@ -54,6 +56,7 @@ mod soft_iwarp;
 pub(crate) mod sys;
 mod wait;
 mod work;
+mod work_error;
 
 pub use address_handle::AddressHandle;
 pub use async_event::{AsyncEvent, AsyncEventKind};
@@ -64,7 +67,6 @@ pub use completion_queue::CompletionQueue;
 pub use device::{Device, Limits};
 pub use discovery::DeviceInfo;
 pub use port::{LinkLayer, Port, PortState};
-pub use post::WorkError;
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::QueuePair;
 pub use queue_pair_builder::QueuePairBuilder;
@@ -72,6 +74,7 @@ pub use region::{Access, Region};
 pub use remote_region::RemoteRegion;
 pub use shared_receive_queue::SharedReceiveQueue;
 pub use work::{Local, Work};
+pub use work_error::WorkError;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 

@@ -1,80 +1,17 @@
 //! Checking work, handing it to the device, and entering it in the ledger.
 
 use std::ffi::c_int;
-use std::{fmt, io, ptr};
+use std::ptr;
 
 use super::ledger::{Entry, Held, Lease, Page};
 use super::registration::Registration;
 use super::sys::{self, Zeroed};
 use super::work::{Action, Extent, Memory};
-use super::{Buffer, Local, Opcode, ProtectionDomain, QueuePair, RemoteRegion, Work, diagnosis};
+use super::{Buffer, Local, Opcode, ProtectionDomain, QueuePair, RemoteRegion, Work, WorkError, diagnosis};
 use crate::cm::{QpState, Transport};
 use crate::{Error, ErrorKind, Result};
 
 const ATOMIC_LEN: usize = size_of::<u64>();
-
-/// Work that was refused or has failed, with its [`Buffer`]. `?` converts it to an [`Error`].
-pub struct WorkError {
-    error: Error,
-    buffer: Option<Buffer>,
-    /// The work is in the queue all the same, and may yet complete.
-    pub(crate) is_queued: bool,
-}
-
-impl WorkError {
-    #[cold]
-    fn new(error: Error, memory: Memory<'_>) -> Self {
-        Self::from_parts(error, memory.into_buffer())
-    }
-
-    pub(crate) fn from_parts(error: Error, buffer: Option<Buffer>) -> Self {
-        Self { error, buffer, is_queued: false }
-    }
-
-    /// Why the work failed.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// The class of the failure.
-    pub fn kind(&self) -> ErrorKind {
-        self.error.kind()
-    }
-
-    /// The error, and the buffer if the work had one.
-    ///
-    /// There is one exception: a soft device that is gone or not connected may queue work and then
-    /// fail to start it. That buffer stays with the queue pair, like any that is posted.
-    pub fn into_parts(self) -> (Error, Option<Buffer>) {
-        (self.error, self.buffer)
-    }
-}
-
-impl fmt::Display for WorkError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl fmt::Debug for WorkError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl std::error::Error for WorkError {}
-
-impl From<WorkError> for Error {
-    fn from(failed: WorkError) -> Self {
-        failed.error
-    }
-}
-
-impl From<WorkError> for io::Error {
-    fn from(failed: WorkError) -> Self {
-        failed.error.into()
-    }
-}
 
 impl QueuePair {
     /// Starts a send, a write, a read or an atomic operation.
@@ -119,7 +56,7 @@ impl QueuePair {
         let path = if let Action::SendTo { path, .. } = work.action { Some(path.clone()) } else { None };
         let (token, len, reported) = (work.token, element.length, work.signalled);
         page.record(Entry { token, opcode, len, reported, held: hold(work.local), _path: path }, signalled);
-        outcome.map_err(|errno| WorkError { error: explain(operation, errno), buffer: None, is_queued: true })
+        outcome.map_err(|errno| WorkError::of_queued_work(explain(operation, errno)))
     }
 
     /// Offers `memory` for one message from the peer. The completion repeats `token`.

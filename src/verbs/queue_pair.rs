@@ -3,16 +3,17 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
-use std::{fmt, io, mem};
+use std::{fmt, mem};
 
 use super::ledger::Lease;
+use super::multicast::Group;
 use super::queue_pair_builder::CREATE;
 use super::sys::{self, Handle, Zeroed};
 use super::{
     Buffer, CompletionQueue, Device, ProtectionDomain, QueuePairBuilder, SharedReceiveQueue, attributes,
-    diagnosis, lock,
+    diagnosis,
 };
-use crate::cm::{self, Destination, Ece, QpAttributes, QpState, ReadDepths, Transport};
+use crate::cm::{QpAttributes, QpState, Transport};
 use crate::{Error, ErrorKind, Result};
 
 const MODIFY: &str = "modify the queue pair";
@@ -48,12 +49,9 @@ pub struct QueuePair {
     ack_timeout: AtomicU8,
     pub(super) send_lease: Lease,
     pub(super) receive_lease: Lease,
-    groups: Mutex<Vec<Group>>,
+    pub(super) groups: Mutex<Vec<Group>>,
     settings: QueuePairBuilder,
 }
-
-/// A multicast group's GID and LID.
-type Group = ([u8; 16], u16);
 
 impl QueuePair {
     pub(super) fn adopt(raw: Handle<sys::ibv_qp>, settings: QueuePairBuilder) -> Result<Self> {
@@ -198,79 +196,6 @@ impl QueuePair {
         Vec::new()
     }
 
-    /// Delivers the datagrams of a group that was joined to this queue pair too, until it is detached,
-    /// reset or dropped.
-    #[doc(alias = "ibv_attach_mcast")]
-    pub fn attach_multicast(&self, group: &Destination) -> Result<()> {
-        const ATTACH: &str = "attach to the multicast group";
-        let library = self.device().library(ATTACH)?;
-        if !self.is_datagram() {
-            return Err(Error::new(ErrorKind::InvalidInput, ATTACH, "only a datagram queue pair can"));
-        }
-        let group @ (gid, lid) = (group.address.grh.dgid, group.address.dlid);
-        let mut groups = lock(&self.groups);
-        if !groups.contains(&group) {
-            // SAFETY: the queue pair is alive, and the GID outlives the call.
-            sys::check(unsafe { (library.ibv_attach_mcast)(self.raw(), &sys::ibv_gid { raw: gid }, lid) })
-                .map_err(|errno| diagnosis::explain(ATTACH, errno))?;
-            groups.push(group);
-        }
-        Ok(())
-    }
-
-    /// Undoes [`attach_multicast`](Self::attach_multicast).
-    #[doc(alias = "ibv_detach_mcast")]
-    pub fn detach_multicast(&self, group: &Destination) -> Result<()> {
-        self.device().library(DETACH)?;
-        let group = (group.address.grh.dgid, group.address.dlid);
-        let mut groups = lock(&self.groups);
-        let Some(index) = groups.iter().position(|attached| *attached == group) else {
-            return Err(Error::new(ErrorKind::InvalidState, DETACH, "the queue pair is not attached to it"));
-        };
-        self.detach(group)?;
-        groups.swap_remove(index);
-        Ok(())
-    }
-
-    fn detach(&self, (gid, lid): Group) -> Result<()> {
-        let library = self.device().library(DETACH)?;
-        // SAFETY: the queue pair is alive, and the GID outlives the call.
-        sys::check(unsafe { (library.ibv_detach_mcast)(self.raw(), &sys::ibv_gid { raw: gid }, lid) })
-            .map_err(|errno| diagnosis::explain(DETACH, errno))
-    }
-
-    /// The kernel refuses to destroy an attached queue pair.
-    fn detach_all(&mut self) {
-        if !self.is_datagram() {
-            return;
-        }
-        for group in mem::take(&mut *lock(&self.groups)) {
-            // This fails only when the device is gone, and the attachment with it.
-            let _ = self.detach(group);
-        }
-    }
-
-    /// The vendor options that it offers, if its device has any.
-    #[doc(alias = "ibv_query_ece")]
-    pub fn ece(&self) -> Option<Ece> {
-        let query = self.device().library_if_ours()?.ibv_query_ece?;
-        let mut raw = sys::ibv_ece::zeroed();
-        // SAFETY: the queue pair is alive, and the struct is the one that the call fills.
-        let code = unsafe { query(self.raw(), &mut raw) };
-        (code == 0 && raw.vendor_id != 0).then(|| Ece::new(raw.vendor_id, raw.options))
-    }
-
-    /// Takes the peer's vendor options.
-    #[doc(alias = "ibv_set_ece")]
-    pub fn set_ece(&self, peer: Ece) -> Result<()> {
-        const SET: &str = "set the vendor options";
-        let mut raw = sys::ibv_ece { vendor_id: peer.vendor_id, options: peer.options, comp_mask: 0 };
-        let set = self.device().library(SET)?.ibv_set_ece;
-        // SAFETY: the queue pair is alive, and the struct is the one that the call takes.
-        let code = set.map_or(libc::EOPNOTSUPP, |set| unsafe { set(self.raw(), &mut raw) });
-        sys::check(code).map_err(|errno| diagnosis::explain(SET, errno))
-    }
-
     /// The number by which peers and completions name it.
     #[inline]
     pub fn number(&self) -> u32 {
@@ -339,14 +264,17 @@ impl QueuePair {
         self.raw.as_ref().map_or(std::ptr::null_mut(), Handle::as_ptr)
     }
 
+    #[inline]
+    pub(super) fn last_state(&self) -> u32 {
+        self.state.load(Ordering::Relaxed)
+    }
+
     /// Whether it is known not to have reached `state`. On iWARP the driver moves it, unseen.
     #[inline]
     pub(super) fn is_before(&self, state: QpState) -> bool {
-        self.state.load(Ordering::Relaxed) < state.as_raw() && self.device().transport() != Transport::Iwarp
+        self.last_state() < state.as_raw() && self.device().transport() != Transport::Iwarp
     }
 }
-
-const DETACH: &str = "detach from the multicast group";
 
 #[cold]
 fn explain_modify(errno: i32, attributes: &QpAttributes) -> Error {
@@ -374,38 +302,3 @@ impl fmt::Debug for QueuePair {
             .finish_non_exhaustive()
     }
 }
-
-macro_rules! drive_by_connection_manager {
-    ($($implementor:ty),*) => {$(
-        impl cm::QueuePair for $implementor {
-            fn number(&self) -> u32 {
-                self.number
-            }
-
-            fn modify(&mut self, attributes: &QpAttributes) -> io::Result<()> {
-                Ok(QueuePair::modify(self, attributes)?)
-            }
-
-            fn has_shared_receive_queue(&self) -> bool {
-                self.shared_receive_queue().is_some()
-            }
-
-            fn is_ready_to_send(&self) -> bool {
-                self.state.load(Ordering::Relaxed) == QpState::ReadyToSend.as_raw()
-            }
-
-            fn max_read_depths(&self) -> ReadDepths {
-                self.device().limits().read_depths
-            }
-
-            fn ece(&self) -> Option<Ece> {
-                QueuePair::ece(self)
-            }
-
-            fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
-                Ok(QueuePair::set_ece(self, peer)?)
-            }
-        }
-    )*};
-}
-drive_by_connection_manager!(QueuePair, &QueuePair);

@@ -235,8 +235,8 @@ extern "C" fn rdma_set_local_ece(id: Option<&Id>, ece: Option<&ibv_ece>) -> c_in
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_remote_ece(id: Option<&Id>, ece: Out<ibv_ece>) -> c_int {
     entry::status(|_| {
-        let Ece { vendor_id, options, .. } = without_qp(id)?.lock()?.state.handshake.remote_ece;
-        ece.ok_or(INVALID)?.write(ibv_ece { vendor_id, options, comp_mask: 0 });
+        let remote = without_qp(id)?.lock()?.state.handshake.remote_ece;
+        ece.ok_or(INVALID)?.write(internal::ece_to_raw(remote));
         Ok(())
     })
 }

@@ -9,7 +9,7 @@ use ucma::cm::{Destination, Ece, Identifier, QpAttributes, QpState, QueuePair};
 use ucma::internal;
 
 use crate::entry::{self, Errno, INVALID, Out, Result};
-use crate::ibv::{self, Zeroed, ibv_gid, ibv_qp, ibv_qp_attr};
+use crate::ibv::{self, ibv_gid, ibv_qp, ibv_qp_attr};
 use crate::id::Id;
 
 /// A live queue pair. One is only used under the lock of its id, which `rdma_destroy_qp` takes.
@@ -67,14 +67,12 @@ impl QueuePair for Qp {
     }
 
     fn ece(&self) -> Option<Ece> {
-        let mut ece = ibv::ibv_ece::zeroed();
         // SAFETY: the queue pair is live.
-        let code = unsafe { ibv::ibv_query_ece(self.0.as_ptr(), &mut ece) };
-        (code == 0 && ece.vendor_id != 0).then(|| Ece::new(ece.vendor_id, ece.options))
+        internal::query_ece(|raw| unsafe { ibv::ibv_query_ece(self.0.as_ptr(), raw) })
     }
 
     fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
-        let mut ece = ibv::ibv_ece { vendor_id: peer.vendor_id, options: peer.options, comp_mask: 0 };
+        let mut ece = internal::ece_to_raw(peer);
         // SAFETY: the queue pair is live.
         match ibv::check(unsafe { ibv::ibv_set_ece(self.0.as_ptr(), &mut ece) }) {
             Ok(()) | Err(libc::EOPNOTSUPP) => Ok(()),

@@ -4,13 +4,13 @@ use std::ffi::c_int;
 
 use ucma::Address;
 use ucma::cm::Identifier;
-use ucma::internal;
 use ucma::internal::abi::{
     PRIMARY_PATH, QueryAddr, SockaddrIb, SockaddrStorage, UserPathRec, decode_sockaddr, query,
 };
+use ucma::internal::{self, DeviceName};
 
 use crate::abi::{AF_IB, ibv_sa_path_rec, rdma_ib_addr};
-use crate::device::{self, Name};
+use crate::device;
 use crate::entry::{self, INVALID, Result};
 use crate::id::{Id, State};
 
@@ -31,7 +31,7 @@ pub fn refresh(id: &Id, kernel: &Identifier, state: &mut State) -> Result<()> {
 
     if state.device.is_none() {
         let index = Some(reply.ibdev_index).filter(|&index| index != u32::MAX);
-        let device = state.device.insert(device::lease(Name { index, guid: reply.node_guid.get() })?);
+        let device = state.device.insert(device::lease(DeviceName { index, guid: reply.node_guid.get() })?);
         id.verbs.set(device.context);
         id.pd.set(device.pd);
         id.port_num.set(reply.port_num);

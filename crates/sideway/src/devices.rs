@@ -7,7 +7,7 @@ use std::{io, mem, slice};
 
 use rdma_mummy_sys::{ibv_device, ibv_free_device_list, ibv_get_device_list, ibv_get_device_name};
 use ucma::cm::{DevicePort, ReadDepths};
-use ucma::internal::ProcessLocal;
+use ucma::internal::{ProcessLocal, read_depths_of_device};
 
 use crate::ibverbs::device::{DeviceInfo, DeviceList};
 use crate::ibverbs::device_context::DeviceContext;
@@ -40,9 +40,8 @@ pub fn device_context(device: DevicePort) -> io::Result<Arc<DeviceContext>> {
 
 /// The most reads and atomics that the device allows on a queue pair. No limit if it does not say.
 pub(crate) fn max_read_depths(device: &DeviceContext) -> ReadDepths {
-    let depth = |limit: i32| u8::try_from(limit).unwrap_or(u8::MAX);
     device.query_device().map_or(ReadDepths::new(u8::MAX, u8::MAX), |limits| {
-        ReadDepths::new(depth(limits.max_qp_init_rd_atom()), depth(limits.max_qp_rd_atom()))
+        read_depths_of_device(limits.max_qp_init_rd_atom(), limits.max_qp_rd_atom())
     })
 }
 

@@ -1,0 +1,99 @@
+//! Which devices there are, and which are open.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
+
+use ucma::internal::{DeviceName, ProcessLocal};
+
+use super::fork_gate::without_forks;
+use super::{Device, Lease, no_device};
+use crate::entry::{Result, lock};
+use crate::ibv::{self, ibv_device};
+
+#[derive(Default)]
+pub struct Registry {
+    /// The latest list of libibverbs, which keeps the devices in `listed` alive.
+    list: Option<NonNull<*mut ibv_device>>,
+    listed: Vec<(DeviceName, *mut ibv_device)>,
+    pub opened: Vec<&'static Device>,
+}
+
+// SAFETY: any thread may call on the objects of libibverbs.
+unsafe impl Send for Registry {}
+
+pub fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: ProcessLocal<Mutex<Registry>> = ProcessLocal::new();
+    lock(REGISTRY.get())
+}
+
+impl Registry {
+    fn refresh(&mut self) -> Result<()> {
+        let mut count = 0;
+        // SAFETY: the call fills in the count.
+        let list = NonNull::new(without_forks(|| unsafe { ibv::ibv_get_device_list(&mut count) }));
+        self.listed.clear();
+        // SAFETY: the new list has that many devices, and nothing refers to the old one now.
+        unsafe {
+            if let Some(old) = std::mem::replace(&mut self.list, list) {
+                ibv::ibv_free_device_list(old.as_ptr());
+            }
+            for &device in
+                list.map_or(&[][..], |list| std::slice::from_raw_parts(list.as_ptr(), count as usize))
+            {
+                let index = ibv::ibv_get_device_index(device).try_into().ok();
+                self.listed.push((
+                    DeviceName { index, guid: u64::from_be(ibv::ibv_get_device_guid(device)) },
+                    device,
+                ));
+            }
+        }
+        self.listed.sort();
+        self.opened.iter().for_each(|device| device.release_if_abandoned());
+        if self.listed.is_empty() { Err(no_device()) } else { Ok(()) }
+    }
+
+    fn find_listed(&self, name: DeviceName) -> Option<(DeviceName, *mut ibv_device)> {
+        self.listed.iter().copied().find(|(listed, _)| listed.matches(name))
+    }
+
+    fn open(&mut self, name: DeviceName) -> Result<&'static Device> {
+        let is_wanted = |device: &&Device| device.name.matches(name) && !device.is_removed.load(Relaxed);
+        if let Some(device) = self.opened.iter().copied().rfind(is_wanted) {
+            return Ok(device);
+        }
+        if self.find_listed(name).is_none() {
+            self.refresh()?;
+        }
+        let (name, device) = self.find_listed(name).ok_or_else(no_device)?;
+        let device = &*Box::leak(Box::new(Device::open(name, device)?));
+        self.opened.push(device);
+        Ok(device)
+    }
+}
+
+/// Fails on a machine without RDMA devices. Programs rely on that to choose another transport.
+pub fn require_any() -> Result<()> {
+    let mut registry = registry();
+    if registry.listed.is_empty() { registry.refresh() } else { Ok(()) }
+}
+
+pub fn lease(name: DeviceName) -> Result<Lease> {
+    let mut registry = registry();
+    registry.open(name).map(Device::lease)
+}
+
+/// Every device that is present and can be opened.
+pub fn lease_all() -> Result<Vec<Lease>> {
+    let mut registry = registry();
+    registry.refresh()?;
+    let mut usable = Vec::new();
+    for (name, _) in registry.listed.clone() {
+        match registry.open(name) {
+            Ok(device) => usable.push(device),
+            Err(errno) if errno.is_exhaustion() => return Err(errno),
+            Err(_) => {}
+        }
+    }
+    Ok(usable.into_iter().map(Device::lease).collect())
+}
