@@ -8,8 +8,10 @@ use crate::bench::report::Row;
 use crate::bench::workloads::{Figures, Workloads, time};
 use crate::paths;
 
-/// Connections in a round.
-const COUNT: usize = 128;
+/// Connections in a round: enough to even out the kernel's periodic work.
+const COUNT: usize = 512;
+/// Fewer, because a pool holds all that its rounds will use.
+const POOLED_COUNT: usize = 128;
 /// In each workload, with the one that warms up.
 const ROUNDS: usize = 4;
 const LIBRDMACM: &str = "librdmacm";
@@ -22,6 +24,8 @@ pub fn on_cm(workloads: &Workloads) -> Result<Vec<Row>> {
         let row = || Row::new(format!("`cm`, {in_flight} in flight"), ours, "µs");
         rows.push(row().against(LIBRDMACM, time(workloads.c("connect", &arguments))?));
         rows.push(row().against("the floor", time(workloads.c("floor", &arguments))?).gain_of(0.98));
+        let polling = time(workloads.c("floor", &format!("{arguments} poll")))?;
+        rows.push(row().against("the floor, waiting in `poll`", polling));
     }
     Ok(rows)
 }
@@ -31,10 +35,14 @@ pub fn on_our_librdmacm(workloads: &Workloads) -> Result<Vec<Row>> {
     ensure!(library.exists(), "{} is missing", library.display());
     let mut rows = Vec::new();
     for in_flight in [1, 32] {
-        let [stock, mut ours] = [(); 2].map(|()| workloads.c("connect", &format!("{in_flight} {COUNT}")));
+        let arguments = format!("{in_flight} {COUNT}");
+        let [stock, mut ours] = [(); 2].map(|()| workloads.c("connect", &arguments));
         ours.env("LD_LIBRARY_PATH", library.with_file_name(""));
-        let row = Row::new(format!("C on our `librdmacm.so.1`, {in_flight} in flight"), time(ours)?, "µs");
-        rows.push(row.against(LIBRDMACM, time(stock)?).gain_of(1.03));
+        let ours = time(ours)?;
+        let row = || Row::new(format!("C on our `librdmacm.so.1`, {in_flight} in flight"), ours, "µs");
+        rows.push(row().against(LIBRDMACM, time(stock)?).gain_of(1.03));
+        let floor = time(workloads.c("floor", &format!("{arguments} contract")))?;
+        rows.push(row().against("the floor, with the C contract", floor));
     }
     Ok(rows)
 }
@@ -62,7 +70,7 @@ pub fn calls(workloads: &Workloads) -> Result<Vec<Row>> {
 }
 
 pub fn from_pool(workloads: &Workloads) -> Result<Vec<Row>> {
-    let arguments = format!("32 {COUNT}");
+    let arguments = format!("32 {POOLED_COUNT}");
     let ours = time(workloads.rust("pool", &arguments))?;
     let peer = |program, mode| time(workloads.c(program, &format!("{arguments} {mode}")));
     let row = || Row::new("`Connection` from a warm pool, 32 in flight", ours, "µs");
