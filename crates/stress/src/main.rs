@@ -91,6 +91,11 @@ fn main() {
 
 /// Runs until both goals are met and each fault has struck.
 fn storm(rig: &Rig, faults: &[Fault], goals: Goals, rng: &mut Rng) -> Tally {
+    // Opening a device costs more than a connection, and the removable ones exercise that.
+    let _devices = connections::lasting().map(|fabric| Device::open_by_name(fabric.device).unwrap());
+    // Before the peer starts, which dials at once.
+    let idle = testkit::Resources::current();
+
     let (tally, channels) = (Tally::default(), Channels::open());
     let (server, peer_port) = (Server::bind(0), free_port());
     let mut peer = Command::new(env::current_exe().expect("a program has a path"));
@@ -100,9 +105,6 @@ fn storm(rig: &Rig, faults: &[Fault], goals: Goals, rng: &mut Rng) -> Tally {
         Targets::new(server.port(), Some(peer_port), &rig.removable.each_ref().map(ScratchDevice::fabric));
     let (steady, unsteady) = (Fabric::roce(), rig.removable[0].fabric());
 
-    // Opening a device costs more than a connection, and the removable ones exercise that.
-    let _devices = connections::lasting().map(|fabric| Device::open_by_name(fabric.device).unwrap());
-    let idle = testkit::Resources::current();
     let start = Instant::now();
 
     thread::scope(|services| {
