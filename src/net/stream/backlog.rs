@@ -124,8 +124,7 @@ impl Backlog {
         drop(queue);
         drop(acceptor);
         self.shared.waiters.wake_all();
-        // Closing waits for the client.
-        unclaimed.into_iter().for_each(|socket| Lane::Slow.spawn(move || drop(socket)));
+        unclaimed.into_iter().for_each(close_unclaimed);
     }
 
     /// The address that it listens on.
@@ -136,6 +135,11 @@ impl Backlog {
     fn check(&self) -> Result<()> {
         if self.driver.is_inherited() { Err(Error::inherited(ACCEPT)) } else { Ok(()) }
     }
+}
+
+/// Closing waits for the client, who may be in this process and need a quick worker.
+fn close_unclaimed(socket: Result<Socket>) {
+    Lane::Slow.spawn(move || drop(socket));
 }
 
 /// The kernel's own backlog drops or resets what overflows it, so that stays at its maximum.
@@ -182,7 +186,11 @@ impl Shared {
         let is_clients_fault = outcome.as_ref().is_err_and(is_the_clients_doing);
         let mut queue = self.queue.lock();
         queue.answering -= 1;
-        if queue.acceptor.is_ok() && !is_clients_fault {
+        if queue.acceptor.is_err() {
+            drop(queue);
+            return close_unclaimed(outcome);
+        }
+        if !is_clients_fault {
             queue.answered.push_back(outcome);
         }
         drop(queue);
