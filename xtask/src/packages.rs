@@ -41,6 +41,21 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .with_context(|| format!("install these packages as root, then try again: {}", missing.join(" ")))
 }
 
+/// The installed packages that apt would remove to install `package`.
+pub fn displaced_by(package: &str) -> Result<Vec<String>> {
+    if !have_apt() || missing(&[package])?.is_empty() {
+        return Ok(Vec::new());
+    }
+    update();
+    let plan =
+        Command::new("apt-get").args(["--simulate", "install", "--no-install-recommends", package]).read()?;
+    Ok(plan
+        .lines()
+        .filter_map(|line| line.strip_prefix("Remv ")?.split(' ').next())
+        .map(String::from)
+        .collect())
+}
+
 fn missing<'a>(packages: &[&'a str]) -> Result<Vec<&'a str>> {
     let format = "--showformat=${db:Status-Status} ${Package}\n";
     let known = Command::new("dpkg-query").args(["--show", format]).read()?;

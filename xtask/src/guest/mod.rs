@@ -1,5 +1,6 @@
 //! `cargo xtask guest`: a virtual machine with Soft-RoCE and Soft-iWARP, and no network card.
 
+mod emulator;
 mod image;
 mod job;
 mod kernel;
@@ -25,7 +26,7 @@ pub const ROCE_ADDRESS: &str = "192.0.2.1";
 /// Where the guest sees [`Options::out`].
 pub const OUT: &str = "/run/out";
 
-const PACKAGES: &[&str] = &["qemu-system-x86", "kmod", "iproute2", "xz-utils"];
+const PACKAGES: &[&str] = &["kmod", "iproute2", "xz-utils"];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -96,6 +97,7 @@ impl Guest {
     pub fn prepare(options: Options) -> Result<Self> {
         ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs, and only on x86-64");
         packages::install(&[PACKAGES, packages::VERBS].concat())?;
+        emulator::install()?;
         let image = Image::prepare(&Kernel::find(options.kernel.as_deref())?, !options.without_iwarp)?;
         let mut hardware = Hardware { engine: Engine::Kvm, cpus: options.cpus, memory_mib: options.memory };
         if options.count {

@@ -12,13 +12,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::Failure;
 use super::image::Image;
 use super::job::{Job, Limit};
+use super::{Failure, emulator};
 use crate::paths::{self, Scratch};
 use crate::process::{Run, Running, quote, step};
 
-const QEMU: &str = "qemu-system-x86_64";
 /// ERMS and FSRM invite bytewise copies, which QEMU is slow at and counts as an instruction a byte. It
 /// is slow at five-level paging too.
 const EMULATED_CPU: &str = "max,erms=off,fsrm=off,la57=off";
@@ -47,7 +46,7 @@ impl Hardware {
     }
 
     fn command(self, image: &Image, job: &Path, out: &Path) -> Command {
-        let mut qemu = Command::new(QEMU);
+        let mut qemu = emulator::command();
         qemu.args(match self.engine {
             Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
             Engine::Emulation => &["-accel", "tcg", "-cpu", EMULATED_CPU],
@@ -96,7 +95,7 @@ impl Snapshot {
     pub fn prepare(image: &Image, hardware: Hardware) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
         let description = hardware.command(image, Path::new("job"), Path::new("out")).quoted();
-        (description, Command::new(QEMU).arg("--version").read()?).hash(&mut hasher);
+        (description, emulator::command().arg("--version").read()?).hash(&mut hasher);
         if hardware.engine == Engine::Kvm {
             // The saved CPU is this machine's, and the cache may be in a shared home folder.
             let cpus = fs::read_to_string("/proc/cpuinfo")?;
