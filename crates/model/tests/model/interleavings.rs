@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::iter;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use shuttle::thread::spawn;
 use ucma::cm::EventKind::*;
@@ -119,6 +119,24 @@ fn a_context_may_drop_another_id_on_whichever_thread_frees_it() {
         let id = resolving(&channel, 1);
         id.set_context(Arc::new(channel.create_id(Tcp).unwrap()));
         while_fetching(&channel, |channel| drop(try_next(channel)), || drop(id));
+    });
+}
+
+#[test]
+fn a_replaced_context_may_use_its_own_id_as_it_is_freed() {
+    struct AsksForHeir(Weak<Identifier>);
+
+    impl Drop for AsksForHeir {
+        fn drop(&mut self) {
+            assert_eq!(self.0.upgrade().unwrap().context::<usize>().as_deref(), Some(&2));
+        }
+    }
+
+    in_every_order(|world| {
+        let channel = Arc::new(world.channel());
+        let id = Arc::new(resolving(&channel, 1));
+        id.set_context(Arc::new(AsksForHeir(Arc::downgrade(&id))));
+        while_fetching(&channel, |channel| drop(try_next(channel)), || id.set_context(Arc::new(2_usize)));
     });
 }
 
