@@ -13,6 +13,8 @@ use crate::process::Run;
 /// What the library's data path loads at run time.
 pub const VERBS: &[&str] = &["libibverbs1", "ibverbs-providers"];
 
+const INSTALL: [&str; 4] = ["install", "--yes", "--no-install-recommends", "--no-remove"];
+
 /// Whether this is Debian, Ubuntu or one of their kin.
 pub fn have_apt() -> bool {
     Path::new("/etc/debian_version").exists()
@@ -35,25 +37,25 @@ pub fn install(packages: &[&str]) -> Result<()> {
     eprintln!("==> Installing missing packages with apt-get: {}", missing.join(" "));
     update();
     apt_get_as_root()
-        .args(["install", "--yes", "--no-install-recommends", "--no-remove"])
+        .args(INSTALL)
         .args(&missing)
         .run()
         .with_context(|| format!("install these packages as root, then try again: {}", missing.join(" ")))
 }
 
-/// The installed packages that apt would remove to install `package`.
-pub fn displaced_by(package: &str) -> Result<Vec<String>> {
+/// Whether apt cannot add `package` while it keeps every installed one.
+pub fn is_obstructed(package: &str) -> Result<bool> {
     if !have_apt() || missing(&[package])?.is_empty() {
-        return Ok(Vec::new());
+        return Ok(false);
     }
-    update();
-    let plan =
-        Command::new("apt-get").args(["--simulate", "install", "--no-install-recommends", package]).read()?;
-    Ok(plan
-        .lines()
-        .filter_map(|line| line.strip_prefix("Remv ")?.split(' ').next())
-        .map(String::from)
-        .collect())
+    let is_known = || search(&format!("^{package}$")).map(|found| !found.is_empty());
+    // A fresh machine has no lists.
+    let is_known = is_known()? || {
+        let _lock = paths::lock("packages")?;
+        update();
+        is_known()?
+    };
+    Ok(is_known && Command::new("apt-get").arg("--simulate").args(INSTALL).arg(package).read().is_err())
 }
 
 fn missing<'a>(packages: &[&'a str]) -> Result<Vec<&'a str>> {

@@ -1,4 +1,4 @@
-//! Getting QEMU: the distribution's package, or a private copy if installing that would remove another.
+//! Getting QEMU: the distribution's package, or a private copy if apt cannot simply add that.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -10,32 +10,36 @@ use crate::{packages, paths};
 
 const PACKAGE: &str = "qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
-const CACHE_ENTRY: &str = "qemu";
 
-pub fn install() -> Result<()> {
-    if private_copy().is_some() {
-        return Ok(());
-    }
-    // A `qemu-utils` from backports, for one, excludes the release's own QEMU.
-    let displaced = packages::displaced_by(PACKAGE)?;
-    if displaced.is_empty() {
-        return packages::install(&[PACKAGE]);
-    }
-    let (mut parts, libraries): (Vec<_>, Vec<_>) = packages::dependencies(PACKAGE)?
-        .into_iter()
-        .partition(|name| name.contains("qemu") || name == "seabios");
-    parts.push(PACKAGE.into());
-    packages::install(&libraries.iter().map(String::as_str).collect::<Vec<_>>())?;
-    let title = format!("Unpacking a private QEMU, since installing it would remove {}", displaced.join(" "));
-    paths::cached(CACHE_ENTRY, |root| step(&title, || packages::unpack(&parts, root))).map(drop)
+#[derive(Clone, Debug)]
+pub enum Emulator {
+    Installed,
+    Unpacked { root: PathBuf },
 }
 
-pub fn command() -> Command {
-    Command::new(private_copy().unwrap_or_else(|| PROGRAM.into()))
-}
+impl Emulator {
+    pub fn prepare() -> Result<Self> {
+        // A `qemu-utils` from backports, for one, excludes the release's own QEMU.
+        if !packages::is_obstructed(PACKAGE)? {
+            return packages::install(&[PACKAGE]).map(|()| Self::Installed);
+        }
+        let is_part = |name: &String| name.contains("qemu") || name == "seabios";
+        let (mut parts, libraries): (Vec<_>, _) =
+            packages::dependencies(PACKAGE)?.into_iter().partition(is_part);
+        parts.push(PACKAGE.into());
+        packages::install(&libraries.iter().map(String::as_str).collect::<Vec<_>>())?;
+        let title = "Unpacking a private QEMU, because its package conflicts with an installed one";
+        let root = paths::cached("qemu", |root| step(title, || packages::unpack(&parts, root)))?;
+        Ok(Self::Unpacked { root })
+    }
 
-/// QEMU finds its modules and firmware relative to itself.
-fn private_copy() -> Option<PathBuf> {
-    let program = paths::cache().ok()?.join(CACHE_ENTRY).join("usr/bin").join(PROGRAM);
-    program.exists().then_some(program)
+    pub fn command(&self) -> Command {
+        let Self::Unpacked { root } = self else { return Command::new(PROGRAM) };
+        let mut qemu = Command::new(root.join("usr/bin").join(PROGRAM));
+        qemu.env("QEMU_MODULE_DIR", root.join("usr/lib/x86_64-linux-gnu/qemu"));
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            qemu.arg("-L").arg(root.join(firmware));
+        }
+        qemu
+    }
 }

@@ -14,6 +14,7 @@ use std::{env, fmt, fs};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use self::emulator::Emulator;
 use self::image::Image;
 use self::job::{Job, Limit};
 pub use self::kernel::Kernel;
@@ -97,15 +98,15 @@ impl Guest {
     pub fn prepare(options: Options) -> Result<Self> {
         ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs, and only on x86-64");
         packages::install(&[PACKAGES, packages::VERBS].concat())?;
-        emulator::install()?;
+        let emulator = Emulator::prepare()?;
         let image = Image::prepare(&Kernel::find(options.kernel.as_deref())?, !options.without_iwarp)?;
         let mut hardware = Hardware { engine: Engine::Kvm, cpus: options.cpus, memory_mib: options.memory };
         if options.count {
             hardware = Hardware { engine: Engine::Counting, cpus: 1, ..hardware };
-        } else if !qemu::kvm_works(&image, hardware)? {
+        } else if !qemu::kvm_works(&emulator, &image, hardware)? {
             hardware.engine = Engine::Emulation;
         }
-        let snapshot = Snapshot::prepare(&image, hardware)?;
+        let snapshot = Snapshot::prepare(&emulator, &image, hardware)?;
         Ok(Self { options, image, snapshot })
     }
 

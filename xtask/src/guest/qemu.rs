@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::Failure;
+use super::emulator::Emulator;
 use super::image::Image;
 use super::job::{Job, Limit};
-use super::{Failure, emulator};
 use crate::paths::{self, Scratch};
 use crate::process::{Run, Running, quote, step};
 
@@ -45,8 +46,8 @@ impl Hardware {
         Duration::from_secs(if self.engine == Engine::Kvm { 15 } else { 600 })
     }
 
-    fn command(self, image: &Image, job: &Path, out: &Path) -> Command {
-        let mut qemu = emulator::command();
+    fn command(self, emulator: &Emulator, image: &Image, job: &Path, out: &Path) -> Command {
+        let mut qemu = emulator.command();
         qemu.args(match self.engine {
             Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
             Engine::Emulation => &["-accel", "tcg", "-cpu", EMULATED_CPU],
@@ -87,15 +88,16 @@ fn start(qemu: &mut Command, job: &Path) -> Result<Running> {
 /// A guest that has booted and was saved while it waited for a job.
 #[derive(Debug)]
 pub struct Snapshot {
+    emulator: Emulator,
     hardware: Hardware,
     state: PathBuf,
 }
 
 impl Snapshot {
-    pub fn prepare(image: &Image, hardware: Hardware) -> Result<Self> {
+    pub fn prepare(emulator: &Emulator, image: &Image, hardware: Hardware) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
-        let description = hardware.command(image, Path::new("job"), Path::new("out")).quoted();
-        (description, emulator::command().arg("--version").read()?).hash(&mut hasher);
+        let description = hardware.command(emulator, image, Path::new("job"), Path::new("out")).quoted();
+        (description, emulator.command().arg("--version").read()?).hash(&mut hasher);
         if hardware.engine == Engine::Kvm {
             // The saved CPU is this machine's, and the cache may be in a shared home folder.
             let cpus = fs::read_to_string("/proc/cpuinfo")?;
@@ -107,15 +109,16 @@ impl Snapshot {
             } else {
                 "Booting the guest for the first time"
             };
-            step(title, || save(image, hardware, state))
+            step(title, || save(emulator, image, hardware, state))
         })?;
-        Ok(Self { hardware, state })
+        Ok(Self { emulator: emulator.clone(), hardware, state })
     }
 
     /// Resumes the guest, and returns once it has started the command in `job`.
     pub fn resume(&self, image: &Image, job: &Path, out: &Path) -> Result<Running> {
         let source = format!("exec:cat {}", quote(&self.state));
-        let mut qemu = start(self.hardware.command(image, job, out).args(["-incoming", &source]), job)?;
+        let mut qemu =
+            start(self.hardware.command(&self.emulator, image, job, out).args(["-incoming", &source]), job)?;
         let mut keyboard = qemu.0.stdin.take().context("QEMU has no input")?;
         await_boot(&mut qemu, self.hardware, job, || {
             // A key that arrives before the serial port's state is loaded is lost, so keep pressing.
@@ -126,10 +129,10 @@ impl Snapshot {
     }
 }
 
-fn save(image: &Image, hardware: Hardware, state: &Path) -> Result<()> {
+fn save(emulator: &Emulator, image: &Image, hardware: Hardware, state: &Path) -> Result<()> {
     let scratch = Scratch::new()?;
     let job = scratch.path();
-    let mut command = hardware.command(image, job, job);
+    let mut command = hardware.command(emulator, image, job, job);
     let mut qemu =
         start(command.args(["-monitor", "unix:monitor,server=on,wait=off"]).current_dir(job), job)?;
     await_boot(&mut qemu, hardware, job, || console(job).contains("waiting for a job"))?;
@@ -171,13 +174,13 @@ pub fn console(job: &Path) -> String {
 }
 
 /// Whether a guest boots under KVM. The verdict stands until this machine restarts.
-pub fn kvm_works(image: &Image, hardware: Hardware) -> Result<bool> {
+pub fn kvm_works(emulator: &Emulator, image: &Image, hardware: Hardware) -> Result<bool> {
     if File::options().read(true).write(true).open("/dev/kvm").is_err() {
         return Ok(false);
     }
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let verdict = paths::cached(&format!("kvm-{}", boot.trim()), |verdict| {
-        let works = Snapshot::prepare(image, hardware).and_then(|snapshot| {
+        let works = Snapshot::prepare(emulator, image, hardware).and_then(|snapshot| {
             let job = Job::new(&Command::new("true"), image, false)?;
             job.follow(snapshot.resume(image, job.path(), job.path())?, Limit::Total(hardware.boot_limit()))
         });
