@@ -5,6 +5,7 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use ucma::Address;
+use ucma::ErrorKind;
 use ucma::cm::{EventChannel, EventKind, Params, PortSpace};
 use ucma::verbs::{
     Access, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region, RemoteRegion,
@@ -43,9 +44,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Empty messages say "begin" and "done".
     qp.post(Work::send(()).unsignalled())?;
     let start = Instant::now();
-    while notifications.wait(Duration::from_secs(1))?.is_none() {
-        if start.elapsed() > TIMEOUT {
-            return Err("the server is silent".into());
+    while let Err(error) = notifications.next_timeout(Duration::from_secs(1)) {
+        if error.kind() != ErrorKind::TimedOut || start.elapsed() > TIMEOUT {
+            return Err(error.into());
         }
         // Soft-iWARP overlooks a message that arrives during the server's accept, until more follows.
         qp.post(Work::write((), RemoteRegion::new(0, 0, 0)).unsignalled())?;

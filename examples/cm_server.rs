@@ -105,7 +105,7 @@ impl Client {
             if let Some(completion) = self.qp.send_cq().poll()? {
                 return Ok(completion.result()?);
             }
-            self.notifications.wait(TIMEOUT)?.ok_or("the client is silent")?;
+            self.notifications.next_timeout(TIMEOUT)?;
         }
     }
 }

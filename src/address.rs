@@ -10,6 +10,7 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// It parses from `192.0.2.1:7471`, `[2001:db8::1]:7471` and `[fe80::1%eth0]:7471`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[doc(alias = "rdma_getaddrinfo", alias = "rdma_freeaddrinfo")]
 pub struct Address(pub(crate) Family);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -173,6 +173,13 @@ impl Error {
         Self::new(ErrorKind::ProcessChanged, operation, cause).with_errno(libc::EACCES)
     }
 
+    /// The error for a wait in which no event came.
+    #[cold]
+    pub(crate) fn none_within(operation: &'static str, timeout: std::time::Duration) -> Self {
+        let cause = format!("none came within {timeout:?}");
+        Self::new(ErrorKind::TimedOut, operation, cause).with_errno(libc::ETIMEDOUT)
+    }
+
     pub(crate) fn because(mut self, kind: ErrorKind, cause: impl Into<Cow<'static, str>>) -> Self {
         self.0.kind = kind;
         self.0.cause = cause.into();

@@ -9,7 +9,7 @@ pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs before a [`Mutex`] is taken. Its argument tells whether that lock is held at present.
+/// Runs before one of the library's locks is taken. Its argument tells whether that lock is held.
 pub type LockHook = fn(is_held: &dyn Fn() -> bool);
 
 thread_local! {

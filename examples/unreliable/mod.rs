@@ -35,7 +35,7 @@ pub fn complete(cq: &CompletionQueue) -> Result<Completion> {
             completion.result()?;
             return Ok(completion);
         }
-        notifications.wait(TIMEOUT)?.ok_or("a datagram was lost")?;
+        notifications.next_timeout(TIMEOUT)?;
     }
 }
 

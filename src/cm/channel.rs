@@ -72,8 +72,7 @@ impl EventChannel {
             }
             let deadline = *deadline.get_or_insert_with(|| Deadline::after(timeout));
             if deadline.has_passed() {
-                let cause = format!("none came within {timeout:?}");
-                return Err(Error::new(ErrorKind::TimedOut, FETCH, cause).with_errno(libc::ETIMEDOUT));
+                return Err(Error::none_within(FETCH, timeout));
             }
             self.wait(deadline)?;
         }

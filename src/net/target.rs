@@ -11,10 +11,17 @@ use crate::{Address, Error, ErrorKind, Result};
 /// the standard library's socket addresses, and slices of either.
 pub trait ToAddresses: sealed::Sealed {}
 
-impl<T: sealed::Sealed + ?Sized> ToAddresses for T {}
+impl ToAddresses for str {}
+impl ToAddresses for String {}
+impl ToAddresses for (&str, u16) {}
+impl ToAddresses for (String, u16) {}
+impl ToAddresses for Address {}
+impl<A: Into<Address> + Copy> ToAddresses for [A] {}
+impl<T: ToAddresses + ?Sized> ToAddresses for &T {}
 
 pub(super) mod sealed {
     pub trait Sealed {
+        #[doc(hidden)]
         fn to_target(&self) -> crate::Result<super::Target>;
     }
 }
@@ -97,6 +104,8 @@ impl Sealed for Address {
 
 macro_rules! from_socket_addr {
     ($($type:ty),*) => {$(
+        impl ToAddresses for $type {}
+
         impl Sealed for $type {
             fn to_target(&self) -> Result<Target> {
                 Address::from(SocketAddr::from(*self)).to_target()

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::sys::{self, Zeroed};
-use super::{Device, Key, wait};
+use super::{Device, QueueKey, wait};
 use crate::Result;
 
 /// What an [`AsyncEvent`] reports.
@@ -68,7 +68,7 @@ enum Subject {
     Device,
     Port(u8),
     QueuePair(u32),
-    Queue(u64),
+    Queue(QueueKey),
 }
 
 impl AsyncEvent {
@@ -80,8 +80,8 @@ impl AsyncEvent {
         let (qp, cq, srq, port) = unsafe {
             (
                 || Subject::QueuePair((*raw.element.qp).qp_num),
-                || Subject::Queue(Key::from_context((*raw.element.cq).cq_context).get()),
-                || Subject::Queue(Key::from_context((*raw.element.srq).srq_context).get()),
+                || Subject::Queue(QueueKey::from_context((*raw.element.cq).cq_context)),
+                || Subject::Queue(QueueKey::from_context((*raw.element.srq).srq_context)),
                 || Subject::Port(raw.element.port_num as u8),
             )
         };
@@ -131,7 +131,7 @@ impl AsyncEvent {
     }
 
     /// The key of the completion queue or shared receive queue that it is about, if any.
-    pub fn key(&self) -> Option<u64> {
+    pub fn key(&self) -> Option<QueueKey> {
         if let Subject::Queue(key) = self.subject { Some(key) } else { None }
     }
 }
@@ -155,8 +155,8 @@ impl Device {
         }
     }
 
-    /// Waits for the next asynchronous event. Gives `None` when the time is up.
-    pub fn wait_event(&self, timeout: Duration) -> Result<Option<AsyncEvent>> {
-        wait::fetch_within(self.as_fd(), timeout, || self.try_next_event())
+    /// Waits for the next asynchronous event, or fails with [`TimedOut`](crate::ErrorKind::TimedOut).
+    pub fn next_event_timeout(&self, timeout: Duration) -> Result<AsyncEvent> {
+        wait::fetch_within("wait for the device's event", self.as_fd(), timeout, || self.try_next_event())
     }
 }

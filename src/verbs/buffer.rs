@@ -57,7 +57,7 @@ impl Buffer {
     ///
     /// Registering is slow and pins whole pages. Reuse buffers, and make small ones with
     /// [`many`](Self::many).
-    #[doc(alias = "ibv_reg_mr", alias = "rdma_reg_msgs")]
+    #[doc(alias = "ibv_reg_mr", alias = "rdma_reg_msgs", alias = "rdma_dereg_mr")]
     pub fn new(pd: &ProtectionDomain, capacity: usize) -> Result<Self> {
         let capacity = Self::check_capacity(capacity)?;
         let registration = Arc::new(Registration::allocate(pd, capacity as usize, 0)?);

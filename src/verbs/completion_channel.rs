@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::sys::{self, Handle};
-use super::{Device, Key, diagnosis, wait};
+use super::{Device, QueueKey, diagnosis, wait};
 use crate::Result;
 
 /// A descriptor on which [armed](super::CompletionQueue::arm) completion queues announce themselves.
@@ -39,7 +39,7 @@ impl CompletionChannel {
 
     /// Takes a notification, if one waits, and gives the [key](super::CompletionQueue::key) of its queue.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
-    pub fn try_next(&self) -> Result<Option<u64>> {
+    pub fn try_next(&self) -> Result<Option<QueueKey>> {
         const FETCH: &str = "fetch a completion notification";
         let library = self.device().library(FETCH)?;
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
@@ -49,12 +49,13 @@ impl CompletionChannel {
         }
         // SAFETY: a thread that is destroying the queue waits for this very call.
         unsafe { (library.ibv_ack_cq_events)(cq, 1) };
-        Ok(Some(Key::from_context(context).get()))
+        Ok(Some(QueueKey::from_context(context)))
     }
 
-    /// Waits for a notification. Gives `None` when the time is up; `Duration::MAX` never is.
-    pub fn wait(&self, timeout: Duration) -> Result<Option<u64>> {
-        wait::fetch_within(self.as_fd(), timeout, || self.try_next())
+    /// Waits for a notification, or fails with [`TimedOut`](crate::ErrorKind::TimedOut). `Duration::MAX`
+    /// never does.
+    pub fn next_timeout(&self, timeout: Duration) -> Result<QueueKey> {
+        wait::fetch_within("wait for a completion notification", self.as_fd(), timeout, || self.try_next())
     }
 
     /// The device that it is on.

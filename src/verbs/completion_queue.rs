@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::sys::{self, Handle, Zeroed};
-use super::{Completion, CompletionChannel, Device, Key, diagnosis};
+use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,7 +25,7 @@ pub struct CompletionQueue(Arc<Queue>);
 #[derive(Debug)]
 struct Queue {
     raw: Handle<sys::ibv_cq>,
-    key: Key,
+    key: QueueKey,
     channel: Option<CompletionChannel>,
     device: Device,
 }
@@ -46,11 +46,11 @@ impl CompletionQueue {
         const CREATE: &str = "create a completion queue";
         let library = device.library(CREATE)?;
         device.check_size(CREATE, "capacity", capacity, 1..=device.limits().completions)?;
-        let key = Key::fresh();
+        let key = QueueKey::fresh();
         let raw_channel = channel.map_or(ptr::null_mut(), CompletionChannel::raw);
         // SAFETY: the context and the channel are alive, and belong together.
         let raw = Handle::new(unsafe {
-            let vector = key.0 % (*device.raw()).num_comp_vectors.max(1) as usize;
+            let vector = key.as_u64() % (*device.raw()).num_comp_vectors.max(1) as u64;
             (library.ibv_create_cq)(
                 device.raw(),
                 capacity as c_int,
@@ -64,7 +64,7 @@ impl CompletionQueue {
     }
 
     /// Takes the oldest completion, if there is one.
-    #[doc(alias = "ibv_poll_cq")]
+    #[doc(alias = "ibv_poll_cq", alias = "rdma_get_send_comp", alias = "rdma_get_recv_comp")]
     #[inline]
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut room = [sys::ibv_wc::zeroed()];
@@ -136,9 +136,9 @@ impl CompletionQueue {
         sys::check(code).map_err(|errno| diagnosis::explain(ARM, errno))
     }
 
-    /// The number by which notifications and events name this queue. No other queue has it.
-    pub fn key(&self) -> u64 {
-        self.0.key.get()
+    /// The key by which notifications and events name this queue.
+    pub fn key(&self) -> QueueKey {
+        self.0.key
     }
 
     /// How many completions it holds, which may be more than was asked for.

@@ -90,7 +90,7 @@ impl Device {
     /// The devices that libibverbs can drive, by name. None is opened.
     ///
     /// If the kernel has devices and libibverbs can drive none, the error says why.
-    #[doc(alias = "ibv_get_device_list", alias = "rdma_get_devices")]
+    #[doc(alias = "ibv_get_device_list", alias = "rdma_get_devices", alias = "rdma_free_devices")]
     pub fn list() -> Result<Vec<DeviceInfo>> {
         DeviceList::new()?.infos()
     }

@@ -45,6 +45,7 @@ mod multicast;
 mod port;
 mod post;
 mod protection_domain;
+mod queue_key;
 mod queue_pair;
 mod queue_pair_builder;
 mod region;
@@ -68,6 +69,7 @@ pub use device::{Device, Limits};
 pub use discovery::DeviceInfo;
 pub use port::{LinkLayer, Port, PortState};
 pub use protection_domain::ProtectionDomain;
+pub use queue_key::QueueKey;
 pub use queue_pair::QueuePair;
 pub use queue_pair_builder::QueuePairBuilder;
 pub use region::{Access, Region};
@@ -76,29 +78,4 @@ pub use shared_receive_queue::SharedReceiveQueue;
 pub use work::{Local, Work};
 pub use work_error::WorkError;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use crate::sync::lock;
-
-/// What events carry in place of a pointer to their object. It travels as the object's C context.
-#[derive(Clone, Copy, Debug)]
-struct Key(usize);
-
-impl Key {
-    fn fresh() -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(1);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-
-    fn from_context(context: *mut std::ffi::c_void) -> Self {
-        Self(context.addr())
-    }
-
-    fn to_context(self) -> *mut std::ffi::c_void {
-        std::ptr::without_provenance_mut(self.0)
-    }
-
-    fn get(self) -> u64 {
-        self.0 as u64
-    }
-}

@@ -83,7 +83,7 @@ impl QueuePairBuilder {
     }
 
     /// Makes the queue pair, in the [reset](crate::cm::QpState::Reset) state.
-    #[doc(alias = "ibv_create_qp", alias = "rdma_create_qp")]
+    #[doc(alias = "ibv_create_qp", alias = "rdma_create_qp", alias = "rdma_create_qp_ex")]
     pub fn build(&self) -> Result<QueuePair> {
         let library = self.pd.device().library(CREATE)?;
         let mut settings = self.clone();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::ledger::Lease;
 use super::sys::{self, Handle, Zeroed};
-use super::{Key, Local, ProtectionDomain, WorkError, diagnosis, post};
+use super::{Local, ProtectionDomain, QueueKey, WorkError, diagnosis, post};
 use crate::Result;
 
 /// Receives that any of its queue pairs may take. Clones are handles to the same one.
@@ -21,7 +21,7 @@ pub struct SharedReceiveQueue(Arc<Queue>);
 #[derive(Debug)]
 struct Queue {
     raw: Handle<sys::ibv_srq>,
-    key: Key,
+    key: QueueKey,
     depth: u32,
     lease: Lease,
     pd: ProtectionDomain,
@@ -29,13 +29,18 @@ struct Queue {
 
 impl SharedReceiveQueue {
     /// A queue for `depth` receives.
-    #[doc(alias = "ibv_create_srq", alias = "rdma_create_srq")]
+    #[doc(
+        alias = "ibv_create_srq",
+        alias = "rdma_create_srq",
+        alias = "rdma_create_srq_ex",
+        alias = "rdma_destroy_srq"
+    )]
     pub fn new(pd: &ProtectionDomain, depth: u32) -> Result<Self> {
         const CREATE: &str = "create a shared receive queue";
         let device = pd.device();
         let library = device.library(CREATE)?;
         device.check_size(CREATE, "depth", depth, 1..=device.limits().shared_queue_depth)?;
-        let (key, lease) = (Key::fresh(), device.ledger().lease(CREATE, depth)?);
+        let (key, lease) = (QueueKey::fresh(), device.ledger().lease(CREATE, depth)?);
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
         // The padding must be zero too: libibverbs copies it into the mask of a longer struct.
         let mut init = MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
@@ -80,9 +85,9 @@ impl SharedReceiveQueue {
         self.0.pd.device().space(self.0.lease)
     }
 
-    /// The number by which events name this queue. No other queue has it.
-    pub fn key(&self) -> u64 {
-        self.0.key.get()
+    /// The key by which events name this queue.
+    pub fn key(&self) -> QueueKey {
+        self.0.key
     }
 
     /// The domain that its memory must be registered in.

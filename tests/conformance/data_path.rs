@@ -83,6 +83,6 @@ fn connections_share_a_receive_queue(fabric: Fabric) {
         assert_eq!(pair.response.peer_params().unwrap().has_shared_receive_queue, !fabric.is_iwarp());
         pair.exchange();
     }
-    let event = pd.device().wait_event(PATIENCE).unwrap().unwrap();
+    let event = pd.device().next_event_timeout(PATIENCE).unwrap();
     assert_eq!((event.kind(), event.key()), (AsyncEventKind::SharedQueueLimitReached, Some(shared.key())));
 }

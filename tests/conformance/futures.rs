@@ -33,7 +33,7 @@ fn those_of_connections_are_send() {
         connection.start_recv(buffer()?)?.wait().await?;
         connection.flush().await?;
 
-        let (sender, receiver) = connection.split();
+        let (sender, receiver) = connection.into_split();
         sender.send(&receiver.recv().await?).await?;
         sender.write(&bytes, remote).await?;
         sender.read(&mut bytes, remote).await?;

@@ -122,7 +122,7 @@ pub fn complete(cq: &CompletionQueue) -> Completion {
         if let Some(completion) = cq.poll().unwrap() {
             return completion;
         }
-        cq.channel().unwrap().wait(PATIENCE).unwrap().expect("a completion");
+        cq.channel().unwrap().next_timeout(PATIENCE).expect("a completion");
     }
 }
 

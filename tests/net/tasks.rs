@@ -117,8 +117,8 @@ mod front_end {
             run(self.0.close())
         }
 
-        pub fn split(self) -> (SendHalf, RecvHalf) {
-            let (send, recv) = self.0.split();
+        pub fn into_split(self) -> (SendHalf, RecvHalf) {
+            let (send, recv) = self.0.into_split();
             (SendHalf(send), RecvHalf(recv))
         }
     }

@@ -28,7 +28,7 @@ const BRIEF: Duration = Duration::from_millis(30);
 fn a_half_closed_stream_carries_the_answer(fabric: Fabric) {
     let (client, mut server) = pair(fabric);
     assert_eq!((client.local_addr(), client.peer_addr()), (server.peer_addr(), server.local_addr()));
-    let (reader, mut writer) = client.split();
+    let (reader, mut writer) = client.into_split();
     writer.write_all(b"question").unwrap();
     drop(writer);
     assert_eq!(reader.stream().write(b"x").unwrap_err().kind(), ErrorKind::BrokenPipe);

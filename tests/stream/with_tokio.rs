@@ -55,9 +55,9 @@ fn halves_echo_despite_cancelled_calls(fabric: Fabric) {
     for builder in [Builder::new_current_thread(), Builder::new_multi_thread()] {
         run(builder, async {
             let (client, server) = pair(fabric, &random_config(&mut rng)).await;
-            let (mut from, mut to) = server.split();
+            let (mut from, mut to) = server.into_split();
             let echo = tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await.unwrap() });
-            let (bytes, (reader, writer)) = (random_bytes(&mut rng, 400_000), client.split());
+            let (bytes, (reader, writer)) = (random_bytes(&mut rng, 400_000), client.into_split());
             let writer = tokio::spawn(write_impatiently(writer, bytes.clone(), rng.fork()));
             assert!(read_impatiently(reader, rng.fork()).await == bytes, "wrong bytes arrived");
             writer.await.unwrap();

@@ -81,7 +81,7 @@ fn a_port_that_goes_down_raises_an_event(fabric: Fabric) -> Result<()> {
     let scratch = ScratchDevice::new(fabric.transport);
     let device = Device::open_by_name(scratch.fabric().device)?;
     shell(&format!("ip link set {} down", scratch.fabric().interface.name));
-    let mut events = std::iter::from_fn(|| device.wait_event(PATIENCE).unwrap());
+    let mut events = std::iter::repeat_with(|| device.next_event_timeout(PATIENCE).unwrap());
     let event = events.find(|event| event.kind() == AsyncEventKind::PortError).unwrap();
     assert_eq!((event.port(), event.qp_number()), (Some(1), None));
     assert_eq!(device.port(1)?.state, PortState::Down);

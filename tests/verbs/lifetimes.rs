@@ -33,7 +33,7 @@ fn any_drop_order_frees_everything(fabric: Fabric) -> Result<()> {
         server.cq.arm()?;
         client.cq.arm()?;
         client_qp.post(Work::send(client.buffer(b"x")?))?;
-        assert!(server.channel().wait(PATIENCE)?.is_some());
+        server.channel().next_timeout(PATIENCE)?;
 
         let mut all: Vec<Box<dyn Send>> = vec![Box::new(client_qp), Box::new(server_qp), Box::new(ids)];
         all.extend([Box::new(region) as _, Box::new(server.channel().clone()) as _]);
@@ -83,7 +83,7 @@ fn leave_work_behind(pair: &Pair) -> Result<()> {
     }
     pair.server.cq.arm()?;
     pair.client_qp.post(Work::send(b"old"))?;
-    assert!(pair.server.channel().wait(PATIENCE)?.is_some());
+    pair.server.channel().next_timeout(PATIENCE)?;
     pair.client.next().result()
 }
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 use std::{array, thread};
 
 use testkit::{CountingAllocator, Fabric, PATIENCE, eventually, on_both, on_roce};
-use ucma::Result;
 use ucma::cm::Params;
 use ucma::verbs::{
     Access, AsyncEventKind, Buffer, CompletionQueue, Opcode, Region, RemoteRegion, SharedReceiveQueue, Work,
 };
+use ucma::{ErrorKind, Result};
 
 use crate::pair::{Host, Pair, connect};
 
@@ -128,12 +128,15 @@ fn a_solicited_message_wakes_the_queue_by_its_key(fabric: Fabric) -> Result<()> 
     client_qp.post(Work::send(()))?;
     eventually("the plain message arrives", || receives.poll().unwrap().is_some());
     if fabric.is_iwarp() {
-        assert_eq!(server.channel().wait(PATIENCE)?, Some(receives.key()));
+        assert_eq!(server.channel().next_timeout(PATIENCE)?, receives.key());
         receives.arm_solicited()?;
     }
-    assert_eq!(server.channel().wait(Duration::from_millis(20))?, None);
+    assert_eq!(
+        server.channel().next_timeout(Duration::from_millis(20)).unwrap_err().kind(),
+        ErrorKind::TimedOut
+    );
     client_qp.post(Work::send(()).solicited())?;
-    assert_eq!(server.channel().wait(Duration::MAX)?, Some(receives.key()));
+    assert_eq!(server.channel().next_timeout(Duration::MAX)?, receives.key());
     assert_ne!(receives.key(), server.cq.key());
     assert_eq!(receives.poll()?.unwrap().token(), 1);
     assert_eq!(server.channel().try_next()?, None);
@@ -157,7 +160,7 @@ fn queue_pairs_share_receives(fabric: Fabric) -> Result<()> {
         assert_eq!((received.qp_number(), &**received.buffer().unwrap()), (server_qp.number(), &message[..]));
     }
     assert_eq!(shared.space(), 2);
-    let events = std::iter::from_fn(|| first.pd.device().wait_event(PATIENCE).unwrap());
+    let events = std::iter::repeat_with(|| first.pd.device().next_event_timeout(PATIENCE).unwrap());
     let event = events.into_iter().find(|event| event.kind() == AsyncEventKind::SharedQueueLimitReached);
     // The event is still held here, which in C would make this wait for ever.
     let key = shared.key();

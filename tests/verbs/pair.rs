@@ -46,7 +46,7 @@ impl Host {
             if let Some(completion) = self.cq.poll().unwrap() {
                 return completion;
             }
-            self.channel().wait(PATIENCE).unwrap().expect("a completion in time");
+            self.channel().next_timeout(PATIENCE).expect("a completion in time");
         }
     }
 

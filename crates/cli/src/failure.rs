@@ -16,11 +16,13 @@ pub enum Exit {
     Peer = 4,
     Data = 5,
     Interrupted = 130,
+    /// What a shell reports of a program that SIGPIPE ended.
+    ReaderLeft = 141,
 }
 
 impl Exit {
-    pub const ALL: [Self; 6] =
-        [Self::Other, Self::Usage, Self::Host, Self::Peer, Self::Data, Self::Interrupted];
+    pub const ALL: [Self; 7] =
+        [Self::Other, Self::Usage, Self::Host, Self::Peer, Self::Data, Self::Interrupted, Self::ReaderLeft];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -30,6 +32,7 @@ impl Exit {
             Self::Peer => "peer",
             Self::Data => "data",
             Self::Interrupted => "interrupted",
+            Self::ReaderLeft => "reader_left",
         }
     }
 
@@ -41,6 +44,7 @@ impl Exit {
             Self::Peer => "The peer was not found, refused, did not answer in time, or left",
             Self::Data => "The peer sent wrong data, or speaks another protocol",
             Self::Interrupted => "Ctrl-C or SIGTERM came before the work was done",
+            Self::ReaderLeft => "The reader of the output left",
         }
     }
 }

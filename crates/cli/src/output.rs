@@ -72,11 +72,9 @@ impl Output {
 
 /// One write for each record, so that those of several threads do not mix.
 fn write(mut stream: impl Write, record: impl Display) {
-    /// What a shell reports of a program that SIGPIPE ended.
-    const READER_LEFT: i32 = 141;
     match stream.write_all(format!("{record}\n").as_bytes()) {
         Ok(()) => {}
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => process::exit(READER_LEFT),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => process::exit(Exit::ReaderLeft as i32),
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: cannot write the results: {error}");
             process::exit(Exit::Other as i32)

@@ -32,6 +32,7 @@ pub struct Connection(pub(super) Owner<Messages>);
 
 impl Connection {
     /// Connects with the default [`Config`].
+    #[doc(alias = "rdma_create_ep", alias = "rdma_destroy_ep")]
     pub fn connect(target: impl ToAddresses) -> Result<Self> {
         Self::connect_with(target, &Config::new())
     }
@@ -125,7 +126,7 @@ impl Connection {
     }
 
     /// Halves that can be owned separately. The connection closes when both are dropped.
-    pub fn split(self) -> (SendHalf, RecvHalf) {
+    pub fn into_split(self) -> (SendHalf, RecvHalf) {
         let shared = Arc::new(self);
         (SendHalf(Arc::clone(&shared)), RecvHalf(shared))
     }

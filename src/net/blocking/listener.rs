@@ -30,6 +30,7 @@ pub struct Listener(Acceptor, Unclaimed<Messages>);
 
 impl Listener {
     /// Listens with the default [`Config`]. Port 0 takes any free port.
+    #[doc(alias = "rdma_create_ep", alias = "rdma_destroy_ep")]
     pub fn bind(address: impl ToAddresses) -> Result<Self> {
         Self::bind_with(address, &Config::new())
     }
@@ -48,6 +49,7 @@ impl Listener {
     }
 
     /// Waits for the next client, to be inspected and then accepted or rejected.
+    #[doc(alias = "rdma_get_request")]
     pub fn next(&self) -> Result<Incoming> {
         block_on(self.0.next(None)).map(Incoming)
     }

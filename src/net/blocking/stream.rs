@@ -134,7 +134,7 @@ impl Stream {
     }
 
     /// Halves that can be owned separately. Dropping the one that writes shuts that direction down.
-    pub fn split(self) -> (ReadHalf, WriteHalf) {
+    pub fn into_split(self) -> (ReadHalf, WriteHalf) {
         (ReadHalf(Self(Arc::clone(&self.0))), WriteHalf(self))
     }
 

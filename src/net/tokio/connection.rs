@@ -84,7 +84,7 @@ impl Connection {
     }
 
     /// Halves that can be owned separately. The connection closes when both are dropped.
-    pub fn split(self) -> (SendHalf, RecvHalf) {
+    pub fn into_split(self) -> (SendHalf, RecvHalf) {
         let shared = Arc::new(self);
         (SendHalf(Arc::clone(&shared)), RecvHalf(shared))
     }

@@ -90,7 +90,7 @@ fn halves_run_on_separate_threads(fabric: Fabric) {
     const MESSAGES: usize = 100;
     let (client, server) = pair(fabric, &Config::new().receive_buffers(MESSAGES as u32, 256).queue_depth(2));
     thread::scope(|scope| {
-        for (sender, receiver) in [client.split(), server.split()] {
+        for (sender, receiver) in [client.into_split(), server.into_split()] {
             scope.spawn(move || (0..MESSAGES).for_each(|index| sender.send(&pattern(index, 200)).unwrap()));
             scope.spawn(move || {
                 (0..MESSAGES).for_each(|index| assert_eq!(*receiver.recv().unwrap(), *pattern(index, 200)));
