@@ -57,19 +57,21 @@ fn regions_are_written_and_read(fabric: Fabric) -> Result<()> {
     let sink = Region::new(&pair.client.pd, 64, Access::READ_SINK)?;
 
     pair.client_qp.post(Work::write(pair.client.buffer(b"across")?, remote.slice(4093..)?))?;
-    pair.client_qp.post(Work::write(b" pages", remote.slice(4099..)?).unsignalled())?;
-    pair.client_qp.post(Work::read(sink.slice(2..)?, remote.slice(4093..4105)?))?;
+    pair.client_qp
+        .post(Work::write(b" pages, and too long for a header", remote.slice(4099..)?).unsignalled())?;
+    // Older Soft-iWARP garbles 32 bytes or fewer that cross a page boundary.
+    pair.client_qp.post(Work::read(sink.slice(2..)?, remote.slice(4093..4132)?))?;
     pair.client_qp.post(Work::write((), remote).fenced())?;
     assert_eq!(pair.client.next_ok().opcode(), Opcode::Write);
     let read = pair.client.next_ok();
-    assert_eq!((read.opcode(), read.byte_len()), (Opcode::Read, 12));
+    assert_eq!((read.opcode(), read.byte_len()), (Opcode::Read, 39));
     assert_eq!(pair.client.next_ok().opcode(), Opcode::Write);
 
-    let mut bytes = [1; 16];
+    let mut bytes = [1; 43];
     sink.read_at(0, &mut bytes)?;
-    assert_eq!(&bytes, b"\0\0across pages\0\0");
+    assert_eq!(&bytes, b"\0\0across pages, and too long for a header\0\0");
     target.read_at(4091, &mut bytes)?;
-    assert_eq!(&bytes, b"\0\0across pages\0\0");
+    assert_eq!(&bytes, b"\0\0across pages, and too long for a header\0\0");
     assert!(pair.server.cq.poll()?.is_none());
     Ok(())
 }

@@ -137,11 +137,12 @@ impl SendQueue {
         let free = self.ring_free();
         let at_head = free.min(self.ring_len() - self.ring_head);
         let at_front = free - at_head;
+        let gap = gap_before(self.ring_head, wanted).min(at_head);
         // Skipping the end of the ring saves the second post that wrapping around it would cost.
-        let (start, len, skipped) = if at_head < wanted && at_head < at_front {
+        let (start, len, skipped) = if at_head < gap + wanted && at_head < at_front {
             (0, wanted.min(at_front), at_head)
         } else {
-            (self.ring_head, wanted.min(at_head), 0)
+            (self.ring_head + gap, wanted.min(at_head - gap), gap)
         };
         self.ring_head = start + len;
         self.posted.ring_bytes = self.posted.ring_bytes.wrapping_add((skipped + len) as u32);
@@ -216,5 +217,37 @@ impl SendQueue {
             self.signaled = self.posted;
         }
         Work { token: self.posted.token(), signaled, operation }
+    }
+}
+
+/// The bytes to skip at `offset` so that a short write lies within one page. Before Linux commit
+/// aac27aa8c5cf, Soft-iWARP garbles one that does not.
+fn gap_before(offset: usize, len: usize) -> usize {
+    const LONGEST_GARBLED: usize = 32;
+    const SMALLEST_PAGE: usize = 4096;
+    let to_boundary = offset.next_multiple_of(SMALLEST_PAGE) - offset;
+    if len <= LONGEST_GARBLED && to_boundary < len { to_boundary } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::plan::Settings;
+    use super::*;
+
+    #[test]
+    fn a_short_write_is_whole_and_within_a_page() {
+        for send_buffer in [8192, 8192 + 5, 8192 + 40] {
+            let plan =
+                Plan::new(Settings { send_buffer, ..Settings::default() }, Transport::Send, 1024).unwrap();
+            let mut queue = SendQueue::new(plan, Remote { address: 0, key: 0 });
+            for len in (1..=32).cycle().take(100_000) {
+                if !queue.has_room_for_data() {
+                    queue.complete(queue.posted.token());
+                }
+                let range = queue.reserve(len);
+                assert_eq!((range.len(), range.start / 4096), (len, (range.end - 1) / 4096));
+                assert!(range.end <= queue.ring_len());
+            }
+        }
     }
 }
