@@ -12,6 +12,7 @@ mod mapping;
 mod options;
 mod poll;
 mod preferences;
+mod signals;
 mod state;
 mod table;
 mod transfer;

@@ -50,7 +50,7 @@ impl Targets {
         let ordinary = ptr::from_mut(self.ordinary.borrow_mut().as_mut_slice());
         if !ordinary.is_empty() {
             // SAFETY: nothing else touches the entries meanwhile.
-            unsafe { cancellable_poll(caller, ordinary, Some(Duration::ZERO)) }?;
+            unsafe { cancellable_poll(caller, ordinary, Some(Duration::ZERO), None) }?;
         }
         let ordinary = self.ordinary.borrow();
         let mut ordinary = ordinary.iter();
@@ -82,7 +82,7 @@ unsafe fn poll(caller: Caller, fds: *mut [pollfd], limit: Limit) -> Result<usize
     let entries = || unsafe { &mut *fds };
     if entries().iter().all(|entry| matches!(table::find(entry.fd), Ok(None))) {
         // SAFETY: the caller's promise.
-        return unsafe { cancellable_poll(caller, fds, limit.timeout()) };
+        return unsafe { cancellable_poll(caller, fds, limit.timeout(), None) };
     }
     #[expect(clippy::arc_with_non_send_sync, reason = "it is what `keeping` takes")]
     let targets = Arc::new(Targets::of(entries()));

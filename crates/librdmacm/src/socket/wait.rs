@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_short};
-use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::Arc;
@@ -13,6 +12,7 @@ use libc::pollfd;
 use ucma::internal::stream::{Sleeper, Watch};
 
 use super::preferences::Defaults;
+use super::signals::{self, Mask};
 use crate::entry::{Caller, Errno, Result, keeping};
 
 /// With no descriptor to spare, a thread cannot be woken, and looks this often instead.
@@ -43,9 +43,9 @@ impl Limit {
         }
     }
 
-    fn survives_a_signal(self) -> bool {
+    fn survives_a_signal(self, mask: &Mask) -> bool {
         match self {
-            Self::Restartable => all_handlers_restart(),
+            Self::Restartable => mask.all_handlers_restart(),
             Self::Interruptible(_) => false,
             Self::Uninterruptible(_) => true,
         }
@@ -77,15 +77,16 @@ pub fn until<T: Copy>(
 
     #[expect(clippy::arc_with_non_send_sync, reason = "it is what `keeping` takes")]
     let sleep = Arc::new(RefCell::new(Sleep::new()));
-    keeping(sleep, |sleep| {
+    let mut sleep_until_done = |sleep: &RefCell<Sleep>, mask: &Mask| {
         loop {
             watch(&mut sleep.borrow_mut())?;
             let plan = sleep.borrow_mut().plan(time_left());
             // SAFETY: the entries are the sleep's, which nothing touches meanwhile.
-            let slept = plan.map(|(fds, timeout)| unsafe { cancellable_poll(caller, fds, timeout) });
+            let slept =
+                plan.map(|(fds, timeout)| unsafe { cancellable_poll(caller, fds, timeout, Some(mask)) });
             sleep.borrow_mut().finish();
             match slept {
-                Some(Err(Errno(libc::EINTR))) if limit.survives_a_signal() => {}
+                Some(Err(Errno(libc::EINTR))) if limit.survives_a_signal(mask) => {}
                 Some(Err(errno)) => return Err(errno),
                 _ => {}
             }
@@ -94,7 +95,8 @@ pub fn until<T: Copy>(
                 return Ok(value);
             }
         }
-    })
+    };
+    signals::held(|mask| keeping(sleep, |sleep| sleep_until_done(sleep, mask)))
 }
 
 /// What ends one sleep.
@@ -154,37 +156,17 @@ pub unsafe fn cancellable_poll(
     caller: Caller,
     fds: *mut [pollfd],
     timeout: Option<Duration>,
+    mask: Option<&Mask>,
 ) -> Result<usize> {
     let timeout = timeout.map(|timeout| libc::timespec {
         tv_sec: timeout.as_secs().try_into().unwrap_or(libc::time_t::MAX),
         tv_nsec: timeout.subsec_nanos() as _,
     });
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    let mask = mask.map_or(ptr::null(), |mask| &raw const mask.0);
     caller.cancellable(|| {
-        // SAFETY: the caller's promise, and the timeout outlives the call.
-        let ready = unsafe { libc::ppoll(fds.cast(), fds.len() as libc::nfds_t, timeout, ptr::null()) };
+        // SAFETY: the caller's promise, and the timeout and the mask outlive the call.
+        let ready = unsafe { libc::ppoll(fds.cast(), fds.len() as libc::nfds_t, timeout, mask) };
         usize::try_from(ready).map_err(|_| Errno::last())
-    })
-}
-
-/// The kernel never restarts a poll, and does not say which signal ended it. So a call goes on only if every
-/// handler that can have run has `SA_RESTART`. A program with any other handler expects `EINTR` anyway.
-fn all_handlers_restart() -> bool {
-    const FAULTS: [c_int; 7] =
-        [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGABRT, libc::SIGSYS];
-    let mut blocked = MaybeUninit::zeroed();
-    // SAFETY: this only stores the thread's mask.
-    unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), blocked.as_mut_ptr()) };
-    (1..=libc::SIGRTMAX()).filter(|signal| !FAULTS.contains(signal)).all(|signal| {
-        // SAFETY: both values are valid as zeros, and the calls only read the mask and store the action.
-        let (is_blocked, action) = unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(signal, ptr::null(), &mut action);
-            (libc::sigismember(blocked.as_ptr(), signal) == 1, action)
-        };
-        // A one-shot handler is gone once it has run, but its flags stay.
-        let is_handled = ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
-            || action.sa_flags & libc::SA_RESETHAND != 0;
-        is_blocked || !is_handled || action.sa_flags & libc::SA_RESTART != 0
     })
 }

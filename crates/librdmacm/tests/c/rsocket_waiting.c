@@ -168,6 +168,31 @@ static void signal_blocked_calls(void) {
     CHECK(written > 0 && rrecv(ends.server, large, sizeof large, MSG_WAITALL) == written);
 }
 
+static int reading_all(struct task *task) {
+    sigset_t mask;
+    OK(sigemptyset(&mask) | sigaddset(&mask, SIGUSR2) | pthread_sigmask(SIG_SETMASK, &mask, NULL));
+    /* The call must neither let this one in, which would kill, nor change the mask. */
+    OK(raise(SIGUSR2));
+    int count = rrecv(fd_of(task), large, sizeof large, MSG_WAITALL);
+    OK(pthread_sigmask(SIG_BLOCK, NULL, &mask));
+    CHECK(sigismember(&mask, SIGUSR2) && !sigismember(&mask, SIGUSR1));
+    return count;
+}
+
+/* The byte wakes the reader, so the signal finds it between two sleeps. */
+static void signal_a_call_that_is_awake(void) {
+    struct ends ends = new_ends();
+    for (int round = 0; round < 100; round++) {
+        struct task task;
+        block(&task, reading_all, ends.client);
+        CHECK(rwrite(ends.server, "x", 1) == 1);
+        usleep(round * 10);
+        interrupt(&task, 0);
+        if (finish(&task) != 1)
+            CHECK(errno == EINTR && rread(ends.client, large, 1) == 1);
+    }
+}
+
 enum { WRITERS = 3, RECORDS = 3, RECORD = 300000 };
 
 static int writing_records(struct task *task) {
@@ -322,6 +347,7 @@ int main(int argc, char **argv) {
         TRIAL(poller_follows_a_connect),
         TRIAL(cancel_blocked_calls),
         TRIAL(signal_blocked_calls),
+        TRIAL(signal_a_call_that_is_awake),
         TRIAL(writes_are_not_interleaved),
         TRIAL(child_leaves_the_parents_alone),
         TRIAL(exit_ends_the_stream),

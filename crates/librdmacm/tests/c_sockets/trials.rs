@@ -21,7 +21,7 @@ trials! { on_roce, "rsocket_misuse":
 trials! { on_both, "rsocket_misuse": nonblocking_from_the_start hang_up_follows_the_last_byte nothing_leaks }
 trials! { on_roce, "rsocket_waiting":
     shutdown_wakes_a_reader poller_follows_a_connect cancel_blocked_calls signal_blocked_calls
-    writes_are_not_interleaved sets_mix_both_kinds sets_refuse_misuse
+    signal_a_call_that_is_awake writes_are_not_interleaved sets_mix_both_kinds sets_refuse_misuse
 }
 trials! { on_both, "rsocket_waiting":
     close_under_blocked_calls child_leaves_the_parents_alone exit_ends_the_stream shutdown_flushes_before_an_exit
