@@ -1,7 +1,10 @@
 //! `repoll_*`. Ordinary descriptors go to a set of the kernel's, and rsockets to a list beside it.
+//!
+//! Newer versions of `librspreload.so` turn `epoll_create1`, `epoll_ctl` and `epoll_wait` into these calls,
+//! so the kernel is reached in other ways.
 
 use std::collections::VecDeque;
-use std::ffi::{c_int, c_short};
+use std::ffi::{c_int, c_long, c_short};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
@@ -97,10 +100,9 @@ impl Epoll {
     }
 
     fn collect_ordinary(&self, room: &mut [MaybeUninit<epoll_event>]) -> usize {
+        let (set, length) = (self.kernel.as_raw_fd(), room.len() as c_int);
         // SAFETY: the call gets that much room. Without a wait, it has no reason to fail.
-        let count = unsafe {
-            libc::epoll_wait(self.kernel.as_raw_fd(), room.as_mut_ptr().cast(), room.len() as c_int, 0)
-        };
+        let count = unsafe { libc::epoll_pwait(set, room.as_mut_ptr().cast(), length, 0, ptr::null()) };
         count.max(0) as usize
     }
 
@@ -125,8 +127,9 @@ impl Epoll {
 extern "C" fn repoll_create(_flags: c_int) -> c_int {
     entry::returning(-1, |_| {
         let vacancy = Vacancy::new()?;
+        let flags = c_long::from(libc::EPOLL_CLOEXEC);
         // SAFETY: the call takes no pointer, and its result is new.
-        let kernel = unsafe { table::opened(libc::epoll_create1(libc::EPOLL_CLOEXEC)) }?;
+        let kernel = unsafe { table::opened(libc::syscall(libc::SYS_epoll_create1, flags) as c_int) }?;
         let members = Mutex::new(Some([Member::Kernel].into()));
         Ok(vacancy.fill(Object::Epoll(Arc::new(Epoll { kernel, members, waiters: Arc::default() }))))
     })
@@ -146,8 +149,9 @@ extern "C" fn repoll_ctl(set: c_int, operation: c_int, fd: c_int, interest: Opti
             Some(Object::Epoll(_)) => Err(INVALID),
             None => {
                 let interest = interest.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
+                let [set, operation, fd] = [epoll.kernel.as_raw_fd(), operation, fd].map(c_long::from);
                 // SAFETY: the event outlives the call, and a removal needs none.
-                let status = unsafe { libc::epoll_ctl(epoll.kernel.as_raw_fd(), operation, fd, interest) };
+                let status = unsafe { libc::syscall(libc::SYS_epoll_ctl, set, operation, fd, interest) };
                 if status == 0 { Ok(()) } else { Err(Errno::last()) }
             }
         }

@@ -9,6 +9,19 @@ static int (*set_create)(int flags);
 static int (*set_control)(int set, int operation, int fd, struct epoll_event *event);
 static int (*set_wait)(int set, struct epoll_event *events, int room, int timeout_ms);
 
+/* The preload library of rdma-core 65 takes over these calls, so the library must not make them itself. */
+int epoll_create1(int flags) {
+    return set_create(flags);
+}
+
+int epoll_ctl(int set, int operation, int fd, struct epoll_event *event) {
+    return set_control(set, operation, fd, event);
+}
+
+int epoll_wait(int set, struct epoll_event *events, int room, int timeout_ms) {
+    return set_wait(set, events, room, timeout_ms);
+}
+
 static int change(int set, int operation, int fd, uint32_t events) {
     return set_control(set, operation, fd, &(struct epoll_event){events, {.fd = fd}});
 }
@@ -170,7 +183,7 @@ static void signal_blocked_calls(void) {
 
 static int reading_all(struct task *task) {
     sigset_t mask;
-    OK(sigemptyset(&mask) | sigaddset(&mask, SIGUSR2) | pthread_sigmask(SIG_SETMASK, &mask, NULL));
+    OK(sigemptyset(&mask) || sigaddset(&mask, SIGUSR2) || pthread_sigmask(SIG_SETMASK, &mask, NULL));
     /* The call must neither let this one in, which would kill, nor change the mask. */
     OK(raise(SIGUSR2));
     int count = rrecv(fd_of(task), large, sizeof large, MSG_WAITALL);
