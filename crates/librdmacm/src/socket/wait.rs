@@ -78,22 +78,25 @@ pub fn until<T: Copy>(
     #[expect(clippy::arc_with_non_send_sync, reason = "it is what `keeping` takes")]
     let sleep = Arc::new(RefCell::new(Sleep::new()));
     let mut sleep_until_done = |sleep: &RefCell<Sleep>, mask: &Mask| {
+        let poll = |fds, timeout| {
+            // SAFETY: the entries are none, or the sleep's, which nothing touches meanwhile.
+            match unsafe { cancellable_poll(caller, fds, timeout, Some(mask)) } {
+                Err(Errno(libc::EINTR)) if limit.survives_a_signal(mask) => Ok(()),
+                outcome => outcome.map(drop),
+            }
+        };
         loop {
             watch(&mut sleep.borrow_mut())?;
             let plan = sleep.borrow_mut().plan(time_left());
-            // SAFETY: the entries are the sleep's, which nothing touches meanwhile.
-            let slept =
-                plan.map(|(fds, timeout)| unsafe { cancellable_poll(caller, fds, timeout, Some(mask)) });
+            let slept = plan.map_or(Ok(()), |(fds, timeout)| poll(fds, timeout));
             sleep.borrow_mut().finish();
-            match slept {
-                Some(Err(Errno(libc::EINTR))) if limit.survives_a_signal(mask) => {}
-                Some(Err(errno)) => return Err(errno),
-                _ => {}
-            }
+            slept?;
             let value = look()?;
             if value.is_some() || time_left() == Some(Duration::ZERO) {
                 return Ok(value);
             }
+            // A poll lets signals in only if nothing is ready, which a busy peer can put off indefinitely.
+            poll(ptr::from_mut::<[pollfd]>(&mut []), Some(Duration::ZERO))?;
         }
     };
     signals::held(|mask| keeping(sleep, |sleep| sleep_until_done(sleep, mask)))
