@@ -15,9 +15,15 @@ pub fn compiler() -> Command {
     command
 }
 
-/// Makes a program in `output` of each `NAME.c` in `sources`, unless it is newer than its source and
-/// the headers beside that. A folder that does not exist has no programs.
+/// Makes a program `NAME` in `output` of each `NAME.c` in `sources`, and a library `NAME.so` of each
+/// `preload/NAME.c`. A folder that does not exist has none.
 pub fn build_folder(sources: &Path, output: &Path) -> Result<()> {
+    build_each(sources, output, "", &[])?;
+    build_each(&sources.join("preload"), output, "so", &["-shared", "-fPIC"])
+}
+
+/// Skips what is newer than its source and the headers beside that.
+fn build_each(sources: &Path, output: &Path, extension: &str, flags: &[&str]) -> Result<()> {
     if !sources.is_dir() {
         return Ok(());
     }
@@ -25,13 +31,14 @@ pub fn build_folder(sources: &Path, output: &Path) -> Result<()> {
     let modified = |path: &PathBuf| path.metadata().and_then(|metadata| metadata.modified()).ok();
     let newest_header = files(sources, "h")?.iter().filter_map(modified).max();
     for source in files(sources, "c")? {
-        let program = output.join(source.file_stem().context("a source without a name")?);
+        let program =
+            output.join(source.file_stem().context("a source without a name")?).with_extension(extension);
         if modified(&program) > modified(&source).max(newest_header) {
             continue;
         }
         eprintln!("   Compiling {}", source.display());
         let libraries = ["-Wl,--as-needed", "-lrdmacm", "-libverbs", "-lpthread", "-ldl"];
-        compiler().arg(&source).arg("-o").arg(&program).args(libraries).run()?;
+        compiler().args(flags).arg(&source).arg("-o").arg(&program).args(libraries).run()?;
     }
     Ok(())
 }

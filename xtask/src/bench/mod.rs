@@ -116,13 +116,6 @@ fn build(selection: &Selection) -> Result<()> {
     packages::install(PACKAGES)?;
     let (sources, folder) = (paths::workspace().join("crates/bench/c"), folder()?);
     cc::build_folder(&sources, &folder)?;
-    let probe = sources.join("preload/probe.c");
-    cc::compiler()
-        .args(["-shared", "-fPIC", "-o"])
-        .arg(folder.join(workloads::PROBE))
-        .arg(probe)
-        .arg("-pthread")
-        .run()?;
     let built =
         cargo::build(cargo::command("build").args(["--profile=bench", "--package", workloads::RUST]))?;
     fs::copy(cargo::find(&built, workloads::RUST)?, folder.join(workloads::RUST))?;

@@ -13,7 +13,7 @@ use crate::process::Run;
 /// The Rust workloads' package and program.
 pub const RUST: &str = "ucma-bench";
 /// The library that counts and delays kernel calls.
-pub const PROBE: &str = "probe.so";
+const PROBE: &str = "probe.so";
 
 /// Lets the kernel finish what the previous program left behind, such as connections in timewait.
 const SETTLE: Duration = Duration::from_secs(1);

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use testkit::{Child, Fabric, eventually, free_port, is_listening, on_both, on_roce};
+use testkit::{Child, Fabric, c_program, eventually, free_port, is_listening, on_both, on_roce};
 
 use crate::library::Library::{self, Ours, Stock};
 
@@ -18,6 +18,8 @@ struct Case {
     listens: Listens,
     server_ends: bool,
     client_speaks_at_once: bool,
+    /// The server listens a second time, and the client does not wait for that.
+    client_overtakes: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -35,6 +37,7 @@ const fn case(server: &'static str, client: &'static str, client_says: &'static 
         listens: Listens::Rdma,
         server_ends: true,
         client_speaks_at_once: true,
+        client_overtakes: false,
     }
 }
 
@@ -66,11 +69,14 @@ static CMTIME: LazyLock<Case> = LazyLock::new(|| {
         ..case("cmtime -b $A -p $PORT -c 20", "cmtime -s $A -p $PORT -c 20", "resolve route")
     }
 });
-const PERFTEST: Case = case(
-    "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64",
-    "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64 $A",
-    "\n 64 ",
-);
+const PERFTEST: Case = Case {
+    client_overtakes: true,
+    ..case(
+        "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64",
+        "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64 $A",
+        "\n 64 ",
+    )
+};
 const QPERF: Case = Case {
     client_speaks_at_once: false,
     listens: Listens::Tcp,
@@ -128,7 +134,11 @@ impl Case {
                 Listens::Tcp => listens_on_tcp(port),
             }
         });
-        let client = client_library.run(&mut command(&client, fabric, outgoing, port)).success();
+        let mut client = command(&client, fabric, outgoing, port);
+        if self.client_overtakes {
+            client.env("LD_PRELOAD", c_program("await_listener.so").get_program());
+        }
+        let client = client_library.run(&mut client).success();
         assert!(client.stdout.contains(self.client_says), "{client:?}");
         if self.server_ends {
             server.wait().assert_success();
