@@ -24,6 +24,8 @@ macro_rules! trace {
 mod address;
 pub mod cm;
 mod deadline;
+#[cfg(feature = "verbs")]
+mod driver;
 mod error;
 #[cfg(feature = "verbs")]
 pub mod net;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use super::Config;
 use super::link::Facts;
 use crate::cm::Transport;
-use crate::verbs::{Access, Completion, Opcode, QueuePair, Region, RemoteRegion, Work};
+use crate::verbs::provider::NOWHERE;
+use crate::verbs::{Access, Completion, Opcode, QueuePair, Region, Work};
 use crate::{Error, ErrorKind, Result};
 
 /// The token of a probe. At most one is in flight, and the traffic leaves it a place in the send queue.
@@ -13,9 +14,6 @@ pub const PROBE: u64 = u64::MAX;
 
 /// How long an answer may take on iWARP: several of TCP's retransmissions.
 const PATIENCE: Duration = Duration::from_secs(3);
-
-/// Keys are not checked for an empty range, but some devices refuse key 0.
-pub const NOWHERE: RemoteRegion = RemoteRegion::new(1, 0, 1);
 
 /// Whether the handshake lets this end issue reads.
 pub fn may_read(config: &Config, facts: &Facts) -> bool {
@@ -51,7 +49,7 @@ enum Delivery {
 impl Prober {
     /// Without a `sink`, it registers one for its first read.
     pub fn new(qp: &QueuePair, config: &Config, facts: &Facts, sink: Option<Region>) -> Self {
-        if qp.device().transport() != Transport::Iwarp {
+        if !qp.device().capabilities().loses_unsent_data_at_close {
             return Self::default();
         }
         let probes_by_reading = may_read(config, facts);

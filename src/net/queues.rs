@@ -19,7 +19,7 @@ impl Shape {
     /// On Soft-iWARP the link posts work of its own, which the traffic does not count.
     fn send_slots(self, pd: &ProtectionDomain) -> u32 {
         let has_room = self.send_depth < pd.device().limits().queue_depth;
-        self.send_depth + u32::from(pd.device().is_soft_iwarp() && has_room)
+        self.send_depth + u32::from(pd.device().capabilities().has_handshake_races && has_room)
     }
 }
 
@@ -84,6 +84,7 @@ impl Queues {
     pub fn stop(self, keep_queue_pair: bool) -> Remains {
         let (pd, cq) = (self.qp.protection_domain().clone(), self.cq().clone());
         let Self { mut qp, channel, shape, .. } = self;
+        let keep_queue_pair = keep_queue_pair && qp.device().capabilities().reuses_queue_pairs();
         let (qp, buffers) = match keep_queue_pair.then(|| qp.reset()) {
             Some(Ok(buffers)) => (Some(qp), buffers),
             _ => (None, qp.into_buffers()),
@@ -114,8 +115,7 @@ impl Remains {
 fn queue_pair(pd: &ProtectionDomain, cq: &CompletionQueue, shape: Shape) -> Result<QueuePair> {
     let builder =
         QueuePair::builder(pd, cq).send_depth(shape.send_slots(pd)).receive_depth(shape.receive_depth);
-    // No device publishes its inline limit.
-    builder.clone().max_inline(shape.max_inline).build().or_else(|_| builder.build())
+    builder.build_with_inline_up_to(shape.max_inline)
 }
 
 fn domain(config: &Config, device: &Device) -> Result<ProtectionDomain> {

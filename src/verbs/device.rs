@@ -6,13 +6,14 @@ use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::discovery::{DeviceInfo, DeviceList, Listed, OPEN};
+use super::discovery::{DeviceInfo, DeviceList, Listed, OPEN, text};
 use super::ledger::{Lease, Ledger};
-use super::soft_iwarp;
+use super::provider::{Capabilities, soft_iwarp};
 use super::sys::{self, Handle, Library, Zeroed};
 use super::{diagnosis, lock, wait};
 use crate::cm::unstable::read_depths_of_device;
 use crate::cm::{DevicePort, ReadDepths, Transport};
+use crate::driver::Driver;
 use crate::process::{Epoch, ProcessLocal};
 use crate::{Error, ErrorKind, Result};
 
@@ -35,7 +36,9 @@ struct Context {
     epoch: Epoch,
     info: DeviceInfo,
     limits: Limits,
-    vendor_id: u32,
+    driver: Driver,
+    firmware: String,
+    capabilities: Capabilities,
     /// See [`soft_iwarp`].
     cover: Option<Handle<sys::ibv_cq>>,
     ledger: Ledger,
@@ -153,8 +156,22 @@ impl Device {
         self.0.info.transport()
     }
 
-    pub(crate) fn is_soft_iwarp(&self) -> bool {
-        self.0.vendor_id == soft_iwarp::VENDOR_ID
+    /// The name of its driver, such as `mlx5`, if this crate knows that driver's ways.
+    ///
+    /// With any other, connections rely on no optional feature.
+    pub fn driver(&self) -> Option<&'static str> {
+        self.0.driver.name()
+    }
+
+    /// The version of its firmware, in the vendor's form.
+    #[doc(alias = "fw_ver")]
+    pub fn firmware(&self) -> &str {
+        &self.0.firmware
+    }
+
+    #[inline]
+    pub(crate) fn capabilities(&self) -> &Capabilities {
+        &self.0.capabilities
     }
 
     /// The most that it offers.
@@ -222,20 +239,32 @@ impl Device {
 
 impl Context {
     fn open(library: &'static Library, listed: &Listed) -> Result<Self> {
+        // First, because it takes a descriptor for a moment. If there is none, opening fails too.
+        let driver = Driver::of(listed.info.index());
         // SAFETY: the entry is borrowed from a live list.
         let raw = Handle::new(unsafe { (library.ibv_open_device)(listed.raw) })
             .map_err(|errno| diagnosis::explain_open(OPEN, errno, &listed.info.node))?;
-        let (info, limits, ledger) = (listed.info.clone(), Limits::default(), Ledger::default());
-        let mut context =
-            Self { raw, library, epoch: Epoch::current(), info, limits, vendor_id: 0, cover: None, ledger };
+        let mut context = Self {
+            raw,
+            library,
+            epoch: Epoch::current(),
+            info: listed.info.clone(),
+            limits: Limits::default(),
+            driver,
+            firmware: String::new(),
+            capabilities: Capabilities::of(driver, listed.info.transport()),
+            cover: None,
+            ledger: Ledger::default(),
+        };
 
         let mut attributes = sys::ibv_device_attr::zeroed();
         // SAFETY: the context is open, and the struct is the one that the call fills.
         sys::check(unsafe { (library.ibv_query_device)(context.raw.as_ptr(), &mut attributes) })
             .and_then(|()| wait::set_nonblocking(context.event_fd()))
             .map_err(|errno| diagnosis::explain(OPEN, errno))?;
-        (context.limits, context.vendor_id) = (Limits::from_raw(&attributes), attributes.vendor_id);
-        if context.vendor_id == soft_iwarp::VENDOR_ID {
+        context.limits = Limits::from_raw(&attributes);
+        context.firmware = text(&attributes.fw_ver);
+        if context.capabilities.has_bad_queue_offset {
             // SAFETY: the context has just been opened.
             context.cover = unsafe { soft_iwarp::cover_bad_offset(library, context.raw.as_ptr()) };
         }

@@ -157,6 +157,6 @@ impl Listed {
     }
 }
 
-fn text(field: &[c_char]) -> String {
+pub fn text(field: &[c_char]) -> String {
     field.iter().take_while(|&&c| c != 0).map(|c| char::from(c.to_ne_bytes()[0])).collect()
 }

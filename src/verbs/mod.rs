@@ -45,6 +45,7 @@ mod multicast;
 mod port;
 mod post;
 mod protection_domain;
+pub(crate) mod provider;
 mod queue_key;
 mod queue_pair;
 mod queue_pair_builder;
@@ -52,9 +53,6 @@ mod region;
 mod registration;
 mod remote_region;
 mod shared_receive_queue;
-mod soft_iwarp;
-#[allow(missing_docs, missing_debug_implementations, reason = "exported for the C library only")]
-pub(crate) mod sys;
 mod wait;
 mod work;
 mod work_error;
@@ -77,5 +75,7 @@ pub use remote_region::RemoteRegion;
 pub use shared_receive_queue::SharedReceiveQueue;
 pub use work::{Local, Work};
 pub use work_error::WorkError;
+
+pub(crate) use provider::sys;
 
 use crate::sync::lock;

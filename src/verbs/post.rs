@@ -35,7 +35,9 @@ impl QueuePair {
         };
         let signalled = work.signalled || page.needs_signal();
         request.send_flags |= if signalled { sys::IBV_SEND_SIGNALED } else { 0 };
-        request.num_sge = element_count(self.protection_domain(), &element);
+        // An iWARP read tells the peer the key of its sink, even if that is empty.
+        let names_sink = opcode == Opcode::Read && self.device().transport() == Transport::Iwarp;
+        request.num_sge = element_count(self.protection_domain(), &element).max(names_sink.into());
         request.sg_list = &mut element;
 
         let mut refused = ptr::null_mut();
@@ -228,7 +230,7 @@ fn element(
 /// On InfiniBand an element of length 0 can mean 2 GiB, while Soft-iWARP refuses work without one.
 #[inline]
 fn element_count(pd: &ProtectionDomain, element: &sys::ibv_sge) -> c_int {
-    (element.length > 0 || pd.device().transport() == Transport::Iwarp).into()
+    (element.length > 0 || pd.device().capabilities().needs_empty_element).into()
 }
 
 fn describe_atomic(

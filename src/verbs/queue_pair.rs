@@ -7,6 +7,7 @@ use std::{fmt, mem};
 
 use super::ledger::Lease;
 use super::multicast::Group;
+use super::provider::Support;
 use super::queue_pair_builder::CREATE;
 use super::sys::{self, Handle, Zeroed};
 use super::{
@@ -152,18 +153,20 @@ impl QueuePair {
     ///
     /// No completion of that work is reported afterwards, though each takes room in its completion
     /// queue until that is polled. The buffers keep their contents, and the queue pair its number.
-    /// An iWARP queue pair cannot be reused. Nor can one of Intel's RoCE driver (irdma), where the next
-    /// move fails.
+    ///
+    /// Fails with [`ErrorKind::Unsupported`] on iWARP, and with the drivers irdma and erdma.
     pub fn reset(&mut self) -> Result<Vec<Buffer>> {
         const RESET: &str = "reset the queue pair";
         self.device().library(RESET)?;
-        // Soft-iWARP reports success and carries on, with the buffers still in its queues.
-        if self.device().transport() == Transport::Iwarp {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                RESET,
-                "an iWARP queue pair serves one connection",
-            ));
+        let is_stopped = [QpState::Reset.as_raw(), QpState::Error.as_raw()].contains(&self.last_state());
+        match self.device().capabilities().reset {
+            Support::No => {
+                let cause = format!("a queue pair of {} serves one connection", self.device().name());
+                return Err(Error::new(ErrorKind::Unsupported, RESET, cause));
+            }
+            // Some drivers take a reset only from the error state.
+            Support::Unknown if !is_stopped => self.modify(&QpAttributes::state_only(QpState::Error))?,
+            _ => {}
         }
         self.apply(&QpAttributes::state_only(QpState::Reset))?;
         self.detach_all();

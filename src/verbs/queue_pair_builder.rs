@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use super::provider::{INLINE_LIMITS, Support};
 use super::sys::{self, Handle};
 use super::{CompletionQueue, ProtectionDomain, QueuePair, SharedReceiveQueue, diagnosis};
 use crate::cm::Transport;
@@ -112,7 +113,19 @@ impl QueuePairBuilder {
             .map_err(|errno| self.explain(errno))?;
         // Omni-Path's driver grants none without failing, and would take borrowed bytes for registered.
         settings.max_inline = settings.max_inline.min(init.cap.max_inline_data);
+        if self.pd.device().capabilities().inline == Support::No {
+            settings.max_inline = 0;
+        }
         QueuePair::adopt(raw, settings)
+    }
+
+    /// Makes the queue pair with as much inline data as is known to work, up to `wish`. It may be none.
+    pub(crate) fn build_with_inline_up_to(&self, wish: u32) -> Result<QueuePair> {
+        let wish = if self.pd.device().capabilities().inline == Support::Yes { wish } else { 0 };
+        let build = |len| self.clone().max_inline(len).build();
+        // Drivers disagree on the errno for too much, so any failure is worth a try with less.
+        let smaller = INLINE_LIMITS.into_iter().filter(|&limit| limit < wish);
+        smaller.fold(build(wish), |outcome, limit| outcome.or_else(|_| build(limit)))
     }
 
     fn check(&self) -> Result<()> {

@@ -137,3 +137,11 @@ fn an_unprivileged_user_learns_the_limits() -> Result<()> {
     }
     Ok(())
 }
+
+testkit::on_both!(guest: the_kernel_names_the_driver);
+
+fn the_kernel_names_the_driver(fabric: Fabric) -> Result<()> {
+    let expected = if fabric.is_iwarp() { "siw" } else { "rxe" };
+    assert_eq!(Device::open_by_name(fabric.device)?.driver(), Some(expected));
+    Ok(())
+}

@@ -37,7 +37,7 @@ pub fn run() -> Result<()> {
 }
 
 fn write(name: &str, text: &str) -> Result<()> {
-    let path = paths::workspace().join("src/verbs/sys").join(name);
+    let path = paths::workspace().join("src/verbs/provider/sys").join(name);
     fs::write(&path, format!("{NOTICE}\n\n{text}"))
         .with_context(|| format!("cannot write {}", path.display()))?;
     eprintln!("==> Wrote {}", path.display());

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use crate::net::probe::NOWHERE;
+use crate::verbs::provider::NOWHERE;
 use crate::verbs::{Completion, Opcode, QueuePair, Work};
 
 const SERVER_PAUSE: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ pub enum Precaution {
 
 impl Precaution {
     pub fn new(qp: &QueuePair, is_client: bool) -> Self {
-        match (qp.device().is_soft_iwarp(), is_client) {
+        match (qp.device().capabilities().has_handshake_races, is_client) {
             (false, _) => Self::None,
             (true, false) => Self::ServerPause,
             (true, true) => Self::FollowUps { delays: FOLLOW_UPS, has_spoken: false },

@@ -8,8 +8,6 @@ use std::ptr;
 
 use super::sys::{self, Handle, Library};
 
-pub const VENDOR_ID: u32 = 0x0062_6d74;
-
 /// Completions of 32 bytes, and a page more: pages 0 to 128, and then 129 to 145. The offset is page 144.
 const FILLER: i32 = 16_384;
 const COVER: i32 = 2048;

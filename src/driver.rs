@@ -1,0 +1,124 @@
+//! Which kernel driver stands behind a device.
+//!
+//! The kernel tells over netlink only. It is the number by which libibverbs picks a provider.
+
+use std::os::fd::AsRawFd;
+
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The drivers whose source we have read. The numbers are those of `enum rdma_driver_id`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Driver {
+    Mlx5,
+    Mlx4,
+    Cxgb4,
+    BnxtRe,
+    Irdma,
+    Qedr,
+    Hns,
+    Rxe,
+    Siw,
+    Erdma,
+    Mana,
+    Ionic,
+    /// Any other, or the kernel would not say.
+    Unknown,
+}
+
+const KNOWN: [(u32, Driver, &str); 12] = [
+    (1, Driver::Mlx5, "mlx5"),
+    (2, Driver::Mlx4, "mlx4"),
+    (4, Driver::Cxgb4, "cxgb4"),
+    (6, Driver::BnxtRe, "bnxt_re"),
+    (9, Driver::Irdma, "irdma"),
+    (11, Driver::Qedr, "qedr"),
+    (12, Driver::Hns, "hns"),
+    (14, Driver::Rxe, "rxe"),
+    (18, Driver::Siw, "siw"),
+    (19, Driver::Erdma, "erdma"),
+    (20, Driver::Mana, "mana"),
+    (21, Driver::Ionic, "ionic"),
+];
+
+impl Driver {
+    /// Asks the kernel about the device with that index.
+    pub fn of(index: Option<u32>) -> Self {
+        let id = index.and_then(ask_kernel);
+        KNOWN.iter().find(|known| Some(known.0) == id).map_or(Self::Unknown, |known| known.1)
+    }
+
+    /// The name of its provider in rdma-core.
+    pub fn name(self) -> Option<&'static str> {
+        KNOWN.iter().find(|known| known.1 == self).map(|known| known.2)
+    }
+}
+
+/// `RDMA_NLDEV_CMD_GET_CHARDEV`, for the client `RDMA_NL_NLDEV`.
+const GET_CHARDEV: u16 = 5 << 10 | 15;
+const DEVICE_INDEX: u16 = 1;
+const CHARDEV_TYPE: u16 = 69;
+const DRIVER_ID: u16 = 73;
+
+/// `struct nlmsghdr`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: u16,
+    flags: u16,
+    sequence: u32,
+    port: u32,
+}
+
+/// `struct nlattr`. Its length includes itself, but not the padding after the value.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Attribute {
+    len: u16,
+    kind: u16,
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Question {
+    header: Header,
+    index_attribute: Attribute,
+    index: u32,
+    type_attribute: Attribute,
+    chardev_type: [u8; 8],
+}
+
+fn ask_kernel(index: u32) -> Option<u32> {
+    let len = size_of::<Question>() as u32;
+    let question = Question {
+        header: Header { len, kind: GET_CHARDEV, flags: libc::NLM_F_REQUEST as u16, sequence: 1, port: 0 },
+        index_attribute: Attribute { len: 8, kind: DEVICE_INDEX },
+        index,
+        type_attribute: Attribute { len: 11, kind: CHARDEV_TYPE },
+        chardev_type: *b"uverbs\0\0",
+    };
+    let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRDMA);
+    let socket = socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).ok()?;
+    socket::send(socket.as_raw_fd(), question.as_bytes(), MsgFlags::empty()).ok()?;
+
+    // The kernel has answered by the time `send` returns.
+    let mut answer = [0; 512];
+    let len = socket::recv(socket.as_raw_fd(), &mut answer, MsgFlags::MSG_DONTWAIT).ok()?;
+    driver_id_in(&answer[..len])
+}
+
+fn driver_id_in(answer: &[u8]) -> Option<u32> {
+    let (header, mut rest) = Header::read_from_prefix(answer).ok()?;
+    if header.kind != GET_CHARDEV {
+        return None;
+    }
+    loop {
+        let (attribute, value) = Attribute::read_from_prefix(rest).ok()?;
+        if attribute.kind == DRIVER_ID {
+            return u32::read_from_prefix(value).ok().map(|(id, _)| id);
+        }
+        let value_len = usize::from(attribute.len).checked_sub(size_of::<Attribute>())?;
+        rest = value.get(value_len.next_multiple_of(4)..)?;
+    }
+}
