@@ -8,6 +8,26 @@ use testkit::{Child, Fabric, Hidden, example, hiding, on_both, on_roce, run};
 on_both!(guest: client_and_server_work_without_librdmacm);
 on_roce!(guest: datagram_talks_to_itself_and_udaddy, multicast_talks_to_itself_and_mckey);
 
+mod released {
+    use testkit::released;
+
+    use super::*;
+
+    on_both!(the_echo_examples_talk_to_those_of_the_last_release);
+
+    fn the_echo_examples_talk_to_those_of_the_last_release(fabric: Fabric) {
+        let pairings = [
+            (released("echo_server"), example("echo_client")),
+            (example("echo_server"), released("echo_client")),
+        ];
+        for (mut server, mut client) in pairings {
+            let mut server = Child::spawn(server.arg(fabric.v4(0).to_string()));
+            let output = run(client.arg(listening_address(&mut server).to_string())).success();
+            assert!(output.stdout.contains("4096 B came back unchanged"), "{output:?}");
+        }
+    }
+}
+
 fn listening_address(server: &mut Child) -> SocketAddr {
     server.wait_for_line("listening on").split_whitespace().last().unwrap().parse().unwrap()
 }

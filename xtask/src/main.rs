@@ -9,9 +9,11 @@ mod devices;
 mod dist;
 mod guest;
 mod packages;
+mod parallel;
 mod paths;
 mod process;
 mod release;
+mod released;
 mod stress;
 mod test;
 

@@ -23,7 +23,7 @@ pub use fastrand::Rng;
 pub use hide::{Hidden, hiding};
 pub use kernel_log::KernelLog;
 pub use network::{Netem, ScratchDevice};
-pub use programs::{binary, build_dir, c_program, example, rerun, role};
+pub use programs::{binary, build_dir, c_program, example, released, rerun, role};
 pub use resources::{Resources, is_listening, open_descriptors};
 pub use wait::{PATIENCE, eventually, eventually_eq};
 

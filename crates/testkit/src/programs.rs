@@ -30,6 +30,14 @@ pub fn c_program(name: &str) -> Command {
     built("c", name)
 }
 
+/// A program built against the last release: its `echo_server` or `echo_client`, or `tests/released/<name>.rs`.
+///
+/// The test must be in a module named `released`.
+#[track_caller]
+pub fn released(name: &str) -> Command {
+    built("../released/debug", name)
+}
+
 #[track_caller]
 fn built(folder: &str, name: &str) -> Command {
     let path = build_dir().join(folder).join(name);

@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::Mutex;
 
 use anyhow::Result;
 
@@ -27,6 +28,8 @@ pub fn run() -> Result<ExitCode> {
 
 /// Fills `target/dist` and returns it. Tests run on these very files.
 pub fn build() -> Result<PathBuf> {
+    static BUILDING: Mutex<()> = Mutex::new(());
+    let _building = BUILDING.lock().unwrap();
     let dist = paths::build()?.with_file_name("dist");
     let (lib, sources) = (dist.join("lib"), paths::workspace().join(CRATE));
     let mut rustc = cargo::command("rustc");

@@ -19,6 +19,11 @@ pub enum Emulator {
 
 impl Emulator {
     pub fn prepare() -> Result<Self> {
+        // Asking apt takes seconds.
+        let root = paths::cache()?.join("qemu");
+        if root.exists() {
+            return Ok(Self::Unpacked { root });
+        }
         // A `qemu-utils` from backports, for one, excludes the release's own QEMU.
         if !packages::is_obstructed(PACKAGE)? {
             return packages::install(&[PACKAGE]).map(|()| Self::Installed);

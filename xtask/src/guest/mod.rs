@@ -89,6 +89,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 #[derive(Debug)]
 pub struct Guest {
     options: Options,
+    kernel: Kernel,
     image: Image,
     snapshot: Snapshot,
 }
@@ -99,7 +100,8 @@ impl Guest {
         ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs, and only on x86-64");
         packages::install(&[PACKAGES, packages::VERBS].concat())?;
         let emulator = Emulator::prepare()?;
-        let image = Image::prepare(&Kernel::find(options.kernel.as_deref())?, !options.without_iwarp)?;
+        let kernel = Kernel::find(options.kernel.as_deref())?;
+        let image = Image::prepare(&kernel, !options.without_iwarp)?;
         let mut hardware = Hardware { engine: Engine::Kvm, cpus: options.cpus, memory_mib: options.memory };
         if options.count {
             hardware = Hardware { engine: Engine::Counting, cpus: 1, ..hardware };
@@ -107,7 +109,7 @@ impl Guest {
             hardware.engine = Engine::Emulation;
         }
         let snapshot = Snapshot::prepare(&emulator, &image, hardware)?;
-        Ok(Self { options, image, snapshot })
+        Ok(Self { options, kernel, image, snapshot })
     }
 
     /// Runs `command` with its arguments, variables and folder, prints its output as it comes, and
@@ -119,6 +121,12 @@ impl Guest {
         let qemu = self.snapshot.resume(&self.image, job.path(), &out)?;
         let limit = if self.options.limit_is_on_silence { Limit::Silence } else { Limit::Total };
         job.follow(qemu, limit(Duration::from_secs(self.options.limit)))
+    }
+}
+
+impl fmt::Display for Guest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Linux {}", self.kernel.series())
     }
 }
 

@@ -22,6 +22,7 @@ use crate::process::{Run, Running, quote, step};
 /// ERMS and FSRM invite bytewise copies, which QEMU is slow at and counts as an instruction a byte. It
 /// is slow at five-level paging too.
 const EMULATED_CPU: &str = "max,erms=off,fsrm=off,la57=off";
+const KERNEL_OPTIONS: &str = "quiet panic=-1 mitigations=off maxcpus=1 no_timer_check";
 const TICK: Duration = Duration::from_millis(20);
 
 /// What runs the guest's instructions.
@@ -57,7 +58,9 @@ impl Hardware {
         qemu.args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()]);
         qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
         qemu.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(&image.initrd);
-        qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off maxcpus=1 no_timer_check"]);
+        // QEMU translates a library anew for each address that it is loaded at, which doubles a short test's time.
+        let addresses = if self.engine == Engine::Emulation { " norandmaps" } else { "" };
+        qemu.args(["-append", &format!("console=ttyS0 {KERNEL_OPTIONS}{addresses}")]);
         for (tag, folder, access) in
             [("host", Path::new("/"), ",readonly=on"), ("job", job, ""), ("out", out, "")]
         {

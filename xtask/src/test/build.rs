@@ -48,12 +48,17 @@ pub fn build(args: &Args) -> Result<Suite> {
         let ignored = list(harness, &["--ignored"])?;
         for name in list(harness, &[])? {
             let kind = if ignored.contains(&name) { &mut suite.on_device } else { &mut suite.deviceless };
-            kind.push(Test { binary: harness.path.clone(), package_dir: harness.package_dir.clone(), name });
+            kind.push(Test {
+                binary: harness.path.clone(),
+                package_dir: harness.package_dir.clone(),
+                target: harness.name.clone(),
+                name,
+            });
         }
     }
     for tests in [&mut suite.deviceless, &mut suite.on_device] {
         tests.retain(|test| {
-            args.filters.is_empty() || args.filters.iter().any(|filter| test.name.contains(filter))
+            args.filters.is_empty() || args.filters.iter().any(|filter| test.path().contains(filter))
         });
         tests.sort_by(|a, b| a.binary.cmp(&b.binary));
     }

@@ -1,23 +1,29 @@
 //! `cargo xtask test`: every test, each where it can run.
 
 mod build;
+mod legs;
+mod places;
+mod plan;
 pub mod runner;
 mod tally;
 
 use std::io::{BufRead, BufReader};
+use std::num::NonZero;
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
+use self::build::Suite;
 pub use self::build::install_packages;
+use self::legs::Leg;
 use self::runner::{Settings, Test};
 use self::tally::Tally;
-use crate::cargo;
 use crate::devices::{self, Device};
-use crate::guest::{self, Failure, Guest, Kernel};
-use crate::paths::{self, Scratch};
+use crate::guest::{Guest, Kernel};
 use crate::process::Run;
+use crate::{cargo, dist, parallel, released};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -36,9 +42,12 @@ pub struct Args {
     /// Use the guest with this kernel series, such as 6.1
     #[arg(long, value_name = "SERIES")]
     kernel: Option<String>,
-    /// Use the guest with each kernel in turn
+    /// Also repeat, on the older kernels, the tests that a kernel can affect
     #[arg(long, conflicts_with = "kernel")]
     all_kernels: bool,
+    /// How many guests, and how many deviceless tests, run at once [default: 3 for every 2 CPUs, up to 8]
+    #[arg(short, long)]
+    jobs: Option<NonZero<usize>>,
     /// Also run the slow tests, which are in modules named `long`
     #[arg(long)]
     long: bool,
@@ -50,6 +59,24 @@ pub struct Args {
 }
 
 impl Args {
+    fn jobs(&self) -> usize {
+        // A guest sleeps for a third of its time, and takes 2 GiB.
+        let by_cpus = thread::available_parallelism().map_or(1, |cpus| (cpus.get() * 3 / 2).min(8));
+        self.jobs.map_or(by_cpus, NonZero::get)
+    }
+
+    fn selects_everything(&self) -> bool {
+        self.filters.is_empty() && self.package.is_empty() && self.test.is_empty()
+    }
+
+    fn legs(&self) -> Result<Vec<Leg>> {
+        let mut legs = vec![Leg::Main(Kernel::find(self.kernel.as_deref())?)];
+        if self.all_kernels {
+            legs.extend(Kernel::all()?.into_iter().rev().skip(1).map(Leg::OlderKernel));
+        }
+        Ok(legs)
+    }
+
     /// A cargo command for the selected packages.
     fn cargo(&self, subcommand: &str) -> Command {
         let mut command = cargo::command(subcommand);
@@ -64,124 +91,108 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     install_packages()?;
-    let devices =
-        if args.guest || args.all_kernels || args.kernel.is_some() { Vec::new() } else { devices::usable() };
+    let wants_guest = args.guest || args.all_kernels || args.kernel.is_some();
+    let devices = if wants_guest { Vec::new() } else { devices::usable() };
     if let Some(series) = &args.kernel {
         Kernel::find(Some(series))?;
     }
-    let mut suite = build::build(args)?;
+    let (mut suite, ()) = parallel::both(|| build::build(args), || prepare_ahead(args, devices.is_empty()))?;
     let matched = !suite.deviceless.is_empty() || !suite.on_device.is_empty();
     let mut tally = Tally::default();
     for tests in [&mut suite.deviceless, &mut suite.on_device] {
         tally.set_aside(tests, "are slow (add --long)", |test| test.is_in("long") && !args.long);
     }
+    provide_release(&mut suite, &mut tally)?;
 
-    let jobs = thread::available_parallelism()?.get();
-    runner::run_all(
-        &suite.deviceless,
-        Settings { valgrind: false, ..args.settings },
-        &[],
-        jobs,
-        |test, passed| tally.record(test, "no device", passed),
-    );
-    // Even to list doctests is to compile them, so a filter reaches them only as a last resort.
-    if suite.has_doctests && (args.filters.is_empty() || !matched) {
-        run_doctests(args, &mut tally)?;
-    }
+    let tally = Mutex::new(tally);
+    let without_device = || {
+        let settings = Settings { valgrind: false, ..args.settings };
+        places::run_here("no device", suite.deviceless.clone(), settings, &[], args.jobs(), &tally)?;
+        // Even to list doctests is to compile them, so a filter reaches them only as a last resort.
+        if suite.has_doctests && (args.filters.is_empty() || !matched) {
+            run_doctests(args, &tally)?;
+        }
+        Ok(())
+    };
+    let with_device = || match devices.as_slice() {
+        _ if suite.on_device.is_empty() => Ok(()),
+        [] => {
+            let runs = parallel::each(args.legs()?, |leg| leg.prepare(args, &suite, &tally))?;
+            places::run_in_guests(args, &runs, &tally)
+        }
+        devices => run_on_devices(args, suite.on_device.clone(), devices, &tally),
+    };
+    parallel::both(without_device, with_device)?;
+
+    let tally = tally.into_inner()?;
     ensure!(
         matched || tally.passed + tally.failures.len() > 0,
         "no test matches `{}`",
         args.filters.join(" ")
     );
-
-    if !devices.is_empty() {
-        run_on_devices(args, suite.on_device, &devices, &mut tally);
-    } else if !suite.on_device.is_empty() {
-        let kernels =
-            if args.all_kernels { Kernel::all()? } else { vec![Kernel::find(args.kernel.as_deref())?] };
-        for kernel in kernels {
-            run_in_guest(args, &suite.on_device, &kernel, &mut tally)?;
-        }
-    }
     Ok(tally.report())
 }
 
-fn run_doctests(args: &Args, tally: &mut Tally) -> Result<()> {
+/// Does beside the build what a full run is sure to need after it. Most of that uses one CPU or none.
+fn prepare_ahead(args: &Args, uses_guest: bool) -> Result<()> {
+    if !args.selects_everything() {
+        return Ok(());
+    }
+    let legs = if uses_guest { args.legs()? } else { Vec::new() };
+    let guests = || legs.iter().try_for_each(|leg| Guest::prepare(leg.options()).map(drop));
+    // The build's own call of this waits for it.
+    parallel::both(dist::build, guests).map(drop)
+}
+
+/// Builds the peers of the tests in modules named `released`.
+fn provide_release(suite: &mut Suite, tally: &mut Tally) -> Result<()> {
+    let needs_it = |test: &Test| test.is_in("released");
+    if !suite.on_device.iter().any(needs_it) {
+        return Ok(());
+    }
+    match released::tree() {
+        Ok(tree) => released::build_programs(&tree)?,
+        Err(error) => {
+            eprintln!("warning: {error:#}");
+            tally.set_aside(&mut suite.on_device, "need the project's git history", needs_it);
+        }
+    }
+    Ok(())
+}
+
+fn run_doctests(args: &Args, tally: &Mutex<Tally>) -> Result<()> {
     let mut command = args.cargo("test");
     command.args(["--doc", "--no-fail-fast", "--"]).args(&args.filters);
     let mut cargo = command.stdout(Stdio::piped()).start()?;
-    let earlier_failures = tally.failures.len();
+    let mut failures = Vec::new();
     for line in BufReader::new(cargo.0.stdout.take().context("cargo has no output")?).lines() {
         let line = line?;
         println!("{line}");
         match line.strip_prefix("test ").and_then(|rest| rest.rsplit_once(" ... ")) {
-            Some((_, "ok")) => tally.passed += 1,
-            Some((name, "FAILED")) => tally.failures.push(name.into()),
+            Some((_, "ok")) => tally.lock().unwrap().passed += 1,
+            Some((name, "FAILED")) => failures.push(name.into()),
             _ => {}
         }
     }
-    if !cargo.0.wait()?.success() && tally.failures.len() == earlier_failures {
-        tally.failures.push(command.quoted());
+    if !cargo.0.wait()?.success() && failures.is_empty() {
+        failures.push(command.quoted());
     }
+    tally.lock().unwrap().failures.extend(failures);
     Ok(())
 }
 
-fn run_on_devices(args: &Args, mut tests: Vec<Test>, devices: &[Device], tally: &mut Tally) {
-    tally.set_aside(&mut tests, "run only in the guest (add --guest)", |test| test.is_in("guest"));
+fn run_on_devices(args: &Args, mut tests: Vec<Test>, devices: &[Device], tally: &Mutex<Tally>) -> Result<()> {
     let lacks = |transport: &str| !devices.iter().any(|device| device.transport == transport);
-    tally.set_aside(&mut tests, "need a transport that this machine lacks (add --guest)", |test| {
+    let mut counts = tally.lock().unwrap();
+    counts.set_aside(&mut tests, "run only in the guest (add --guest)", |test| test.is_in("guest"));
+    counts.set_aside(&mut tests, "need a transport that this machine lacks (add --guest)", |test| {
         ["roce", "iwarp"]
             .iter()
             .any(|transport| test.name.ends_with(&format!("::{transport}")) && lacks(transport))
     });
+    drop(counts);
+
     let place = devices.iter().map(|device| device.name.as_str()).collect::<Vec<_>>().join(" and ");
-    eprintln!("\n==> Testing on {place}");
     let variables: Vec<_> = devices.iter().map(Device::variable).collect();
-    runner::run_all(&tests, args.settings, &variables, 1, |test, passed| tally.record(test, &place, passed));
-}
-
-/// Runs all of `tests` in one guest, moving on to a fresh one after each failure.
-fn run_in_guest(args: &Args, mut tests: &[Test], kernel: &Kernel, tally: &mut Tally) -> Result<()> {
-    let place = format!("Linux {}", kernel.series());
-    let longest = tests.iter().map(|test| args.settings.limit(test)).max().unwrap_or_default();
-    let folder = Scratch::new()?;
-    let guest = Guest::prepare(guest::Options {
-        kernel: Some(kernel.series()),
-        // The watchdog is in the guest. This only catches a kernel that has frozen.
-        limit: longest.as_secs() + 60,
-        limit_is_on_silence: true,
-        dmesg: args.dmesg,
-        out: Some(folder.path().into()),
-        ..guest::Options::default()
-    })?;
-    let mut command = Command::new(paths::xtask()?);
-    command.args(["run-tests", "/run/out", "--timeout", &args.settings.timeout.to_string()]);
-    command.args(args.settings.show_output.then_some("--show-output"));
-    command.args(args.settings.valgrind.then_some("--valgrind"));
-
-    while !tests.is_empty() {
-        eprintln!("\n==> Testing on Linux {} in the guest", kernel.release);
-        runner::write_plan(folder.path(), tests)?;
-        let outcome = guest.run(&command);
-        let mut verdicts = runner::read_verdicts(folder.path());
-        match outcome {
-            Ok(status) => ensure!(status == 0, "the test runner in the guest failed with status {status}"),
-            Err(error)
-                if matches!(
-                    error.downcast_ref(),
-                    Some(Failure::Stopped { .. } | Failure::TimedOut { .. })
-                ) =>
-            {
-                eprintln!("error: {error:#}");
-                // That of the test which was running.
-                verdicts.push(false);
-            }
-            Err(error) => return Err(error),
-        }
-        for (test, &passed) in tests.iter().zip(&verdicts) {
-            tally.record(test, &place, passed);
-        }
-        tests = tests.get(verdicts.len()..).unwrap_or_default();
-    }
-    Ok(())
+    places::run_here(&place, tests, args.settings, &variables, 1, tally)
 }

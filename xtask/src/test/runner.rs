@@ -1,25 +1,25 @@
 //! Runs each test in a process of its own, under a watchdog. The same code serves host and guest.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
-use std::{iter, thread};
 
 use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
+use super::plan::Plan;
 use crate::paths::Scratch;
 use crate::process::Run;
 
 /// One test function.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Test {
     pub binary: PathBuf,
     pub package_dir: PathBuf,
+    /// Cargo's name for the binary, such as `net`.
+    pub target: String,
     pub name: String,
 }
 
@@ -29,9 +29,16 @@ impl Test {
         self.name.split("::").any(|found| found == part)
     }
 
-    fn shares_binary(&self, other: &Self) -> bool {
-        self.binary == other.binary
+    /// Its name, behind that of its binary.
+    pub fn path(&self) -> String {
+        format!("{}::{}", self.target, self.name)
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    pub seconds: f64,
 }
 
 /// How to run each test.
@@ -71,120 +78,40 @@ const MEMCHECK: &str = "--quiet --error-exitcode=99 --fair-sched=yes --read-inli
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The folder that holds the plan and takes the verdicts
+    /// The folder of the plan
     folder: PathBuf,
+    /// What to call this guest
+    place: String,
     #[command(flatten)]
     settings: Settings,
 }
 
-/// Leaves a list of tests in `folder` for [`run`].
-pub fn write_plan(folder: &Path, tests: &[Test]) -> Result<()> {
-    let rows: Vec<_> = tests.iter().map(|test| (&test.binary, &test.package_dir, &test.name)).collect();
-    File::create(folder.join("verdicts"))?;
-    Ok(fs::write(folder.join("plan"), serde_json::to_string(&rows)?)?)
-}
-
-/// Whether each test of the plan in `folder` passed, for as far as [`run`] got.
-pub fn read_verdicts(folder: &Path) -> Vec<bool> {
-    fs::read(folder.join("verdicts")).unwrap_or_default().into_iter().map(|byte| byte == 1).collect()
-}
-
-/// Runs the plan up to its first failure, which may have left the guest's devices in any state.
+/// The guest's share of a plan.
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let rows: Vec<(PathBuf, PathBuf, String)> = serde_json::from_slice(&fs::read(args.folder.join("plan"))?)?;
-    let tests: Vec<_> =
-        rows.into_iter().map(|(binary, package_dir, name)| Test { binary, package_dir, name }).collect();
-    let mut verdicts = File::create(args.folder.join("verdicts"))?;
-    for group in tests.chunk_by(Test::shares_binary) {
-        let mut summary = Summary::start(group);
-        for test in group {
-            let passed = run_and_report(test, args.settings, &[]);
-            summary.count(passed);
-            // Recorded one by one, so that the host can name a test that takes the kernel down.
-            verdicts.write_all(&[u8::from(passed)])?;
-            if !passed {
-                return Ok(ExitCode::SUCCESS);
-            }
-        }
-    }
+    Plan::open(&args.folder)?.work(|test| run_and_report(test, &args.place, args.settings, &[]))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `tests`, `jobs` at a time, with `variables` set.
-pub fn run_all(
-    tests: &[Test],
+pub fn run_and_report(
+    test: &Test,
+    place: &str,
     settings: Settings,
     variables: &[(String, String)],
-    jobs: usize,
-    mut record: impl FnMut(&Test, bool),
-) {
-    for group in tests.chunk_by(Test::shares_binary) {
-        let mut summary = Summary::start(group);
-        let next = &AtomicUsize::new(0);
-        let (sender, verdicts) = mpsc::channel();
-        thread::scope(|scope| {
-            for sender in iter::repeat_n(sender, jobs) {
-                scope.spawn(move || {
-                    while let Some(test) = group.get(next.fetch_add(1, Ordering::Relaxed)) {
-                        let _ = sender.send((test, run_and_report(test, settings, variables)));
-                    }
-                });
-            }
-            for (test, passed) in verdicts {
-                summary.count(passed);
-                record(test, passed);
-            }
-        });
-    }
-}
-
-/// Frames the tests of one binary with the lines that libtest would print. The last comes on drop.
-struct Summary {
-    start: Instant,
-    passed: usize,
-    failed: usize,
-}
-
-impl Summary {
-    fn start(group: &[Test]) -> Self {
-        println!(
-            "\nrunning {} tests of {}",
-            group.len(),
-            group[0].binary.file_name().unwrap_or_default().display()
-        );
-        Self { start: Instant::now(), passed: 0, failed: 0 }
-    }
-
-    fn count(&mut self, passed: bool) {
-        *if passed { &mut self.passed } else { &mut self.failed } += 1;
-    }
-}
-
-impl Drop for Summary {
-    fn drop(&mut self) {
-        let Self { start, passed, failed } = *self;
-        let verdict = if failed == 0 { "ok" } else { "FAILED" };
-        println!(
-            "test result: {verdict}. {passed} passed; {failed} failed; 0 ignored; 0 measured; 0 filtered out; \
-             finished in {:.2}s",
-            start.elapsed().as_secs_f64()
-        );
-    }
-}
-
-fn run_and_report(test: &Test, settings: Settings, variables: &[(String, String)]) -> bool {
+) -> Verdict {
     let start = Instant::now();
     let mut output = String::new();
     let outcome = execute(test, settings, variables, &mut output);
-    let verdict = outcome.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
-    let mut report = format!("test {} ... {verdict} ({:.2}s)\n", test.name, start.elapsed().as_secs_f64());
+    let seconds = start.elapsed().as_secs_f64();
+
+    let word = outcome.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
+    let mut report = format!("test {} ... {word} ({seconds:.2}s, {place})\n", test.path());
     if outcome.is_err() || settings.show_output {
         let from_libtest =
             |line: &str| line.is_empty() || line == "running 1 test" || line.starts_with("test result:");
         report.extend(output.lines().filter(|line| !from_libtest(line)).map(|line| format!("    {line}\n")));
     }
     print!("{report}");
-    outcome.is_ok()
+    Verdict { passed: outcome.is_ok(), seconds }
 }
 
 fn execute(

@@ -1,41 +1,64 @@
-//! The total of a test run.
+//! The total of a test run, and where its time went.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
+use super::plan::Plan;
 use super::runner::Test;
+
+/// How many of the slowest tests and test programs are named.
+const SLOWEST: usize = 10;
+/// What takes fewer seconds than this is not worth naming.
+const SLOW: f64 = 3.0;
 
 #[derive(Debug, Default)]
 pub struct Tally {
     pub passed: usize,
     pub failures: Vec<String>,
-    not_run: BTreeMap<&'static str, usize>,
+    not_run: BTreeMap<String, usize>,
+    /// A line for each place.
+    results: Vec<String>,
+    seconds_by_test: BTreeMap<String, f64>,
+    seconds_by_program: BTreeMap<String, f64>,
 }
 
 impl Tally {
-    pub fn record(&mut self, test: &Test, place: &str, passed: bool) {
-        if passed {
-            self.passed += 1;
-        } else {
-            self.failures.push(format!("{} ({place})", test.name));
+    pub fn record(&mut self, plan: &Plan, place: &str) {
+        let mut passed = 0;
+        for (test, verdict) in plan.verdicts() {
+            let title = format!("{} ({place})", test.path());
+            *self.seconds_by_program.entry(format!("{} ({place})", test.target)).or_default() +=
+                verdict.seconds;
+            self.seconds_by_test.insert(title.clone(), verdict.seconds);
+            if verdict.passed {
+                passed += 1;
+            } else {
+                self.failures.push(title);
+            }
+        }
+        self.passed += passed;
+        if !plan.tests.is_empty() {
+            let failed = plan.tests.len() - passed;
+            let word = if failed == 0 { "ok" } else { "FAILED" };
+            self.results.push(format!("test result: {word}. {passed} passed; {failed} failed; {place}"));
         }
     }
 
     /// Takes out of `tests` those that cannot run for `reason`.
-    pub fn set_aside(
-        &mut self,
-        tests: &mut Vec<Test>,
-        reason: &'static str,
-        applies: impl Fn(&Test) -> bool,
-    ) {
+    pub fn set_aside(&mut self, tests: &mut Vec<Test>, reason: &str, applies: impl Fn(&Test) -> bool) {
         let count = tests.extract_if(.., |test| applies(test)).count();
         if count > 0 {
-            *self.not_run.entry(reason).or_default() += count;
+            *self.not_run.entry(reason.into()).or_default() += count;
         }
     }
 
     pub fn report(&self) -> ExitCode {
+        print_slowest("test programs", &self.seconds_by_program);
+        print_slowest("tests", &self.seconds_by_test);
         println!();
+        for result in &self.results {
+            println!("{result}");
+        }
         for failure in &self.failures {
             println!("failed: {failure}");
         }
@@ -44,5 +67,16 @@ impl Tally {
         }
         println!("{} passed, {} failed", self.passed, self.failures.len());
         if self.failures.is_empty() && self.passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
+}
+
+fn print_slowest(what: &str, times: &BTreeMap<String, f64>) {
+    let mut slow: Vec<_> = times.iter().filter(|(_, seconds)| **seconds >= SLOW).collect();
+    slow.sort_by(|a, b| b.1.total_cmp(a.1));
+    if !slow.is_empty() {
+        println!("\nThe slowest {what}:");
+    }
+    for (name, seconds) in slow.into_iter().take(SLOWEST) {
+        println!("{seconds:7.1} s  {name}");
     }
 }

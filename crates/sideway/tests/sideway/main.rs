@@ -10,8 +10,9 @@ mod devices;
 mod hazards;
 mod pairings;
 
+/// Nothing of ours takes part, so it is compiled in every run and run in the long one.
 #[path = "either"]
-mod on_sideway {
+mod long {
     use stock as sideway;
 
     mod behaviour;

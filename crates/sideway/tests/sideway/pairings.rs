@@ -6,7 +6,7 @@ use std::process::Command;
 
 use testkit::{Child, Fabric, Hidden, example, free_port, hiding, on_both, on_roce, run};
 
-on_both!(sideway_serves_sideway, sideway_serves_ours, ours_serves_sideway, ours_serves_ours);
+on_both!(sideway_serves_ours, ours_serves_sideway, ours_serves_ours);
 on_both!(guest: ours_needs_no_librdmacm);
 on_roce!(guest: sideway_needs_librdmacm);
 
@@ -36,8 +36,15 @@ fn exchange(fabric: Fabric, [server, client]: [&str; 2], wrap: fn(Command) -> Co
     assert!(server.contains("checked 20000 bytes") && client.contains("checked 20000 bytes"));
 }
 
-fn sideway_serves_sideway(fabric: Fabric) {
-    exchange(fabric, [SIDEWAY, SIDEWAY], identity);
+/// Nothing of ours takes part.
+mod long {
+    use super::*;
+
+    on_both!(sideway_serves_sideway);
+
+    fn sideway_serves_sideway(fabric: Fabric) {
+        exchange(fabric, [SIDEWAY, SIDEWAY], identity);
+    }
 }
 
 fn sideway_serves_ours(fabric: Fabric) {
