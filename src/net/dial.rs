@@ -228,6 +228,7 @@ fn request<T: Traffic>(
 ) -> Result<Disposal<Box<(Endpoint, T)>>> {
     let (traffic, queues, private_data) = T::equip(&id, config)?;
     watch.finished(SetupStep::CreateQueues);
+    let private_data = T::request(id.peer_addr()?, private_data);
     id.connect(&queues.qp, &config.params.private_data(&private_data))?;
     Ok(Disposal::new(Box::new((Endpoint::new(id, queues), traffic)), disposal))
 }

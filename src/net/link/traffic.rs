@@ -18,6 +18,16 @@ pub trait Traffic: Send + Sized + 'static {
     /// Sees what the peer offers, after `prepare` and before this end agrees. An error rejects the peer.
     fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()>;
 
+    /// What a request to `peer` makes of the private data.
+    fn request(_peer: Address, private_data: Vec<u8>) -> Vec<u8> {
+        private_data
+    }
+
+    /// The reverse of [`Self::request`].
+    fn in_request(_peer: Address, private_data: &[u8]) -> &[u8] {
+        private_data
+    }
+
     /// The handshake is over, so it may send. An error ends the connection.
     fn start_sending(&mut self, _qp: &QueuePair) -> Result<()> {
         Ok(())

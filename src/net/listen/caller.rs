@@ -41,7 +41,7 @@ impl Caller {
         let facts = Facts {
             local: self.local,
             peer: self.peer,
-            peer_private_data: self.request.private_data().into(),
+            peer_private_data: T::in_request(self.peer, self.request.private_data()).into(),
             peer_params: self.request.peer_params(),
             setup_times: None,
         };

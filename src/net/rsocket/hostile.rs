@@ -87,7 +87,8 @@ impl Victim {
             mappings: script.pick(&[4, 4, 4, 0]),
         };
         let transport = script.pick(&[Transport::Immediate, Transport::Send]);
-        let plan = Plan::new(settings, transport, 1024).expect("the device is large enough");
+        let mut plan = Plan::new(settings, transport, 1024).expect("the device is large enough");
+        plan.set_inline(settings.inline);
         let mut device = Device::new(plan);
         plan.prepare(&mut device).expect("the device takes every post");
 

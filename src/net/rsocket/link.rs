@@ -38,7 +38,7 @@ impl Remote {
     }
 }
 
-/// The bytes of an RDMA write.
+/// The bytes of an RDMA write or a send.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Source<'a> {
     /// No bytes: post no scatter entry.
@@ -54,8 +54,8 @@ pub(crate) enum Source<'a> {
 pub(crate) enum Operation<'a> {
     /// An RDMA write. `immediate` is a number: the driver puts it in network byte order.
     Write { source: Source<'a>, to: Remote, immediate: Option<u32> },
-    /// An inline send of exactly these bytes.
-    Send([u8; 4]),
+    /// A send, of a message's four bytes.
+    Send(Source<'a>),
 }
 
 /// A work request for the send queue.

@@ -5,13 +5,15 @@
 //! only set-up, [`Machine::map`] and errors allocate.
 //!
 //! # Setting up
-//! 1. A listener first checks the request with [`Hello::parse`], and rejects it on an error.
+//! 1. A listener first checks the request with [`Hello::in_request_from`] and [`Hello::parse`], and rejects
+//!    it on an error.
 //! 2. [`Plan::new`] fits the [`Settings`] to the device. Create the queue pair with
 //!    [`Plan::send_depth`], [`Plan::receive_depth`], [`Plan::inline`] and one scatter entry each
 //!    way, and a completion queue that holds both depths. If the device grants another inline size,
 //!    tell [`Plan::set_inline`].
 //! 3. Register each [`Region`], zeroed and [`Plan::region_len`] bytes long.
-//! 4. [`Plan::prepare`] posts the receives and returns the private data to connect or accept with.
+//! 4. [`Plan::prepare`] posts the receives and returns the private data to accept with, or to connect
+//!    with after [`Hello::request_to`].
 //!    Ask for RNR retries without end, and on iWARP an initiator depth of 1, as rdma-core does.
 //! 5. Make a [`Machine::held`] from the plan and the peer's `Hello`, and [`start`](Machine::start) it
 //!    once the connection is established.

@@ -105,16 +105,18 @@ impl Plan {
     }
 
     /// Adopts the inline size that the device granted.
-    pub fn set_inline(&mut self, granted: u32) -> Result<()> {
-        if self.transport == Transport::Send && granted < MESSAGE_SIZE as u32 {
-            return Err(unsupported("the iWARP device cannot send 4 bytes inline".into()));
-        }
+    pub fn set_inline(&mut self, granted: u32) {
         self.settings.inline = granted;
-        Ok(())
+    }
+
+    /// Whether messages are sent from registered memory, because they cannot go inline.
+    pub(super) fn stages_messages(&self) -> bool {
+        self.transport == Transport::Send && self.inline() < MESSAGE_SIZE as u32
     }
 
     pub fn region_len(&self, region: Region) -> usize {
         match (region, self.transport) {
+            (Region::Send, _) if self.stages_messages() => self.staging_slot(self.send_depth()).start,
             (Region::Send, _) => self.offer_slot(TARGETS).start,
             (Region::Receive, Transport::Immediate) => self.settings.receive_buffer as usize,
             (Region::Receive, Transport::Send) => self.message_slot(self.receive_depth()).start,
@@ -157,6 +159,13 @@ impl Plan {
     pub(super) fn offer_slot(&self, half: usize) -> Range<usize> {
         let start = self.settings.send_buffer as usize + half * Buffer::SIZE;
         start..start + Buffer::SIZE
+    }
+
+    /// Where a message is staged: behind the offers, and aligned so that none crosses a page boundary.
+    pub(super) fn staging_slot(&self, slot: u32) -> Range<usize> {
+        let first = self.offer_slot(TARGETS).start.next_multiple_of(MESSAGE_SIZE);
+        let start = first + slot as usize * MESSAGE_SIZE;
+        start..start + MESSAGE_SIZE
     }
 
     /// Where a receive puts its message on iWARP: behind the receive ring.

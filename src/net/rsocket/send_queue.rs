@@ -85,6 +85,8 @@ pub(super) struct SendQueue {
     signaled: Totals,
     completed: Totals,
     ring_head: usize,
+    /// There is a slot for each place in the queue, so a message has left before its slot comes round again.
+    next_staging_slot: u32,
     /// The number of the request that ends the stream, until it completes.
     awaited: Option<u16>,
 }
@@ -92,7 +94,16 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub fn new(plan: Plan, anchor: Remote) -> Self {
         let zero = Totals::default();
-        Self { plan, anchor, posted: zero, signaled: zero, completed: zero, ring_head: 0, awaited: None }
+        Self {
+            plan,
+            anchor,
+            posted: zero,
+            signaled: zero,
+            completed: zero,
+            ring_head: 0,
+            next_staging_slot: 0,
+            awaited: None,
+        }
     }
 
     pub fn complete(&mut self, token: u64) {
@@ -198,12 +209,23 @@ impl SendQueue {
         if self.plan.transport == Transport::Immediate {
             return link.post(&[self.work(Operation::Write { source, to, immediate: Some(word) })]);
         }
-        let send = Operation::Send(self.plan.order.arrange(word.to_be_bytes()));
+        let bytes = self.plan.order.arrange(word.to_be_bytes());
+        let send = Operation::Send(self.stage_message(link, &bytes));
         if source == Source::Empty {
             return link.post(&[self.work(send)]);
         }
         let write = self.work(Operation::Write { source, to, immediate: None });
         link.post(&[write, self.work(send)])
+    }
+
+    fn stage_message<'a>(&mut self, link: &mut impl Link, bytes: &'a [u8]) -> Source<'a> {
+        if !self.plan.stages_messages() {
+            return Source::Inline(bytes);
+        }
+        let slot = self.plan.staging_slot(self.next_staging_slot);
+        self.next_staging_slot = (self.next_staging_slot + 1) % self.plan.send_depth();
+        link.store(Region::Send, slot.start, bytes);
+        Source::Staged(slot)
     }
 
     /// Asks for a completion every quarter of the queue or ring, so one is due whenever either is full.

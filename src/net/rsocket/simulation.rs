@@ -10,8 +10,15 @@ use crate::Result;
 /// A work request on its way. Staged bytes are fetched on delivery, which exposes early reuse.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Packet {
-    Write { inline: Vec<u8>, staged: Range<usize>, to: Remote, immediate: Option<u32> },
+    Write {
+        inline: Vec<u8>,
+        staged: Range<usize>,
+        to: Remote,
+        immediate: Option<u32>,
+    },
     Send([u8; 4]),
+    /// Becomes a `Send` when it is transmitted.
+    StagedSend(Range<usize>),
 }
 
 impl Packet {
@@ -20,6 +27,7 @@ impl Packet {
         match *self {
             Self::Write { immediate, .. } => immediate,
             Self::Send(bytes) => Some(u32::from_be_bytes(order.arrange(bytes))),
+            Self::StagedSend(_) => unreachable!("it has not been transmitted"),
         }
     }
 }
@@ -61,8 +69,11 @@ impl Device {
     /// Takes the oldest work request off the wire, and completes it.
     pub fn transmit(&mut self) -> Option<Packet> {
         let (mut packet, token, signaled) = self.wire.pop_front()?;
-        if let Packet::Write { inline, staged, .. } = &mut packet {
-            inline.extend_from_slice(&self.memory[Region::Send as usize][staged.clone()]);
+        let fetch = |range: &Range<usize>| &self.memory[Region::Send as usize][range.clone()];
+        match &mut packet {
+            Packet::Write { inline, staged, .. } => inline.extend_from_slice(fetch(staged)),
+            Packet::StagedSend(slot) => packet = Packet::Send(fetch(slot).try_into().unwrap()),
+            Packet::Send(_) => {}
         }
         self.silent += 1;
         if signaled {
@@ -84,6 +95,7 @@ impl Device {
                 (*immediate, &[][..])
             }
             Packet::Send(bytes) => (None, &bytes[..]),
+            Packet::StagedSend(_) => unreachable!("it has not been transmitted"),
         };
         self.deliver(immediate, payload);
     }
@@ -122,7 +134,12 @@ impl Link for Device {
         assert!(self.occupied <= self.plan.send_depth(), "the send queue overflows");
         for work in chain {
             let packet = match work.operation.clone() {
-                Operation::Send(bytes) => Packet::Send(bytes),
+                Operation::Send(Source::Inline(bytes)) => {
+                    assert!(bytes.len() <= self.plan.inline() as usize);
+                    Packet::Send(bytes.try_into().unwrap())
+                }
+                Operation::Send(Source::Staged(slot)) => Packet::StagedSend(slot),
+                Operation::Send(Source::Empty) => panic!("a send carries a message"),
                 Operation::Write { source, to, immediate } => {
                     let (inline, staged) = match source {
                         Source::Empty => (Vec::new(), 0..0),

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::link::Remote;
 use super::violation;
-use crate::Result;
+use crate::{Address, Result};
 
 const VERSION: u8 = 1;
 const FLAG_BIG_ENDIAN: u8 = 1;
@@ -142,10 +142,28 @@ struct RawHello {
     first_buffer: [u8; Buffer::SIZE],
 }
 
+/// With IP addresses the kernel puts a header of this size before a request's private data, and hides it.
+/// With `AF_IB` it adds none, but still overwrites the first byte and reads the second, so rsockets leave room.
+const AF_IB_HEADER: usize = 36;
+
+fn header_len(peer: Address) -> usize {
+    if peer.as_infiniband().is_some() { AF_IB_HEADER } else { 0 }
+}
+
 impl Hello {
     pub const SIZE: usize = size_of::<RawHello>();
 
-    /// Checks a peer's private data, which may be padded. An `AF_IB` request's header must be cut off.
+    /// The private data of a request to `peer` that carries `hello`.
+    pub fn request_to(peer: Address, hello: &[u8]) -> Vec<u8> {
+        [&[0; AF_IB_HEADER][..header_len(peer)], hello].concat()
+    }
+
+    /// The part of a request from `peer` that [`Self::parse`] takes.
+    pub fn in_request_from(peer: Address, private_data: &[u8]) -> &[u8] {
+        private_data.get(header_len(peer)..).unwrap_or_default()
+    }
+
+    /// Checks a peer's hello, which may be padded.
     pub fn parse(private_data: &[u8]) -> Result<Self> {
         let Ok((raw, _padding)) = RawHello::read_from_prefix(private_data) else {
             let len = private_data.len();

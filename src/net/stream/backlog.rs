@@ -181,7 +181,7 @@ impl Shared {
     fn answer(self: Arc<Self>, caller: Caller) {
         let config = Arc::clone(&self.queue.lock().config);
         // A stranger is turned away before any memory is spent on it.
-        let outcome = Hello::parse(caller.request.private_data())
+        let outcome = Hello::parse(Hello::in_request_from(caller.peer, caller.request.private_data()))
             .and_then(|_| caller.answer(config).map(Socket).map_err(Error::from));
         let is_clients_fault = outcome.as_ref().is_err_and(is_the_clients_doing);
         let mut queue = self.queue.lock();

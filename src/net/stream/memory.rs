@@ -56,16 +56,20 @@ impl Wire<'_> {
         self.qp.ok_or_else(went_down)
     }
 
-    fn work<'a>(&self, operation: &'a Operation<'_>) -> Result<Work<'a>> {
-        let (source, to, immediate) = match operation {
-            Operation::Send(message) => return Ok(Work::send(message)),
-            Operation::Write { source, to, immediate } => (source, to, immediate),
-        };
-        let (local, len): (Local<'a>, _) = match source {
+    fn local<'a>(&self, source: &Source<'a>) -> Result<(Local<'a>, usize)> {
+        Ok(match source {
             Source::Empty => (().into(), 0),
             Source::Inline(bytes) => ((*bytes).into(), bytes.len()),
             Source::Staged(range) => (self.memory.send.slice(range.clone())?, range.len()),
+        })
+    }
+
+    fn work<'a>(&self, operation: &'a Operation<'_>) -> Result<Work<'a>> {
+        let (source, to, immediate) = match operation {
+            Operation::Send(message) => return Ok(Work::send(self.local(message)?.0)),
+            Operation::Write { source, to, immediate } => (source, to, immediate),
         };
+        let (local, len) = self.local(source)?;
         let write = Work::write(local, RemoteRegion::new(to.address, len as u64, to.key));
         Ok(match immediate {
             Some(message) => write.immediate(*message),

@@ -11,7 +11,7 @@ use crate::net::probe::{PROBE, Prober};
 use crate::net::queues::{Queues, Shape};
 use crate::net::rsocket::{self, Hello, Machine, Plan};
 use crate::verbs::{Buffer, Completion, Device, QueuePair};
-use crate::{Error, Result};
+use crate::{Address, Error, Result};
 
 /// The places in the send queue that are not the machine's: one, for a probe.
 const OWN_WORK: u32 = 1;
@@ -129,13 +129,21 @@ impl Traffic for Rsocket {
             buffer_size: 0,
         };
         let (queues, _) = Queues::open(config, device, shape)?;
-        plan.set_inline(queues.qp.max_inline() as u32)?;
+        plan.set_inline(queues.qp.max_inline() as u32);
         let memory = Memory::new(queues.qp.protection_domain(), &plan)?;
         Ok((Self { plan, memory, machine: None, prober: Prober::default() }, queues))
     }
 
     fn prepare(&mut self, qp: &QueuePair, _: &Config) -> Result<Vec<u8>> {
         self.plan.prepare(&mut self.memory.on(Some(qp))).map(Vec::from)
+    }
+
+    fn request(peer: Address, private_data: Vec<u8>) -> Vec<u8> {
+        Hello::request_to(peer, &private_data)
+    }
+
+    fn in_request(peer: Address, private_data: &[u8]) -> &[u8] {
+        Hello::in_request_from(peer, private_data)
     }
 
     fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()> {

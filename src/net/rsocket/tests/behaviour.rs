@@ -218,7 +218,9 @@ fn a_plan_fits_its_device() {
     let greedy = Settings { send_queue: u32::MAX, receive_queue: u32::MAX, inline: 0, ..Settings::default() };
     let mut plan = Plan::new(greedy, Transport::Send, 1000).unwrap();
     assert_eq!((plan.send_depth(), plan.receive_depth(), plan.settings().inline), (1000, 1000, 4));
-    assert_eq!(plan.set_inline(0).unwrap_err().kind(), ErrorKind::Unsupported);
+    let with_inline = plan.region_len(Region::Send);
+    plan.set_inline(0);
+    assert_eq!(plan.region_len(Region::Send), with_inline + 1000 * 4);
     assert_eq!(Plan::new(greedy, Transport::Send, 8).unwrap_err().kind(), ErrorKind::Unsupported);
 }
 

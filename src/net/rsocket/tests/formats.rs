@@ -26,6 +26,19 @@ fn private_data_is_big_endian_on_every_host() {
 }
 
 #[test]
+fn a_request_to_an_infiniband_address_leaves_room_for_the_kernels_header() {
+    let native = crate::Address::infiniband([0xFE; 16], 0xFFFF, 0x0106_1D2F);
+    let request = Hello::request_to(native, &HELLO);
+    assert_eq!(request, [&[0; 36][..], &HELLO].concat());
+    assert_eq!(Hello::in_request_from(native, &request), HELLO);
+    assert!(Hello::parse(Hello::in_request_from(native, &HELLO[..20])).is_err());
+
+    let ip = "192.0.2.1:7471".parse().unwrap();
+    assert_eq!(Hello::request_to(ip, &HELLO), HELLO);
+    assert_eq!(Hello::in_request_from(ip, &HELLO), HELLO);
+}
+
+#[test]
 fn impossible_private_data_is_refused() {
     let near_the_top = (u64::MAX - 100).to_be_bytes();
     let edits: [(usize, &[u8]); 7] = [

@@ -41,7 +41,9 @@ impl Random {
             inline: self.pick(&[0, 16, 64]),
             mappings: 1,
         };
-        plan(settings, transport, self.pick(&[ByteOrder::Little, ByteOrder::Big]))
+        let mut plan = plan(settings, transport, self.pick(&[ByteOrder::Little, ByteOrder::Big]));
+        plan.set_inline(settings.inline);
+        plan
     }
 }
 
