@@ -1,6 +1,8 @@
 //! The crate's one error type.
 
 use std::borrow::Cow;
+use std::net::SocketAddr;
+use std::sync::OnceLock;
 use std::{fmt, io};
 
 use crate::Address;
@@ -120,11 +122,31 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     operation: &'static str,
-    cause: Cow<'static, str>,
+    cause: Cause,
     errno: Option<i32>,
     local: Option<Address>,
     peer: Option<Address>,
     private_data: Box<[u8]>,
+}
+
+#[derive(Clone)]
+enum Cause {
+    Known(Cow<'static, str>),
+    /// Found by examining the host when the error is first printed.
+    OfHost {
+        address: SocketAddr,
+        examine: fn(SocketAddr) -> String,
+        found: OnceLock<String>,
+    },
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Known(cause) => f.write_str(cause),
+            Self::OfHost { address, examine, found } => f.write_str(found.get_or_init(|| examine(*address))),
+        }
+    }
 }
 
 impl Error {
@@ -134,7 +156,7 @@ impl Error {
         Self(Box::new(Details {
             kind,
             operation,
-            cause: cause.into(),
+            cause: Cause::Known(cause.into()),
             errno: None,
             local: None,
             peer: None,
@@ -182,7 +204,20 @@ impl Error {
 
     pub(crate) fn because(mut self, kind: ErrorKind, cause: impl Into<Cow<'static, str>>) -> Self {
         self.0.kind = kind;
-        self.0.cause = cause.into();
+        self.0.cause = Cause::Known(cause.into());
+        self
+    }
+
+    /// For a cause that takes system calls to find. An event loop, or a caller who wants only the kind or
+    /// the errno, never pays for them.
+    pub(crate) fn because_of_host(
+        mut self,
+        kind: ErrorKind,
+        address: SocketAddr,
+        examine: fn(SocketAddr) -> String,
+    ) -> Self {
+        self.0.kind = kind;
+        self.0.cause = Cause::OfHost { address, examine, found: OnceLock::new() };
         self
     }
 

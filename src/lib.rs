@@ -27,6 +27,8 @@ mod deadline;
 #[cfg(feature = "verbs")]
 mod driver;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 #[cfg(feature = "verbs")]
 pub mod net;
 mod process;
@@ -38,42 +40,6 @@ pub mod verbs;
 
 pub use address::Address;
 pub use error::{Error, ErrorKind, Result};
-
-/// For this project's other crates only. Anything here may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::cm::unstable::*;
-    #[cfg(all(fuzzing, feature = "verbs"))]
-    pub use crate::net::rsocket::fuzz as fuzz_stream;
-    #[cfg(feature = "verbs")]
-    pub use crate::net::stream::unstable as stream;
-    pub use crate::process::{Epoch, ProcessLocal};
-    pub use crate::sync::{LockHook, lock, set_lock_hook};
-    #[cfg(feature = "verbs")]
-    pub use crate::verbs::attributes::{
-        address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw,
-    };
-
-    /// The types of libibverbs.
-    #[cfg(feature = "verbs")]
-    pub mod sys {
-        pub use crate::verbs::sys::*;
-    }
-
-    pub mod sysfs {
-        pub use crate::sysfs::*;
-    }
-
-    /// Loads libibverbs, and nothing else: listing its devices can make the kernel load a module.
-    #[cfg(feature = "verbs")]
-    pub fn load_libibverbs() -> crate::Result<()> {
-        sys::Library::get().map(drop)
-    }
-
-    pub mod abi {
-        pub use crate::ucma_abi::*;
-    }
-}
 
 /// Compiles the snippets of the manual.
 #[cfg(all(doctest, feature = "tokio"))]

@@ -1,4 +1,7 @@
-//! Locks that ignore poisoning: no user code runs under one, so no panic leaves its data torn.
+//! Locks that ignore poisoning.
+//!
+//! Destructors take these locks, also while a panic unwinds, and a second panic there would abort the
+//! process. In return, data under one must be whole wherever its holder can panic.
 
 use std::cell::Cell;
 use std::sync::{MutexGuard, PoisonError, TryLockError};

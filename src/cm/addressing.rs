@@ -2,18 +2,23 @@
 
 use std::time::Duration;
 
-use super::identifier::Operation;
-use super::names::route_query;
-use super::record::Phase;
-use super::transitions::attribute_query;
-use super::{Identifier, QpState, diagnosis};
-use crate::ucma_abi::{Bind, Exchange, Listen, ResolveAddr, ResolveRoute, encode_sockaddr, write_sockaddr};
+use zerocopy::FromZeros;
+
+use super::device::route_query;
+use super::diagnosis;
+use super::id::{CallInfo, Identifier, IdentifierBuilder};
+use super::queue_pair::QpState;
+use super::table::{Phase, attribute_query};
+use crate::ucma_abi::{
+    Bind, Exchange, IbService, Listen, NO_HANDLE, QueryIbService, ResolveAddr, ResolveIbService,
+    ResolveRoute, encode_sockaddr, query, write_sockaddr,
+};
 use crate::{Address, Error, ErrorKind, Result};
 
-const BIND: Operation = Operation { name: "bind", needs: "a new id" };
-const LISTEN: Operation = Operation { name: "listen", needs: "a new or bound id" };
-const RESOLVE_ADDR: Operation = Operation { name: "resolve the address", needs: "a new or bound id" };
-const RESOLVE_ROUTE: Operation = Operation { name: "resolve the route", needs: "a resolved address" };
+const BIND: CallInfo = CallInfo { name: "bind", needs: "a new id" };
+const LISTEN: CallInfo = CallInfo { name: "listen", needs: "a new or bound id" };
+const RESOLVE_ADDR: CallInfo = CallInfo { name: "resolve the address", needs: "a new or bound id" };
+const RESOLVE_ROUTE: CallInfo = CallInfo { name: "resolve the route", needs: "a resolved address" };
 
 impl Identifier {
     /// Takes a local address. With port 0 the kernel picks one; see [`local_addr`](Self::local_addr).
@@ -27,7 +32,7 @@ impl Identifier {
         self.execute(BIND, Bind { id: self.handle.number, addr_size, reserved: 0, addr })
             .map_err(|error| self.explain_bind(error, address))?;
         self.update(|state| {
-            state.names.local.get_or_insert(address);
+            state.endpoints.local.get_or_insert(address);
             state.advance(Phase::Bound);
         });
         Ok(())
@@ -62,12 +67,12 @@ impl Identifier {
         timeout: Duration,
     ) -> Result<()> {
         let peer = peer.into();
-        let link = self.link(RESOLVE_ADDR)?;
+        let file = self.file(RESOLVE_ADDR)?;
         // Before the command, because another thread may fetch its failure event before it returns.
         let earlier = self.update(|state| state.start_resolving(peer));
         let mut resolve = Exchange::blank();
         encode_resolve(resolve.request(), self.handle.number, source, peer, timeout);
-        let outcome = link.call(resolve.call());
+        let outcome = file.call(resolve.call());
         let Err(errno) = outcome else { return Ok(()) };
         self.update(|state| state.stop_resolving(earlier));
         let error = self.error(RESOLVE_ADDR, errno);
@@ -76,7 +81,7 @@ impl Identifier {
                 error.because(ErrorKind::Unreachable, "this host has no route to it")
             }
             (Some(libc::EINVAL), _) if self.phase() <= Phase::Bound => {
-                match self.update(|state| state.names.local).or(source) {
+                match self.update(|state| state.endpoints.local).or(source) {
                     Some(local) if !local.has_family_of(peer) => error
                         .with_local(local)
                         .because(ErrorKind::InvalidInput, "the two addresses are of different families"),
@@ -100,9 +105,9 @@ impl Identifier {
         let id = self.handle.number;
         let mut resolve = Exchange::new(ResolveRoute { id, timeout_ms: milliseconds(timeout).max(1) });
         let (mut initial, mut route) = (attribute_query(id, QpState::Init), route_query(id));
-        let (has_initial, has_names) =
-            self.update(|state| (state.initial.is_some(), state.names_are_settled));
-        let wanted = if !has_names {
+        let (has_initial, has_endpoints) =
+            self.update(|state| (state.initial.is_some(), state.has_final_endpoints));
+        let wanted = if !has_endpoints {
             3
         } else if !has_initial {
             2
@@ -110,7 +115,7 @@ impl Identifier {
             1
         };
         let done = self
-            .link(RESOLVE_ROUTE)?
+            .file(RESOLVE_ROUTE)?
             .batch(&mut [resolve.call(), initial.call(), route.call()][..wanted])
             .map_err(|errno| match self.error(RESOLVE_ROUTE, errno) {
                 error if errno == libc::ENODEV => diagnosis::no_device_towards(error, self.peer_addr().ok()),
@@ -125,7 +130,7 @@ impl Identifier {
         }
         if done > 2 {
             // A failure here only means that the next getter asks again.
-            let _ = self.learn_names(&route.reply, true);
+            let _ = self.learn_endpoints(&route.reply, true);
         }
         Ok(())
     }
@@ -149,8 +154,29 @@ impl Identifier {
     }
 }
 
+impl IdentifierBuilder<'_> {
+    /// Creates the id and starts [`Identifier::resolve_addr`], with one system call.
+    pub fn resolve_addr(
+        self,
+        source: Option<Address>,
+        peer: impl Into<Address>,
+        timeout: Duration,
+    ) -> Result<Identifier> {
+        let peer = peer.into();
+        let mut resolve = Exchange::blank();
+        encode_resolve(resolve.request(), NO_HANDLE, source, peer, timeout);
+        let (id, is_resolving) = self.create_with(Some(&mut resolve), Some(peer))?;
+        if !is_resolving {
+            id.update(|state| state.stop_resolving(Phase::Fresh));
+            // The batch lost the errno.
+            id.resolve_addr(source, peer, timeout)?;
+        }
+        Ok(id)
+    }
+}
+
 /// Fills in a blank request.
-pub(super) fn encode_resolve(
+fn encode_resolve(
     request: &mut ResolveAddr,
     id: u32,
     source: Option<Address>,
@@ -166,4 +192,57 @@ pub(super) fn encode_resolve(
 fn milliseconds(timeout: Duration) -> u32 {
     let fraction = timeout.subsec_nanos().div_ceil(1_000_000);
     timeout.as_secs().saturating_mul(1000).saturating_add(fraction.into()).min(i32::MAX as u64) as u32
+}
+
+const RESOLVE_SERVICE: CallInfo =
+    CallInfo { name: "resolve the service", needs: "an id bound to an InfiniBand port" };
+const SERVICES: CallInfo = CallInfo { name: "list the services", needs: "a resolved service" };
+
+/// How a service is registered with an InfiniBand subnet administrator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Service<'a> {
+    /// By its service id.
+    Id(u64),
+    /// By its name, of at most 63 bytes.
+    Name(&'a str),
+}
+
+impl Identifier {
+    /// Starts to ask the subnet administrator who offers a service. The outcome is
+    /// [`ServiceResolved`](super::EventKind::ServiceResolved) or [`ServiceError`](super::EventKind::ServiceError).
+    ///
+    /// Older kernels give [`ErrorKind::Unsupported`], which is all that has been tested.
+    #[doc(alias = "rdma_resolve_addrinfo")]
+    pub fn resolve_service(&self, service: Service<'_>) -> Result<()> {
+        let mut ibs = IbService::new_zeroed();
+        match service {
+            Service::Id(id) => (ibs.service_id, ibs.flags) = (id, IbService::BY_ID),
+            Service::Name(name) if name.len() < ibs.service_name.len() => {
+                ibs.service_name[..name.len()].copy_from_slice(name.as_bytes());
+                ibs.flags = IbService::BY_NAME;
+            }
+            Service::Name(name) => {
+                let cause = format!("its name is {} bytes, and the limit is 63", name.len());
+                return Err(
+                    Error::new(ErrorKind::TooLarge, RESOLVE_SERVICE.name, cause).with_errno(libc::EINVAL)
+                );
+            }
+        }
+        self.execute_since_6_18(RESOLVE_SERVICE, |id| ResolveIbService { id, reserved: 0, ibs })
+    }
+
+    /// The first 16 addresses that [`resolve_service`](Self::resolve_service) found.
+    #[doc(alias = "rdma_query_addrinfo")]
+    pub fn services(&self) -> Result<Vec<Address>> {
+        let command = QueryIbService { response: 0, id: self.handle.number, option: query::IB_SERVICE };
+        let reply = self.execute(SERVICES, command).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOSYS) => diagnosis::kernel_too_old(error),
+            _ => error,
+        })?;
+        let records = reply.recs.iter().take(reply.num_service_recs as usize);
+        Ok(records
+            .map(|record| Address::infiniband(record.gid, record.pkey.get(), record.id.get()))
+            .collect())
+    }
 }

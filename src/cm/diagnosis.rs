@@ -1,19 +1,35 @@
-//! Finding the cause behind the errnos of binding and resolving. It runs only after a failure.
+//! Finding the cause behind an errno or the status of an event. It runs only after a failure.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::interfaces::{interface_with, interfaces};
+use super::device::{interface_with, interfaces};
 use crate::{Address, Error, ErrorKind};
+
+/// Why a peer turns a client away, in the numbers of the InfiniBand connection protocol.
+pub(super) mod reason {
+    pub const TIMEOUT: i32 = 4;
+    pub const INVALID_SERVICE_ID: i32 = 8;
+    pub const STALE_CONNECTION: i32 = 10;
+    pub const INVALID_MTU: i32 = 26;
+    pub const CONSUMER_DEFINED: i32 = 28;
+    pub const VENDOR_OPTION_NOT_SUPPORTED: i32 = 35;
+
+    // A datagram service lookup has numbers of its own.
+    pub const SERVICE_UNSUPPORTED: i32 = 1;
+    pub const SERVICE_REJECTED: i32 = 2;
+}
+
+pub(super) const CLIENT_LEFT: &str = "this request is gone: the client left before the handshake ended";
 
 pub(super) fn cannot_bind(error: Error, address: Address) -> Error {
     let in_use = |error: Error| error.because(ErrorKind::AddrInUse, "address in use");
-    let Some(ip) = address.ip() else {
+    let Some(local) = address.as_socket_addr() else {
         return match error.raw_os_error() {
             Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL) => in_use(error),
             _ => error,
         };
     };
+    let ip = local.ip();
     match error.raw_os_error() {
         Some(libc::EADDRINUSE) => in_use(error),
         // The kernel says this too when either of two clashing addresses is a wildcard.
@@ -22,18 +38,23 @@ pub(super) fn cannot_bind(error: Error, address: Address) -> Error {
         {
             in_use(error)
         }
-        Some(libc::EADDRNOTAVAIL) => error.because(
-            ErrorKind::AddrNotAvailable,
-            format!("{ip} is not an address of this host; {}", advice(ip)),
-        ),
-        Some(libc::ENODEV) => {
-            let cause = match interface_with(ip) {
-                Some(name) => format!("interface {name} has no RDMA device; {}", advice(ip)),
-                None => format!("no RDMA device has the address {ip}; {}", advice(ip)),
-            };
-            error.because(ErrorKind::NoDevice, cause)
+        Some(libc::EADDRNOTAVAIL) => {
+            error.because_of_host(ErrorKind::AddrNotAvailable, local, not_of_this_host)
         }
+        Some(libc::ENODEV) => error.because_of_host(ErrorKind::NoDevice, local, no_device_at),
         _ => error,
+    }
+}
+
+fn not_of_this_host(local: SocketAddr) -> String {
+    format!("{} is not an address of this host; {}", local.ip(), advice(local.ip()))
+}
+
+fn no_device_at(local: SocketAddr) -> String {
+    let ip = local.ip();
+    match interface_with(ip) {
+        Some(name) => format!("interface {name} has no RDMA device; {}", advice(ip)),
+        None => format!("no RDMA device has the address {ip}; {}", advice(ip)),
     }
 }
 
@@ -59,6 +80,10 @@ pub(super) fn lacks_zone(error: Error, address: Address) -> Error {
     }
 }
 
+pub(super) fn kernel_too_old(error: Error) -> Error {
+    error.because(ErrorKind::Unsupported, "unsupported by this kernel; it needs Linux 6.18 or later")
+}
+
 pub(super) fn not_infiniband(error: Error) -> Error {
     let cause = "PortSpace::IpOverIb needs an InfiniBand interface; on Ethernet, use PortSpace::Udp";
     error.because(ErrorKind::Unsupported, cause)
@@ -69,15 +94,19 @@ pub(super) fn no_device_towards(error: Error, peer: Option<Address>) -> Error {
         let cause = "no InfiniBand port leads there; on RoCE and iWARP, use an IP address";
         return error.because(ErrorKind::NoDevice, cause);
     };
-    let (ip, advice) = (peer.ip(), advice(peer.ip()));
-    let cause = match outgoing_interface(peer) {
+    error.because_of_host(ErrorKind::NoDevice, peer, no_device_on_route)
+}
+
+fn no_device_on_route(peer: SocketAddr) -> String {
+    let ip = peer.ip();
+    let advice = advice(ip);
+    match outgoing_interface(peer) {
         _ if ip.is_loopback() || ip.is_unspecified() => {
             format!("{ip} is on interface lo, which has no RDMA device; {advice}")
         }
         Some(name) => format!("the route goes through interface {name}, which has no RDMA device; {advice}"),
         None => format!("no RDMA device leads there; {advice}"),
-    };
-    error.because(ErrorKind::NoDevice, cause)
+    }
 }
 
 /// Connecting a UDP socket looks up the route and sends nothing.
@@ -90,19 +119,8 @@ fn outgoing_interface(mut peer: SocketAddr) -> Option<String> {
     interface_with(socket.local_addr().ok()?.ip())
 }
 
-static OMITS_ADVICE: AtomicBool = AtomicBool::new(false);
-
-/// For a process that reads only errnos. Advice costs a bind for each of the host's addresses, which
-/// is quadratic for a program that itself tries them all.
-pub fn omit_advice() {
-    OMITS_ADVICE.store(true, Ordering::Relaxed);
-}
-
 /// The addresses that would work, those most like `tried` first.
 fn advice(tried: IpAddr) -> String {
-    if OMITS_ADVICE.load(Ordering::Relaxed) {
-        return "see `rdma link`".to_owned();
-    }
     let mut usable = interfaces().unwrap_or_default();
     usable.sort_by_key(|interface| {
         let is_link_local = matches!(interface.address, SocketAddr::V6(v6) if v6.scope_id() != 0);

@@ -1,12 +1,18 @@
-//! Events.
+//! Events: their kinds, how a raw one finds its id, and what it says.
 
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::delivery::Delivery;
-use super::{Destination, Ece, EventKind, Key, PeerParams, ReadDepths, Request};
-use crate::ucma_abi::EventReply;
+use zerocopy::FromZeros;
+
+use super::diagnosis::{self, CLIENT_LEFT, reason};
+use super::file::ChannelFile;
+use super::id::{CallInfo, Identifier};
+use super::params::PeerParams;
+use super::queue_pair::{Destination, Ece, QpType, ReadDepths, decode_address_vector};
+use super::table::{Context, IdState, Key, Phase};
+use crate::ucma_abi::{EventReply, WriteCmEvent};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Something that happened to an id.
@@ -23,14 +29,14 @@ use crate::{Address, Error, ErrorKind, Result};
 /// ```
 #[doc(alias = "rdma_cm_event", alias = "rdma_ack_cm_event")]
 pub struct Event {
-    pub(super) raw: EventReply,
+    pub(crate) raw: EventReply,
     pub(super) delivery: Delivery,
 }
 
 impl Event {
     /// Inline, so that the large reply is copied straight to where the caller keeps the event.
     #[inline(always)]
-    pub(super) fn new(raw: &EventReply, delivery: Delivery) -> Self {
+    pub(crate) fn new(raw: &EventReply, delivery: Delivery) -> Self {
         Self { raw: *raw, delivery }
     }
 
@@ -112,7 +118,7 @@ impl Event {
         (self.delivery.is_datagram
             && matches!(self.kind(), EventKind::Established | EventKind::MulticastJoined))
         .then(|| Destination {
-            address: super::decode::address_vector(&ud.ah_attr),
+            address: decode_address_vector(&ud.ah_attr),
             qp_number: ud.qp_num,
             qkey: ud.qkey,
         })
@@ -123,14 +129,17 @@ impl Event {
         self.delivery.address.filter(|_| self.raw.uid != self.delivery.key.0)
     }
 
-    /// The argument given to [`write_event`](super::Identifier::write_event).
+    /// The argument given to [`write_event`](Identifier::write_event).
     pub fn user_argument(&self) -> Option<u64> {
         (self.kind() == EventKind::User).then(|| self.raw.arg())
     }
 
     /// The failure that the event reports, if it reports one. A disconnect is not a failure.
+    ///
+    /// It makes no system call. Printing a [`NoDevice`](ErrorKind::NoDevice) error looks at the host's
+    /// interfaces, to suggest an address that would work.
     pub fn error(&self) -> Option<Error> {
-        super::event_error::explain(self)
+        explain(self)
     }
 
     /// The event if it is of this kind. Otherwise its [`error`](Self::error), or one that says what
@@ -151,13 +160,6 @@ impl Event {
             Error::new(class, "take the expected event", cause).with_peer(self.delivery.address)
         })
     }
-
-    /// The request, if this is a [`ConnectRequest`](EventKind::ConnectRequest).
-    /// Any other event is lost, so look at its [`kind`](Self::kind) first.
-    #[must_use = "dropping the request rejects the client"]
-    pub fn into_request(mut self) -> Option<Request> {
-        Some(Request::new(self.delivery.child.take()?, self))
-    }
 }
 
 impl fmt::Debug for Event {
@@ -168,5 +170,272 @@ impl fmt::Debug for Event {
             .field("status", &self.status())
             .field("private_data_len", &self.private_data().len())
             .finish_non_exhaustive()
+    }
+}
+
+/// What an [`Event`] reports.
+///
+/// Any kind can come in any state, and newer kernels add kinds. Neither is an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "rdma_cm_event_type", alias = "rdma_event_str")]
+pub enum EventKind {
+    /// The peer's address is resolved, and the id has a device.
+    AddressResolved,
+    /// The peer's address could not be resolved. The id may try again.
+    AddressError,
+    /// The route is resolved, and the id can connect.
+    RouteResolved,
+    /// The route could not be resolved.
+    RouteError,
+    /// A client wants to connect; see [`Event::into_request`].
+    ConnectRequest,
+    /// The server accepted. The client finishes with [`establish`](Identifier::establish),
+    /// and gets no further event for it.
+    ///
+    /// On iWARP the kernel calls this event "established". It is renamed so that one program runs
+    /// on every transport.
+    ConnectResponse,
+    /// The handshake failed.
+    ConnectError,
+    /// The peer does not answer, or a datagram service was refused.
+    Unreachable,
+    /// The peer rejected the connection, or nobody listens.
+    Rejected,
+    /// An accepted connection is ready, or a datagram service was found.
+    Established,
+    /// The connection has ended. Answer with [`disconnect`](Identifier::disconnect), or
+    /// drop the id.
+    Disconnected,
+    /// The id's device is going away. Drop the id and all verbs objects of that device.
+    DeviceRemoved,
+    /// A multicast group was joined.
+    MulticastJoined,
+    /// A multicast group could not be joined, or was lost.
+    MulticastError,
+    /// The network interface changed its hardware address, as in a bond's failover.
+    AddressChanged,
+    /// The queue pair's number may be used again.
+    TimewaitExit,
+    /// An InfiniBand service was found; see [`services`](Identifier::services).
+    ServiceResolved,
+    /// An InfiniBand service was not found.
+    ServiceError,
+    /// The program raised it with [`write_event`](Identifier::write_event).
+    User,
+    /// A kind that this release does not know; see [`Event::raw_kind`].
+    Unknown,
+}
+
+/// In the order of the kernel's numbers.
+const KINDS: [(EventKind, &str); 19] = [
+    (EventKind::AddressResolved, "address resolved"),
+    (EventKind::AddressError, "address error"),
+    (EventKind::RouteResolved, "route resolved"),
+    (EventKind::RouteError, "route error"),
+    (EventKind::ConnectRequest, "connect request"),
+    (EventKind::ConnectResponse, "connect response"),
+    (EventKind::ConnectError, "connect error"),
+    (EventKind::Unreachable, "unreachable"),
+    (EventKind::Rejected, "rejected"),
+    (EventKind::Established, "established"),
+    (EventKind::Disconnected, "disconnected"),
+    (EventKind::DeviceRemoved, "device removed"),
+    (EventKind::MulticastJoined, "multicast joined"),
+    (EventKind::MulticastError, "multicast error"),
+    (EventKind::AddressChanged, "address changed"),
+    (EventKind::TimewaitExit, "timewait exit"),
+    (EventKind::ServiceResolved, "service resolved"),
+    (EventKind::ServiceError, "service error"),
+    (EventKind::User, "user event"),
+];
+
+impl EventKind {
+    const RAW_USER: u32 = Self::User as u32;
+
+    fn from_raw(raw: u32) -> Self {
+        KINDS.get(raw as usize).map_or(Self::Unknown, |&(kind, _)| kind)
+    }
+}
+
+impl fmt::Display for EventKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(KINDS.iter().find(|(kind, _)| kind == self).map_or("unknown event", |(_, name)| name))
+    }
+}
+
+/// What the table adds to a raw event.
+pub(crate) struct Delivery {
+    pub key: Key,
+    pub kind: EventKind,
+    pub is_datagram: bool,
+    pub is_for_child: bool,
+    /// The peer, or the multicast group.
+    pub address: Option<Address>,
+    pub context: Option<Context>,
+    pub child: Option<Identifier>,
+}
+
+impl Delivery {
+    /// `None` if the id, or the multicast join, is gone.
+    pub fn of(file: &Arc<ChannelFile>, raw: &EventReply) -> Option<Self> {
+        let mut kind = EventKind::from_raw(raw.event);
+        let cookie = Key(raw.uid);
+        // Own the child before looking for its listener: a fetched request outlives the listener in
+        // the kernel, and only destroying its handle frees it and answers the client.
+        let child = (kind == EventKind::ConnectRequest).then(|| file.adopt(raw.id));
+        #[allow(clippy::question_mark, reason = "the branch does more with the feature `tracing`")]
+        let Some(record) = file.table.find(cookie) else {
+            trace!(id = raw.uid, %kind, status = raw.status, "event for a dropped id");
+            return None;
+        };
+        let is_datagram = record.qp_type == QpType::UnreliableDatagram;
+        if kind == EventKind::Established && !record.is_child && !is_datagram {
+            kind = EventKind::ConnectResponse;
+        }
+        let (address, context, type_of_service) = {
+            let mut state = record.state.lock();
+            let address = if cookie == record.key {
+                state.observe(kind);
+                state.endpoints.peer
+            } else {
+                Some(state.groups.iter().find(|group| group.key == cookie)?.address)
+            };
+            if kind == EventKind::ConnectResponse {
+                state.peer_ece = Ece::of_event(raw);
+            }
+            (address, state.context.clone(), state.type_of_service)
+        };
+        let child = child.map(|handle| {
+            Identifier::of_request(handle, record.qp_type, Ece::of_event(raw), type_of_service)
+        });
+        trace!(id = record.key.0, %kind, status = raw.status, "event");
+        Some(Self {
+            key: record.key,
+            kind,
+            is_datagram,
+            is_for_child: record.is_child,
+            address,
+            context,
+            child,
+        })
+    }
+}
+
+impl Ece {
+    fn of_event(raw: &EventReply) -> Option<Self> {
+        (raw.ece.vendor_id != 0).then(|| Self::new(raw.ece.vendor_id, raw.ece.attr_mod))
+    }
+}
+
+impl IdState {
+    fn observe(&mut self, kind: EventKind) {
+        use EventKind::*;
+        match kind {
+            AddressResolved => self.advance(Phase::AddressResolved),
+            RouteResolved => self.advance(Phase::RouteResolved),
+            ConnectResponse => {
+                self.has_response = true;
+                self.advance(Phase::Responded);
+            }
+            Established => self.advance(Phase::Connected),
+            ConnectError | Rejected | Disconnected => self.advance(Phase::Ended),
+            DeviceRemoved => self.advance(Phase::Removed),
+            // A change of neighbour raises it too, and the handshake may still succeed.
+            Unreachable => {}
+            AddressError => self.stop_resolving(Phase::Bound),
+            RouteError if self.phase == Phase::ResolvingRoute => self.phase = Phase::AddressResolved,
+            _ => {}
+        }
+    }
+}
+
+/// What the status of a failure event means.
+fn explain(event: &Event) -> Option<Error> {
+    use EventKind::*;
+    let status = event.status();
+    let operation = match event.kind() {
+        AddressError => "resolve the address",
+        RouteError => "resolve the route",
+        ConnectError | Unreachable | Rejected if event.delivery.is_for_child => "accept",
+        ConnectError | Unreachable | Rejected => "connect",
+        MulticastError => "join the multicast group",
+        ServiceError => "resolve the service",
+        DeviceRemoved => return Some(Error::os("use the id", libc::ENXIO).with_peer(event.delivery.address)),
+        _ => return None,
+    };
+    let errno = match (event.kind(), status) {
+        (_, ..0) => status.saturating_neg(),
+        (MulticastError, 0) => libc::EADDRNOTAVAIL,
+        _ => libc::ECONNREFUSED,
+    };
+    let error = Error::os(operation, errno).with_peer(event.delivery.address);
+    let has_data = !event.private_data().is_empty();
+    let rejected = |error: Error, cause: &'static str| {
+        error.because(ErrorKind::Rejected, cause).with_private_data(event.private_data())
+    };
+    Some(match (event.kind(), status) {
+        (AddressError | RouteError, _) if errno == libc::ENODEV => {
+            diagnosis::no_device_towards(error, event.delivery.address)
+        }
+        (AddressError, _) if errno == libc::ETIMEDOUT => {
+            error.because(ErrorKind::Unreachable, "no host answers at that address, or its gateway's")
+        }
+        (AddressError, _) if errno == libc::EINVAL && event.delivery.is_datagram => {
+            diagnosis::not_infiniband(error)
+        }
+        // The kernel found no GID to send from, and reports no status for that.
+        (MulticastError, 0) => {
+            error.because(ErrorKind::AddrNotAvailable, "the device no longer has the id's local address")
+        }
+        (ConnectError, _) if errno == libc::EINVAL || errno == libc::EPROTO => {
+            error.because(ErrorKind::Protocol, "the peer's answer is not a valid iWARP handshake")
+        }
+        (Unreachable, reason::SERVICE_UNSUPPORTED) => error,
+        (Unreachable, reason::SERVICE_REJECTED) => rejected(error, "rejected by the peer"),
+        (Unreachable, _) if errno == libc::ETIMEDOUT => {
+            error.because(ErrorKind::TimedOut, "the peer does not answer")
+        }
+        (Rejected, _) if event.delivery.is_for_child => {
+            error.because(ErrorKind::ConnectionAborted, CLIENT_LEFT).with_private_data(event.private_data())
+        }
+        (Rejected, reason::INVALID_SERVICE_ID) => error,
+        (Rejected, reason::CONSUMER_DEFINED) => rejected(error, "rejected by the peer"),
+        (Rejected, reason::VENDOR_OPTION_NOT_SUPPORTED) => {
+            rejected(error, "vendor options rejected by the peer")
+        }
+        (Rejected, reason::TIMEOUT) => {
+            error.because(ErrorKind::ConnectionAborted, "the peer gave up on the handshake")
+        }
+        (Rejected, reason::STALE_CONNECTION) => error
+            .because(ErrorKind::Rejected, "the peer knows this queue pair number from another connection"),
+        (Rejected, reason::INVALID_MTU) => error
+            .because(ErrorKind::Rejected, "the peer cannot use the path's MTU; give both ends the same one"),
+        // iWARP drivers differ in which errno stands for a rejection.
+        (Rejected, ..0) if errno == libc::ECONNRESET || has_data => rejected(error, "rejected by the peer"),
+        (Rejected, 0..) => {
+            error.because(ErrorKind::Rejected, format!("rejected by the peer's kernel, with reason {status}"))
+        }
+        (_, 0..) => error.because(ErrorKind::Other, format!("{}, with status {status}", event.kind())),
+        _ => error,
+    })
+}
+
+const WRITE: CallInfo = CallInfo { name: "write an event", needs: "an id of this channel" };
+
+impl Identifier {
+    /// Queues a [`User`](EventKind::User) event for this id, behind those already queued.
+    ///
+    /// Older kernels give [`ErrorKind::Unsupported`], which is all that has been tested.
+    #[doc(alias = "rdma_write_cm_event")]
+    pub fn write_event(&self, status: i32, argument: u64) -> Result<()> {
+        let (event, arg) = (EventKind::RAW_USER, argument);
+        self.execute_since_6_18(WRITE, |id| WriteCmEvent {
+            id,
+            event,
+            status,
+            arg,
+            ..FromZeros::new_zeroed()
+        })
     }
 }

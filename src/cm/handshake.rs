@@ -2,25 +2,27 @@
 
 use zerocopy::FromZeros;
 
-use super::event_error::{CLIENT_LEFT, CONSUMER_DEFINED, VENDOR_OPTION_NOT_SUPPORTED};
-use super::identifier::Operation;
-use super::record::Phase;
-use super::{Ece, Identifier, Params, QpAttributes, QpState, QpType, QueuePair, Transport, diagnosis};
+use super::device::Transport;
+use super::diagnosis::{self, CLIENT_LEFT, reason};
+use super::id::{CallInfo, Identifier};
+use super::params::Params;
+use super::queue_pair::{Ece, QpAttributes, QpState, QpType, QueuePair};
+use super::table::Phase;
 use crate::ucma_abi::{Accept, Connect, Disconnect, Exchange, Notify, Reject};
 use crate::{Error, ErrorKind, Result};
 
-const CONNECT: Operation =
-    Operation { name: "connect", needs: "a resolved route and an id that never connected" };
-const ESTABLISH: Operation = Operation { name: "establish the connection", needs: "the server's response" };
-const ACCEPT: Operation = Operation { name: "accept", needs: "an unanswered connect request" };
-const REJECT: Operation = Operation { name: "reject", needs: "an unanswered request or response" };
-const DISCONNECT: Operation = Operation { name: "disconnect", needs: "a connection" };
-const NOTIFY: Operation =
-    Operation { name: "report early data", needs: "an accepted request on InfiniBand or RoCE" };
+const CONNECT: CallInfo =
+    CallInfo { name: "connect", needs: "a resolved route and an id that never connected" };
+const ESTABLISH: CallInfo = CallInfo { name: "establish the connection", needs: "the server's response" };
+const ACCEPT: CallInfo = CallInfo { name: "accept", needs: "an unanswered connect request" };
+const REJECT: CallInfo = CallInfo { name: "reject", needs: "an unanswered request or response" };
+const DISCONNECT: CallInfo = CallInfo { name: "disconnect", needs: "a connection" };
+const NOTIFY: CallInfo =
+    CallInfo { name: "report early data", needs: "an accepted request on InfiniBand or RoCE" };
 
 /// The messages that carry private data.
 #[derive(Clone, Copy)]
-pub(super) enum Message {
+pub(super) enum HandshakeMessage {
     Request,
     Response,
     Rejection,
@@ -56,7 +58,7 @@ impl Identifier {
         if !(Phase::ResolvingRoute..=Phase::RouteResolved).contains(&self.phase()) {
             return Err(self.wrong_state(CONNECT));
         }
-        self.check_private_data(Message::Request, params.private_data)
+        self.check_private_data(HandshakeMessage::Request, params.private_data)
     }
 
     fn send_request(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
@@ -87,11 +89,11 @@ impl Identifier {
     #[doc(alias = "rdma_establish")]
     pub fn establish(&self, mut qp: impl QueuePair) -> Result<()> {
         if self.needs_confirmation()? {
-            let mut plan = self.plan().map_err(server_left)?;
+            let mut transitions = self.transitions().map_err(server_left)?;
             if let Some(timer) = self.update(|state| state.rnr_timer) {
-                plan.receive.reply.min_rnr_timer = timer;
+                transitions.receive.reply.min_rnr_timer = timer;
             }
-            self.make_ready(&mut qp, &mut plan)?;
+            self.make_ready(&mut qp, &mut transitions)?;
             self.confirm()?;
         }
         self.advance(Phase::Connected);
@@ -125,12 +127,23 @@ impl Identifier {
             .map_err(server_left)
     }
 
+    pub(crate) fn accept(&self, mut qp: impl QueuePair, params: Params<'_>) -> Result<()> {
+        let params = self.ready_to_accept(&mut qp, params)?;
+        self.send_response(qp.number(), &params).inspect_err(|_| {
+            // Hands back the receives. A datagram queue pair serves other clients too.
+            if self.qp_type() != QpType::UnreliableDatagram {
+                let _ = self.modify(&mut qp, &QpAttributes::state_only(QpState::Error));
+            }
+        })
+    }
+
+    pub(crate) fn accept_manual(&self, qp_number: u32, params: Params<'_>) -> Result<()> {
+        self.check_accept(&params)?;
+        self.send_response(qp_number, &params)
+    }
+
     /// Everything before the ACCEPT command. After an error here, the request can still be answered.
-    pub(super) fn ready_to_accept<'a>(
-        &self,
-        qp: &mut impl QueuePair,
-        params: Params<'a>,
-    ) -> Result<Params<'a>> {
+    fn ready_to_accept<'a>(&self, qp: &mut impl QueuePair, params: Params<'a>) -> Result<Params<'a>> {
         self.check_accept(&params)?;
         let mut params = params.for_queue_pair(qp);
         if self.qp_type() == QpType::UnreliableDatagram {
@@ -138,13 +151,13 @@ impl Identifier {
             return Ok(params);
         }
         // The kernel's attributes hold what the client asked for, not what it is granted.
-        let mut plan = self.plan().map_err(|error| self.request_error(error))?;
-        let (receive, send) = (&mut plan.receive.reply, &mut plan.send.reply);
+        let mut transitions = self.transitions().map_err(|error| self.request_error(error))?;
+        let (receive, send) = (&mut transitions.receive.reply, &mut transitions.send.reply);
         receive.max_dest_rd_atomic = params.read_depths.responder;
         receive.min_rnr_timer = params.rnr_timer.unwrap_or(receive.min_rnr_timer);
         send.max_rd_atomic = params.read_depths.initiator;
         send.retry_cnt = send.retry_cnt.min(params.own_retry_limit);
-        self.make_ready(qp, &mut plan)?;
+        self.make_ready(qp, &mut transitions)?;
         if let (None, Some(peer)) = (params.ece, self.update(|state| state.peer_ece)) {
             params.ece = qp.ece().map(|agreed| Ece::new(peer.vendor_id, agreed.options));
         }
@@ -152,14 +165,14 @@ impl Identifier {
     }
 
     /// The kernel answers a failed ACCEPT by rejecting the client, so whatever can be is checked first.
-    pub(super) fn check_accept(&self, params: &Params<'_>) -> Result<()> {
+    fn check_accept(&self, params: &Params<'_>) -> Result<()> {
         if self.phase() != Phase::Requested {
             return Err(self.wrong_state(ACCEPT));
         }
-        self.check_private_data(Message::Response, params.private_data)
+        self.check_private_data(HandshakeMessage::Response, params.private_data)
     }
 
-    pub(super) fn send_response(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
+    fn send_response(&self, qp_number: u32, params: &Params<'_>) -> Result<()> {
         let mut accept = Exchange::<Accept>::blank();
         let command = accept.request();
         (command.uid, command.id) = (self.key().0, self.handle.number);
@@ -167,7 +180,7 @@ impl Identifier {
         let outcome = self.call(ACCEPT, accept.call()).map_err(|error| self.request_error(error));
         self.update(|state| {
             state.advance(if outcome.is_ok() { Phase::Connecting } else { Phase::Ended });
-            state.plan = None;
+            state.transitions = None;
         });
         outcome
     }
@@ -176,13 +189,13 @@ impl Identifier {
     /// its connection stands by then. A server rejects with [`Request::reject`](super::Request::reject).
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
-        self.send_rejection(CONSUMER_DEFINED, private_data)
+        self.send_rejection(reason::CONSUMER_DEFINED, private_data)
     }
 
     /// [`reject`](Self::reject), giving the peer's vendor options as the reason.
     #[doc(alias = "rdma_reject_ece")]
     pub fn reject_ece(&self, private_data: &[u8]) -> Result<()> {
-        self.send_rejection(VENDOR_OPTION_NOT_SUPPORTED, private_data)
+        self.send_rejection(reason::VENDOR_OPTION_NOT_SUPPORTED, private_data)
     }
 
     fn send_rejection(&self, reason: i32, private_data: &[u8]) -> Result<()> {
@@ -191,7 +204,7 @@ impl Identifier {
         if self.phase() != Phase::Requested && matches!(self.transport(), Ok(Transport::Iwarp)) {
             return Err(self.wrong_state(REJECT));
         }
-        self.check_private_data(Message::Rejection, private_data)?;
+        self.check_private_data(HandshakeMessage::Rejection, private_data)?;
         let (id, private_data_len, reason) = (self.handle.number, private_data.len() as u8, reason as u8);
         let mut command = Reject { id, private_data_len, reason, ..FromZeros::new_zeroed() };
         command.private_data[..private_data.len()].copy_from_slice(private_data);
@@ -239,7 +252,7 @@ impl Identifier {
         }
     }
 
-    pub(super) fn check_private_data(&self, message: Message, data: &[u8]) -> Result<()> {
+    pub(super) fn check_private_data(&self, message: HandshakeMessage, data: &[u8]) -> Result<()> {
         /// Fits everywhere, so there is no need to find out the transport.
         const SMALLEST_LIMIT: usize = 56;
         /// The addresses that a request carries in front of the caller's bytes.
@@ -252,18 +265,20 @@ impl Identifier {
         let (limit, transport) = match (self.transport()?, message) {
             // siw takes 252 to 255 as well, and then corrupts the handshake.
             (Transport::Iwarp, _) => (251, "iWARP"),
-            (_, Message::Request) => (if is_datagram { 216 } else { 92 } - header()?, "InfiniBand and RoCE"),
+            (_, HandshakeMessage::Request) => {
+                (if is_datagram { 216 } else { 92 } - header()?, "InfiniBand and RoCE")
+            }
             (_, _) if is_datagram => (136, "InfiniBand and RoCE"),
-            (_, Message::Response) => (196, "InfiniBand and RoCE"),
-            (_, Message::Rejection) => (148, "InfiniBand and RoCE"),
+            (_, HandshakeMessage::Response) => (196, "InfiniBand and RoCE"),
+            (_, HandshakeMessage::Rejection) => (148, "InfiniBand and RoCE"),
         };
         if data.len() <= limit {
             return Ok(());
         }
         let operation = match message {
-            Message::Request => CONNECT,
-            Message::Response => ACCEPT,
-            Message::Rejection => REJECT,
+            HandshakeMessage::Request => CONNECT,
+            HandshakeMessage::Response => ACCEPT,
+            HandshakeMessage::Rejection => REJECT,
         };
         let cause =
             format!("the private data is {} bytes, and the limit on {transport} is {limit}", data.len());

@@ -46,49 +46,31 @@
 //! ```
 
 mod addressing;
-mod attributes;
-mod builder;
 mod channel;
-mod decode;
-mod delivery;
-mod device;
+pub(crate) mod device;
 mod diagnosis;
-mod event;
-mod event_error;
-mod event_kind;
-mod events;
+pub(crate) mod event;
+mod file;
 mod handshake;
-mod identifier;
-mod interfaces;
-mod link;
+mod id;
 mod multicast;
-mod names;
-mod options;
 mod params;
-mod path;
-mod port_space;
 mod queue_pair;
-mod recent;
-mod record;
 mod request;
-mod table;
+mod route;
+pub(crate) mod table;
 mod transitions;
-pub(crate) mod unstable;
 
-pub use attributes::{AddressVector, Destination, GlobalRoute, QpAttributes, QpState};
-pub use builder::IdentifierBuilder;
-pub use channel::EventChannel;
-pub use device::{DevicePort, Transport};
-pub use event::Event;
-pub use event_kind::EventKind;
-pub use events::Events;
-pub use identifier::Identifier;
-pub use interfaces::{Interface, interfaces};
+pub use addressing::Service;
+pub use channel::{EventChannel, Events};
+pub use device::{DevicePort, Interface, Transport, interfaces};
+pub use event::{Event, EventKind};
+pub use id::{Identifier, IdentifierBuilder, PortSpace};
 pub use multicast::Membership;
 pub use params::{Params, PeerParams};
-pub use path::PathRecord;
-pub use port_space::{PortSpace, QpType};
-pub use queue_pair::{Ece, QueuePair, ReadDepths};
-pub use recent::Service;
+pub use queue_pair::{
+    AddressVector, Destination, Ece, GlobalRoute, QpAttributes, QpState, QpType, QueuePair, ReadDepths,
+};
 pub use request::{AnswerError, Request};
+pub use route::PathRecord;
 pub use table::Key;

@@ -1,16 +1,15 @@
 //! Joining and leaving multicast groups.
 
-use super::Identifier;
-use super::identifier::Operation;
-use super::record::Group;
+use super::id::{CallInfo, Identifier};
+use super::table::Group;
 use crate::ucma_abi::{JoinMcast, LeaveMcast, encode_sockaddr};
 use crate::{Address, Error, ErrorKind, Result};
 
-const JOIN: Operation = Operation {
+const JOIN: CallInfo = CallInfo {
     name: "join the multicast group",
     needs: "a group's address, and a datagram id that has a device and no route",
 };
-const LEAVE: Operation = Operation { name: "leave the multicast group", needs: "a member of it" };
+const LEAVE: CallInfo = CallInfo { name: "leave the multicast group", needs: "a member of it" };
 
 /// How an id takes part in a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +29,7 @@ impl Identifier {
     /// To receive, attach a queue pair to that destination. Dropping the id leaves all its groups.
     #[doc(alias = "rdma_join_multicast", alias = "rdma_join_multicast_ex")]
     pub fn join_multicast(&self, group: impl Into<Address>, membership: Membership) -> Result<()> {
-        let (address, table) = (group.into(), &self.link(JOIN)?.table);
+        let (address, table) = (group.into(), &self.file(JOIN)?.table);
         let key = table.next_key();
         self.update(|state| state.groups.edit().push(Group { key, address, handle: None }));
         table.list(key, &self.record);
@@ -55,7 +54,7 @@ impl Identifier {
     /// pair first.
     #[doc(alias = "rdma_leave_multicast")]
     pub fn leave_multicast(&self, group: impl Into<Address>) -> Result<()> {
-        let (address, table) = (group.into(), &self.link(LEAVE)?.table);
+        let (address, table) = (group.into(), &self.file(LEAVE)?.table);
         // Taking it out makes this thread the only one to use its handle.
         let joined = self.update(|state| {
             let at =

@@ -1,8 +1,9 @@
 //! What each end says in a handshake.
 
+use std::fmt;
 use std::time::Duration;
 
-use super::{Ece, QueuePair, ReadDepths};
+use super::queue_pair::{Ece, QueuePair, ReadDepths};
 use crate::ucma_abi::{ConnParam, EceParam};
 
 /// What this end offers when it connects or accepts.
@@ -12,7 +13,7 @@ use crate::ucma_abi::{ConnParam, EceParam};
 ///
 /// let params = Params::new().private_data(b"hello").read_depths(ReadDepths::new(4, 4));
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[must_use]
 #[doc(alias = "rdma_conn_param")]
 pub struct Params<'a> {
@@ -132,6 +133,22 @@ impl Default for Params<'_> {
     }
 }
 
+/// Private data may be a secret, so only its length is shown.
+impl fmt::Debug for Params<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Params")
+            .field("private_data_len", &self.private_data.len())
+            .field("read_depths", &self.read_depths)
+            .field("retry_count", &self.retry_count)
+            .field("rnr_retry_count", &self.rnr_retry_count)
+            .field("rnr_timer", &self.rnr_timer)
+            .field("flow_control", &self.flow_control)
+            .field("shared_receive_queue", &self.shared_receive_queue)
+            .field("ece", &self.ece)
+            .finish()
+    }
+}
+
 const MAX_RETRIES: u8 = 7;
 
 /// Codes 1 to 31 stand for 10, 20, 30, 40, 60, 80, 120 µs and so on; 0 for the longest.
@@ -167,6 +184,13 @@ pub struct PeerParams {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn debug_shows_the_length_of_private_data_and_not_its_bytes() {
+        let shown = |data| format!("{:?}", Params::new().private_data(data));
+        assert_eq!(shown(b"secret"), shown(b"others"));
+        assert!(shown(b"secret").contains("private_data_len: 6"));
+    }
 
     #[test]
     fn a_delay_is_rounded_up_to_a_step_of_the_specification() {

@@ -2,8 +2,12 @@
 
 use std::fmt;
 
-use super::record::Phase;
-use super::{Event, Identifier, Key, Params, PeerParams, QpAttributes, QpState, QueuePair};
+use super::channel::EventChannel;
+use super::event::Event;
+use super::id::Identifier;
+use super::params::{Params, PeerParams};
+use super::queue_pair::QueuePair;
+use super::table::{Key, Phase};
 use crate::{Error, ErrorKind, Result};
 
 /// A client that waits for an answer. Dropping it rejects the client.
@@ -22,15 +26,20 @@ use crate::{Error, ErrorKind, Result};
 /// ```
 #[derive(Debug)]
 pub struct Request {
-    pub(super) id: Identifier,
-    pub(super) event: Event,
+    pub(crate) id: Identifier,
+    event: Event,
+}
+
+impl Event {
+    /// The request, if this is a [`ConnectRequest`](super::EventKind::ConnectRequest).
+    /// Any other event is lost, so look at its [`kind`](Self::kind) first.
+    #[must_use = "dropping the request rejects the client"]
+    pub fn into_request(mut self) -> Option<Request> {
+        Some(Request { id: self.delivery.child.take()?, event: self })
+    }
 }
 
 impl Request {
-    pub(super) fn new(id: Identifier, event: Event) -> Self {
-        Self { id, event }
-    }
-
     /// The new id, which [`accept`](Self::accept) hands over. Use it to learn the addresses and the
     /// device, to attach a context, and to [`prepare`](Identifier::prepare) a queue pair.
     pub fn id(&self) -> &Identifier {
@@ -53,7 +62,7 @@ impl Request {
     }
 
     /// Moves the new id to another channel, so that all its events arrive there.
-    pub fn migrate(&mut self, channel: &super::EventChannel) -> Result<()> {
+    pub fn migrate(&mut self, channel: &EventChannel) -> Result<()> {
         self.id.migrate(channel)
     }
 
@@ -97,23 +106,6 @@ impl Request {
         let is_gone = matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::DeviceRemoved);
         let request = (self.id.phase() == Phase::Requested && !is_gone).then(|| Box::new(self));
         Err(AnswerError { error, request })
-    }
-}
-
-impl Identifier {
-    pub(super) fn accept(&self, mut qp: impl QueuePair, params: Params<'_>) -> Result<()> {
-        let params = self.ready_to_accept(&mut qp, params)?;
-        self.send_response(qp.number(), &params).inspect_err(|_| {
-            // Hands back the receives. A datagram queue pair serves other clients too.
-            if self.qp_type() != super::QpType::UnreliableDatagram {
-                let _ = self.modify(&mut qp, &QpAttributes::state_only(QpState::Error));
-            }
-        })
-    }
-
-    pub(super) fn accept_manual(&self, qp_number: u32, params: Params<'_>) -> Result<()> {
-        self.check_accept(&params)?;
-        self.send_response(qp_number, &params)
     }
 }
 

@@ -1,71 +1,28 @@
 //! Moving a queue pair through its states, with three modifies a side.
 
-use super::attributes::mask;
-use super::decode::attributes;
-use super::identifier::Operation;
-use super::record::Phase;
-use super::{Ece, Identifier, QpAttributes, QpState, QpType, QueuePair, Transport};
-use crate::ucma_abi::{Exchange, InitQpAttr, QpAttr};
+use super::device::Transport;
+use super::id::{CallInfo, Identifier};
+use super::queue_pair::{Ece, QpAttributes, QpState, QpType, QueuePair, decode_attributes, mask};
+use super::table::{InitAttributes, Phase, PreparedQp, Transitions};
+use crate::ucma_abi::{InitQpAttr, QpAttr};
 use crate::{Error, Result};
 
-const ATTRIBUTES: Operation = Operation {
+const ATTRIBUTES: CallInfo = CallInfo {
     name: "get the queue pair's attributes",
     needs: "a device, and past INIT a handshake in progress",
 };
 
-/// The move to INIT before there is a handshake. It never changes, so it is kept, in few bytes.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Initial {
-    mask: u32,
-    qkey: u32,
-    pkey_index: u16,
-    port_num: u8,
-}
-
-/// The queue pair that [`Identifier::prepare`] moved, and the access that it granted.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Prepared {
-    number: u32,
-    access_flags: u32,
-}
-
-/// All three moves of a connected queue pair, as the queries that the kernel answers in place.
-#[derive(Debug)]
-pub(super) struct Plan {
-    pub init: Exchange<InitQpAttr>,
-    pub receive: Exchange<InitQpAttr>,
-    pub send: Exchange<InitQpAttr>,
-}
-
-impl Plan {
-    pub fn unanswered(id: u32) -> Box<Self> {
-        Box::write(
-            Box::new_uninit(),
-            Self {
-                init: attribute_query(id, QpState::Init),
-                receive: attribute_query(id, QpState::ReadyToReceive),
-                send: attribute_query(id, QpState::ReadyToSend),
-            },
-        )
-    }
-}
-
-#[inline]
-pub(super) fn attribute_query(id: u32, state: QpState) -> Exchange<InitQpAttr> {
-    Exchange::new(InitQpAttr { response: 0, id, qp_state: state.as_raw() })
-}
-
 impl Identifier {
     /// Whether the id's device is InfiniBand or RoCE, or iWARP.
     pub fn transport(&self) -> Result<Transport> {
-        // Only InfiniBand has partitions. The kernel gives a listener no queue pair attributes.
+        // The kernel gives a listener no queue pair attributes.
         let has_partition = if self.phase() == Phase::Listening {
             self.device()?;
             self.query_route(|route, _| route.ib_route[0].pkey != 0)?
         } else {
             self.initial()?.mask & mask::PKEY_INDEX != 0
         };
-        Ok(if has_partition { Transport::InfiniBand } else { Transport::Iwarp })
+        Ok(Transport::with_partition(has_partition))
     }
 
     /// What to give `ibv_modify_qp` to reach `state`, for those who move their queue pair themselves.
@@ -74,7 +31,19 @@ impl Identifier {
     #[doc(alias = "rdma_init_qp_attr")]
     pub fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
         let command = InitQpAttr { response: 0, id: self.handle.number, qp_state: state.as_raw() };
-        self.execute(ATTRIBUTES, command).map(|reply| attributes(&reply))
+        let mut reply = self.execute(ATTRIBUTES, command)?;
+        self.apply_type_of_service(&mut reply);
+        Ok(decode_attributes(&reply))
+    }
+
+    /// The kernel gives a server the client's traffic class, whatever the server has set.
+    fn apply_type_of_service(&self, attributes: &mut QpAttr) {
+        if self.record.is_child
+            && attributes.ah_attr.is_global != 0
+            && let Some(value) = self.update(|state| state.type_of_service)
+        {
+            attributes.ah_attr.grh.traffic_class = value;
+        }
     }
 
     /// Makes a new queue pair ready for receives to be posted, so that the peer's first message
@@ -83,15 +52,18 @@ impl Identifier {
     /// Connecting and accepting do this themselves if it was not done.
     #[doc(alias = "rdma_create_qp")]
     pub fn prepare(&self, mut qp: impl QueuePair) -> Result<()> {
-        let init = match self
-            .update(|state| (state.phase, state.plan.as_ref().map(|plan| attributes(&plan.init.reply))))
-        {
+        let init = match self.update(|state| {
+            (
+                state.phase,
+                state.transitions.as_ref().map(|transitions| decode_attributes(&transitions.init.reply)),
+            )
+        }) {
             (_, Some(init)) => init,
             (Phase::Requested, None) if self.qp_type() != QpType::UnreliableDatagram => {
                 self.qp_attributes(QpState::Init).map_err(|error| self.request_error(error))?
             }
             _ => {
-                let Initial { mask, qkey, pkey_index, port_num } = self.initial()?;
+                let InitAttributes { mask, qkey, pkey_index, port_num } = self.initial()?;
                 QpAttributes { mask, qkey, pkey_index, port_num, ..QpAttributes::state_only(QpState::Init) }
             }
         };
@@ -106,12 +78,12 @@ impl Identifier {
             let send = QpAttributes::state_only(QpState::ReadyToSend);
             self.modify(qp, &QpAttributes { mask: send.mask | mask::SQ_PSN, ..send })?;
         }
-        let prepared = Prepared { number: qp.number(), access_flags: init.access_flags };
+        let prepared = PreparedQp { number: qp.number(), access_flags: init.access_flags };
         self.update(|state| state.prepared = Some(prepared));
         Ok(())
     }
 
-    fn prepared(&self, qp: &impl QueuePair) -> Option<Prepared> {
+    fn prepared(&self, qp: &impl QueuePair) -> Option<PreparedQp> {
         self.update(|state| state.prepared).filter(|prepared| prepared.number == qp.number())
     }
 
@@ -122,15 +94,19 @@ impl Identifier {
     }
 
     /// The moves that the handshake has settled, with one system call or none.
-    pub(super) fn plan(&self) -> Result<Box<Plan>> {
-        if let Some(plan) = self.update(|state| state.plan.take()) {
-            return Ok(plan);
+    pub(super) fn transitions(&self) -> Result<Box<Transitions>> {
+        if let Some(transitions) = self.update(|state| state.transitions.take()) {
+            return Ok(transitions);
         }
-        let mut plan = Plan::unanswered(self.handle.number);
-        match self.link(ATTRIBUTES)?.batch(&mut [plan.init.call(), plan.receive.call(), plan.send.call()]) {
+        let mut transitions = Transitions::unanswered(self.handle.number);
+        match self.file(ATTRIBUTES)?.batch(&mut [
+            transitions.init.call(),
+            transitions.receive.call(),
+            transitions.send.call(),
+        ]) {
             Ok(3) => {
-                self.learn_initial(&plan.init.reply);
-                Ok(plan)
+                self.learn_initial(&transitions.init.reply);
+                Ok(transitions)
             }
             // The handshake died between two of the commands.
             Ok(_) => Err(self.wrong_state(ATTRIBUTES)),
@@ -139,10 +115,10 @@ impl Identifier {
     }
 
     /// Takes a connected queue pair to RTS.
-    pub(super) fn make_ready(&self, qp: &mut impl QueuePair, plan: &mut Plan) -> Result<()> {
-        let (init, receive) = (&plan.init.reply, &mut plan.receive.reply);
+    pub(super) fn make_ready(&self, qp: &mut impl QueuePair, transitions: &mut Transitions) -> Result<()> {
+        let (init, receive) = (&transitions.init.reply, &mut transitions.receive.reply);
         match self.prepared(qp) {
-            None => self.initialise(qp, &attributes(init))?,
+            None => self.initialise(qp, &decode_attributes(init))?,
             Some(prepared) => {
                 if !self.record.is_child {
                     self.apply_peer_ece(qp)?;
@@ -154,8 +130,9 @@ impl Identifier {
                 }
             }
         }
-        self.modify(qp, &attributes(receive))?;
-        self.modify(qp, &attributes(&plan.send.reply))
+        self.apply_type_of_service(receive);
+        self.modify(qp, &decode_attributes(receive))?;
+        self.modify(qp, &decode_attributes(&transitions.send.reply))
     }
 
     /// Options only mean something between devices of one vendor; otherwise they are cleared.
@@ -174,7 +151,7 @@ impl Identifier {
         qp.modify(attributes).map_err(|error| self.addressed(Error::io("modify the queue pair", error)))
     }
 
-    fn initial(&self) -> Result<Initial> {
+    fn initial(&self) -> Result<InitAttributes> {
         if let Some(initial) = self.update(|state| state.initial) {
             return Ok(initial);
         }
@@ -183,9 +160,9 @@ impl Identifier {
         Ok(self.learn_initial(&reply))
     }
 
-    pub(super) fn learn_initial(&self, reply: &QpAttr) -> Initial {
+    pub(super) fn learn_initial(&self, reply: &QpAttr) -> InitAttributes {
         let QpAttr { qp_attr_mask, qkey, pkey_index, port_num, .. } = *reply;
         let mask = qp_attr_mask & mask::PUBLIC;
-        self.update(|state| *state.initial.insert(Initial { mask, qkey, pkey_index, port_num }))
+        self.update(|state| *state.initial.insert(InitAttributes { mask, qkey, pkey_index, port_num }))
     }
 }

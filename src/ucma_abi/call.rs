@@ -38,12 +38,12 @@ pub struct Header {
 }
 
 #[repr(C)]
-struct Message<C> {
+struct Frame<C> {
     header: Header,
     body: C,
 }
 
-impl<C: Command> Message<C> {
+impl<C: Command> Frame<C> {
     fn as_mut_bytes(&mut self) -> &mut [u8] {
         const { assert!(offset_of!(Self, body) == size_of::<Header>()) };
         // SAFETY: the header and the body are adjacent, and each is plain bytes of which any value is valid.
@@ -53,7 +53,7 @@ impl<C: Command> Message<C> {
 
 /// A framed command and the room for its reply.
 pub struct Exchange<C: Command> {
-    message: Message<C>,
+    message: Frame<C>,
     pub reply: C::Reply,
 }
 
@@ -61,7 +61,7 @@ impl<C: Command> Exchange<C> {
     #[inline]
     pub fn new(body: C) -> Self {
         let header = Header { cmd: C::CODE, r#in: size_of::<C>() as u16, out: size_of::<C::Reply>() as u16 };
-        Self { message: Message { header, body }, reply: FromZeros::new_zeroed() }
+        Self { message: Frame { header, body }, reply: FromZeros::new_zeroed() }
     }
 
     /// A request of zeros, for a large one that is filled in where it lies.

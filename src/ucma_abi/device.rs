@@ -12,7 +12,8 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::call::{fetch_one_by_one, one_by_one};
 use super::{
-    Call, CreateId, DestroyId, Errno, Exchange, GetEvent, Header, Kernel, MAX_FETCH, NO_HANDLE, discovery,
+    Call, CreateId, DestroyId, Errno, Exchange, GetEvent, Header, Kernel, MAX_FETCH, NO_HANDLE,
+    PORT_SPACE_TCP, discovery,
 };
 use crate::{Error, Result};
 
@@ -62,8 +63,7 @@ impl Device {
     /// no vectored write of its own. Nothing promises that, so try it on a throwaway id.
     fn probe_batching(&self) -> bool {
         const UNTOUCHED: u32 = u32::MAX;
-        let mut create =
-            Exchange::new(CreateId { ps: crate::cm::PortSpace::Tcp.as_raw(), ..FromZeros::new_zeroed() });
+        let mut create = Exchange::new(CreateId { ps: PORT_SPACE_TCP, ..FromZeros::new_zeroed() });
         let mut destroy = Exchange::new(DestroyId { id: NO_HANDLE, ..FromZeros::new_zeroed() });
         destroy.reply = UNTOUCHED;
         let linked = destroy.call().with_previous_handle(offset_of!(DestroyId, id));

@@ -23,3 +23,6 @@ pub const ABI_VERSION: u32 = 4;
 
 /// A handle that the kernel never issues.
 pub const NO_HANDLE: u32 = u32::MAX;
+
+/// The port space of reliable connections.
+pub(crate) const PORT_SPACE_TCP: u16 = 0x0106;

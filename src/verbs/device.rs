@@ -11,7 +11,7 @@ use super::ledger::{Lease, Ledger};
 use super::provider::{Capabilities, soft_iwarp};
 use super::sys::{self, Handle, Library, Zeroed};
 use super::{diagnosis, lock, wait};
-use crate::cm::unstable::read_depths_of_device;
+use crate::cm::device::read_depths_of_device;
 use crate::cm::{DevicePort, ReadDepths, Transport};
 use crate::driver::Driver;
 use crate::process::{Epoch, ProcessLocal};

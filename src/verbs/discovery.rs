@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use super::diagnosis;
 use super::sys::{self, Handle, Library};
-use crate::cm::unstable::DeviceName;
+use crate::cm::device::DeviceName;
 use crate::cm::{DevicePort, Transport};
 use crate::sysfs::KernelDevice;
 use crate::{Error, ErrorKind, Result};

@@ -210,3 +210,22 @@ fn infiniband_addresses_bind_and_resolve(fabric: Fabric) {
     assert_eq!(Device::open(id.device().unwrap()).unwrap().name(), fabric.device);
     assert_fails(id.resolve_route(PATIENCE), ErrorKind::NoDevice, &["RoCE", "IP address"]);
 }
+
+testkit::in_guest!(the_error_of_an_event_asks_the_kernel_nothing);
+
+fn the_error_of_an_event_asks_the_kernel_nothing() {
+    let writes = || {
+        let counters = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        counters.lines().find(|line| line.starts_with("syscw")).unwrap().to_owned()
+    };
+    let channel = channel();
+    let peer = testkit::Interface::without_rdma().v4(7);
+    let _id = channel.id_builder(PortSpace::Tcp).resolve_addr(None, peer, PATIENCE).unwrap();
+    let event = expect(&channel, EventKind::AddressError);
+
+    let before = writes();
+    let error = event.error().unwrap();
+    assert_eq!((error.kind(), writes()), (ErrorKind::NoDevice, before.clone()));
+    assert_says(&error, ErrorKind::NoDevice, &["plain0", "use an address"]);
+    assert_ne!(writes(), before, "the counter does not see commands");
+}

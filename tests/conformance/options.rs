@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use testkit::{Fabric, PATIENCE, on_both, on_iwarp, on_roce};
 use ucma::ErrorKind;
-use ucma::cm::{EventKind, Params, PathRecord, PortSpace, QpType};
+use ucma::cm::{EventKind, Params, PathRecord, PortSpace, QpState, QpType};
 use ucma::verbs::Work;
 
 use crate::pair::{Dialling, Pair};
@@ -14,6 +14,7 @@ use crate::support::*;
 on_both!(reuse_shares_a_bind_and_never_a_listen);
 on_roce!(
     timeouts_retries_and_service_reach_both_queue_pairs,
+    a_server_sends_with_its_own_type_of_service,
     a_sender_gives_up_after_its_peers_retry_count,
     a_path_can_be_read_and_given,
     port_spaces_are_separate,
@@ -65,6 +66,25 @@ fn timeouts_retries_and_service_reach_both_queue_pairs(fabric: Fabric) {
         (actual.timeout, actual.rnr_retry, actual.min_rnr_timer)
     });
     assert_eq!((client, child), ((20, 7, 12), (21, 3, 1)));
+}
+
+fn a_server_sends_with_its_own_type_of_service(fabric: Fabric) {
+    let server = Server::new(fabric.v4(0));
+    server.listener.set_type_of_service(0x68).unwrap();
+    for (of_request, expected) in [(None, 0x68), (Some(0x20), 0x20)] {
+        let dialling = Dialling::new(Client::new(server.address), Params::new());
+        let request = server.request();
+        if let Some(value) = of_request {
+            request.id().set_type_of_service(value).unwrap();
+        }
+        let for_manual_use = request.id().qp_attributes(QpState::ReadyToReceive).unwrap();
+        assert_eq!(for_manual_use.address.grh.traffic_class, expected);
+
+        let pair = Pair::accept(&server.channel, request, dialling, Params::new());
+        pair.exchange();
+        let ends = [&pair.client, &pair.server];
+        assert_eq!(ends.map(|end| end.queues.qp.query().unwrap().address.grh.traffic_class), [0, expected]);
+    }
 }
 
 fn a_sender_gives_up_after_its_peers_retry_count(fabric: Fabric) {

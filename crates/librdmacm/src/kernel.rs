@@ -27,6 +27,5 @@ pub fn open_channel() -> Result<EventChannel> {
     {
         return Ok(open());
     }
-    internal::omit_advice();
     Ok(internal::open_channel(Mode::Blocking)?)
 }

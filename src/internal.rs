@@ -1,15 +1,41 @@
-//! What the C library and the kernel's model need beyond the public API. Not stable.
+//! All that this project's other crates reach beyond the public API. It may change in any release.
 
 use std::sync::Arc;
 
-use super::delivery::Delivery;
-pub use super::device::{DeviceName, read_depths_of_device};
-pub use super::diagnosis::omit_advice;
-use super::identifier::Operation;
-pub use super::table::Table;
-use super::{Event, EventChannel, Identifier, Params, QueuePair, Request};
 use crate::Result;
+pub use crate::cm::device::{DeviceName, read_depths_of_device};
+use crate::cm::event::Delivery;
+pub use crate::cm::table::Table;
+use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};
+#[cfg(all(fuzzing, feature = "verbs"))]
+pub use crate::net::rsocket::fuzz as fuzz_stream;
+#[cfg(feature = "verbs")]
+pub use crate::net::stream::unstable as stream;
+pub use crate::process::{Epoch, ProcessLocal};
+pub use crate::sync::{LockHook, lock, set_lock_hook};
 use crate::ucma_abi::{Command, Errno, EventReply, Exchange, GetEvent, Kernel, Mode, RouteReply};
+#[cfg(feature = "verbs")]
+pub use crate::verbs::attributes::{address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw};
+
+/// The types of libibverbs.
+#[cfg(feature = "verbs")]
+pub mod sys {
+    pub use crate::verbs::sys::*;
+}
+
+pub mod sysfs {
+    pub use crate::sysfs::*;
+}
+
+/// Loads libibverbs, and nothing else: listing its devices can make the kernel load a module.
+#[cfg(feature = "verbs")]
+pub fn load_libibverbs() -> crate::Result<()> {
+    sys::Library::get().map(drop)
+}
+
+pub mod abi {
+    pub use crate::ucma_abi::*;
+}
 
 /// Opens the device in another way than [`EventChannel::open`] does. On a blocking channel, fetch only
 /// with [`fetch_raw`].
@@ -24,17 +50,17 @@ pub fn channel_on(kernel: Arc<dyn Kernel>, table: Arc<Table>) -> EventChannel {
 
 /// Whether the channel was opened before a fork.
 pub fn is_inherited(channel: &EventChannel) -> bool {
-    channel.link.is_inherited()
+    channel.file.is_inherited()
 }
 
 /// Frees the table's memory if no id is left, so that a leak checker has nothing to report.
 pub fn trim_table(channel: &EventChannel) {
-    channel.link.table.trim();
+    channel.file.table.trim();
 }
 
 /// Whether the id is a listener.
 pub fn is_listening(id: &Identifier) -> bool {
-    id.phase() == super::record::Phase::Listening
+    id.is_listening()
 }
 
 /// One GET_EVENT, which blocks if the descriptor does. It owns nothing and holds no lock, so its thread
@@ -44,13 +70,13 @@ pub fn fetch_raw<'a>(
     channel: &EventChannel,
     slot: &'a mut Exchange<GetEvent>,
 ) -> Result<&'a EventReply, Errno> {
-    channel.link.kernel.execute(&mut slot.call()).map(|()| &slot.reply)
+    channel.file.kernel.execute(&mut slot.call()).map(|()| &slot.reply)
 }
 
 /// The event for a reply of [`fetch_raw`], or `None` if its id is gone.
 #[inline]
 pub fn deliver(channel: &EventChannel, raw: &EventReply) -> Option<Event> {
-    Delivery::of(&channel.link, raw).map(|delivery| Event::new(raw, delivery))
+    Delivery::of(&channel.file, raw).map(|delivery| Event::new(raw, delivery))
 }
 
 /// The event as the kernel gave it.
@@ -80,17 +106,15 @@ pub fn migrate(id: &mut Identifier, channel: &EventChannel) -> Result<()> {
 
 /// A fresh QUERY_ROUTE. What it learns is cached as if a getter had asked.
 pub fn query_route(id: &Identifier) -> Result<RouteReply> {
-    id.query_route(|reply, _| *reply)
+    id.query_raw_route()
 }
 
 /// Sets an option by its numbers.
 pub fn set_option(id: &Identifier, level: u32, name: u32, value: &[u8]) -> Result<()> {
-    id.set_option(RAW, (level, name), value)
+    id.set_raw_option(level, name, value)
 }
 
 /// Runs the command that `command` builds from the id's handle. It must not create or destroy anything.
 pub fn execute<C: Command>(id: &Identifier, command: impl FnOnce(u32) -> C) -> Result<C::Reply> {
-    id.execute(RAW, command(id.handle.number))
+    id.execute_raw(command)
 }
-
-const RAW: Operation = Operation { name: "run the command", needs: "other arguments or another state" };

@@ -1,4 +1,4 @@
-//! A channel's descriptor, as its ids share it.
+//! A channel's open file, as its ids share it, and the kernel's handles on that file.
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -6,23 +6,23 @@ use std::sync::Arc;
 use super::table::Table;
 use crate::process::Epoch;
 use crate::sync::Mutex;
-use crate::ucma_abi::{Call, Command, Errno, Exchange, GetEvent, Kernel, MigrateId};
+use crate::ucma_abi::{Call, Command, DestroyId, Errno, Exchange, GetEvent, Kernel, MigrateId};
 use crate::{Error, ErrorKind, Result};
 
-/// The descriptor closes when the channel, its ids and its unread batches are all gone.
+/// One open file of the device. It closes when the channel, its ids and its unread batches are all gone.
 #[derive(Debug)]
-pub(super) struct Link {
+pub(crate) struct ChannelFile {
     pub kernel: Arc<dyn Kernel>,
     pub table: Arc<Table>,
     epoch: Epoch,
     /// Descriptors that listeners have migrated from. Requests that were queued then came along,
     /// but their children stayed behind, and would die if the old descriptor closed.
-    donors: Mutex<Vec<Arc<dyn Kernel>>>,
+    predecessors: Mutex<Vec<Arc<dyn Kernel>>>,
 }
 
-impl Link {
+impl ChannelFile {
     pub fn new(kernel: Arc<dyn Kernel>, table: Arc<Table>) -> Arc<Self> {
-        Arc::new(Self { kernel, table, epoch: Epoch::current(), donors: Mutex::default() })
+        Arc::new(Self { kernel, table, epoch: Epoch::current(), predecessors: Mutex::default() })
     }
 
     /// After a fork, the ids are the parent's, and a lock may be held by a thread that is not here.
@@ -76,24 +76,29 @@ impl Link {
 
     /// Must come before a listener migrates here from `old`.
     pub fn expect_children_of(&self, old: &Self) {
-        let mut theirs = old.donors.lock().clone();
+        let mut theirs = old.predecessors.lock().clone();
         theirs.push(Arc::clone(&old.kernel));
-        let mut donors = self.donors.lock();
-        for donor in &theirs {
-            if !donors.iter().chain([&self.kernel]).any(|known| Arc::ptr_eq(known, donor)) {
-                donors.push(Arc::clone(donor));
+        let mut predecessors = self.predecessors.lock();
+        for predecessor in &theirs {
+            if !predecessors.iter().chain([&self.kernel]).any(|known| Arc::ptr_eq(known, predecessor)) {
+                predecessors.push(Arc::clone(predecessor));
             }
         }
     }
 
+    /// Takes ownership of a request's child.
+    pub(super) fn adopt(self: &Arc<Self>, number: u32) -> IdHandle {
+        IdHandle { file: self.bring_child(number), number }
+    }
+
     /// Fetches a request's child from wherever its listener left it, and returns where it is now.
-    pub fn adopt(self: &Arc<Self>, child: u32) -> Arc<Self> {
-        let donors = self.donors.lock().clone();
-        for donor in donors {
-            match self.take_from(&*donor, child) {
+    fn bring_child(self: &Arc<Self>, child: u32) -> Arc<Self> {
+        let predecessors = self.predecessors.lock().clone();
+        for predecessor in predecessors {
+            match self.take_from(&*predecessor, child) {
                 Ok(()) => break,
                 // Its device is gone, so it cannot move, and has to be destroyed where it is.
-                Err(libc::ENXIO) => return Self::new(donor, Arc::clone(&self.table)),
+                Err(libc::ENXIO) => return Self::new(predecessor, Arc::clone(&self.table)),
                 Err(_) => {}
             }
         }
@@ -110,5 +115,21 @@ pub(super) fn command_error(operation: &'static str, errno: Errno) -> Error {
             "the channel was opened before a fork or a change of credentials such as setuid; open a new one",
         ),
         _ => error,
+    }
+}
+
+/// The sole owner of a kernel id. The kernel reuses a freed handle at once, so a command must not
+/// start after the destroy has: commands borrow this, and only its drop destroys.
+pub(super) struct IdHandle {
+    pub file: Arc<ChannelFile>,
+    pub number: u32,
+}
+
+impl Drop for IdHandle {
+    fn drop(&mut self) {
+        if !self.file.is_inherited() {
+            // It fails only after a change of credentials. The id then dies with the descriptor.
+            let _ = self.file.execute(DestroyId { response: 0, id: self.number, reserved: 0 });
+        }
     }
 }
