@@ -5,12 +5,15 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use super::ProtectionDomain;
 use super::registration::{REGISTER, Registration};
+use super::{ProtectionDomain, RegisterError, sys};
 use crate::{Error, ErrorKind, Result};
 
 /// Buffers of one registration start this far apart at least, so that none share a cache line.
 const ALIGNMENT: usize = 64;
+
+/// No peer gets any access.
+const ACCESS: u32 = sys::IBV_ACCESS_LOCAL_WRITE;
 
 /// Registered memory that no peer can reach, used like a `Vec<u8>` that cannot grow past its capacity.
 ///
@@ -60,7 +63,7 @@ impl Buffer {
     #[doc(alias = "ibv_reg_mr", alias = "rdma_reg_msgs", alias = "rdma_dereg_mr")]
     pub fn new(pd: &ProtectionDomain, capacity: usize) -> Result<Self> {
         let capacity = Self::check_capacity(capacity)?;
-        let registration = Arc::new(Registration::allocate(pd, capacity as usize, 0)?);
+        let registration = Arc::new(Registration::allocate(pd, capacity as usize, ACCESS)?);
         Ok(Self { start: registration.start, registration, len: 0, capacity })
     }
 
@@ -71,7 +74,7 @@ impl Buffer {
             return Ok(Vec::new());
         }
         let stride = (capacity as usize).next_multiple_of(ALIGNMENT);
-        let registration = Arc::new(Registration::allocate(pd, stride.saturating_mul(count), 0)?);
+        let registration = Arc::new(Registration::allocate(pd, stride.saturating_mul(count), ACCESS)?);
         let carve = |index: usize| Self {
             // SAFETY: the registration is `count` strides long.
             start: unsafe { registration.start.add(index * stride) },
@@ -80,6 +83,91 @@ impl Buffer {
             capacity,
         };
         Ok((0..count).map(carve).collect())
+    }
+
+    /// Takes over `memory`, registers it once, and cuts it into full buffers of `capacity` bytes. The last may be
+    /// shorter.
+    ///
+    /// It can be a `Vec<u8>`, a boxed slice, a mapping of huge pages, or anything else that lends its bytes. It is
+    /// dropped with the last buffer, unless [`into_inner`](Self::into_inner) takes it back.
+    ///
+    /// ```no_run
+    /// # use ucma::verbs::*;
+    /// # fn example(pd: &ProtectionDomain) -> ucma::Result<()> {
+    /// let mut blocks = Buffer::register(pd, vec![0u8; 1 << 20], 16 << 10)?;
+    /// assert_eq!(blocks.len(), 64);
+    /// // Post them and collect them. Then:
+    /// let last = blocks.pop().expect("there are 64");
+    /// drop(blocks);
+    /// let memory: Vec<u8> = last.into_inner().expect("no other buffer is left");
+    /// # Ok(()) }
+    /// ```
+    pub fn register<M>(
+        pd: &ProtectionDomain,
+        memory: M,
+        capacity: usize,
+    ) -> Result<Vec<Self>, RegisterError<M>>
+    where
+        M: AsMut<[u8]> + Send + 'static,
+    {
+        let locate = |memory: &mut M| Self::check_capacity(capacity).map(|_| NonNull::from(memory.as_mut()));
+        // SAFETY: the bytes are borrowed from the owner, and so are valid and ours alone until that is used again.
+        let registration = Arc::new(unsafe { Registration::adopt(pd, memory, ACCESS, locate) }?);
+        let cut = |offset: usize| {
+            let len = capacity.min(registration.len - offset) as u32;
+            // SAFETY: the offset is within the registration.
+            let start = unsafe { registration.start.add(offset) };
+            Self { registration: Arc::clone(&registration), start, len, capacity: len }
+        };
+        Ok((0..registration.len).step_by(capacity).map(cut).collect())
+    }
+
+    /// A buffer with the contents and the capacity of `bytes`, up to [`MAX_CAPACITY`](Self::MAX_CAPACITY).
+    ///
+    /// If that cannot be registered, it holds the bytes all the same, and posts refuse it.
+    #[expect(dead_code)]
+    pub(crate) fn from_vec(pd: &ProtectionDomain, mut bytes: Vec<u8>) -> Self {
+        let capacity = bytes.capacity().clamp(1, Self::MAX_CAPACITY);
+        let len = bytes.len().min(capacity) as u32;
+        bytes.resize(capacity, 0);
+        // SAFETY: the bytes are borrowed from the vector, and so are valid and ours alone until that is used again.
+        let registration =
+            unsafe { Registration::adopt(pd, bytes, ACCESS, |bytes| Ok(NonNull::from(&mut bytes[..]))) }
+                .unwrap_or_else(|refused| Registration::stand_in(pd, refused.into_parts().1));
+        Self {
+            start: registration.start,
+            registration: Arc::new(registration),
+            len,
+            capacity: capacity as u32,
+        }
+    }
+
+    /// Deregisters the memory that [`register`](Self::register) took over, and gives all of it back.
+    ///
+    /// Gives the buffer instead if another of that memory is left, if the memory is not an `M`, or if the device
+    /// was removed.
+    pub fn into_inner<M: 'static>(mut self) -> Result<M, Self> {
+        // SAFETY: this is the only view, and is dropped if the memory comes back.
+        let memory = Arc::get_mut(&mut self.registration).and_then(|only| unsafe { only.give_back() });
+        memory.ok_or(self)
+    }
+
+    /// Cuts it in two, with no copy. This keeps the first `at` bytes of the capacity, and the result has the rest.
+    pub fn split_off(&mut self, at: usize) -> Result<Self> {
+        if !(1..self.capacity()).contains(&at) {
+            let cause = format!("a cut at {at} would leave one part of its {} bytes empty", self.capacity);
+            return Err(Error::new(ErrorKind::InvalidInput, "split the buffer", cause));
+        }
+        let at = at as u32;
+        let rest = Self {
+            registration: Arc::clone(&self.registration),
+            // SAFETY: the cut is within the capacity.
+            start: unsafe { self.start.add(at as usize) },
+            len: self.len.saturating_sub(at),
+            capacity: self.capacity - at,
+        };
+        (self.len, self.capacity) = (self.len.min(at), at);
+        Ok(rest)
     }
 
     fn check_capacity(capacity: usize) -> Result<u32> {

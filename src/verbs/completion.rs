@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::ledger::Entry;
-use super::{Buffer, sys};
+use super::local::{Held, Returned};
+use super::{Batch, Buffer, sys};
 use crate::{Error, ErrorKind, Result};
 
 /// The bytes of routing header in front of every received datagram. Its receive needs room for them.
@@ -61,6 +62,8 @@ impl Opcode {
 }
 
 /// Work that has finished, well or badly, with the [`Buffer`] that it was given.
+///
+/// That of a [`Batch`] has the outcome and the kind of the work that failed, or else of the last.
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
     pub(super) raw: sys::ibv_wc,
@@ -68,13 +71,21 @@ pub struct Completion {
     opcode: Opcode,
     /// The size of the work as posted.
     posted_len: u32,
-    buffer: Option<Buffer>,
+    returned: Returned,
 }
 
 impl Completion {
-    #[inline]
+    /// For an entry of the ledger, which may be a batch.
+    #[inline(always)]
     pub(super) fn new(raw: &sys::ibv_wc, entry: Entry) -> Self {
-        let Entry { token, mut opcode, len: posted_len, .. } = entry;
+        let Held::Batch(mut batch) = entry.held else { return Self::of_work(raw, entry) };
+        let (raw, opcode, posted_len) = batch.finish().unwrap_or((*raw, entry.opcode, 0));
+        Self { raw, token: entry.token, opcode, posted_len, returned: Returned::Batch(batch) }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_work(raw: &sys::ibv_wc, entry: Entry) -> Self {
+        let Entry { token, mut opcode, len: posted_len, mut held, .. } = entry;
         let mut raw = *raw;
         // Of a failure, only the id, the status, the vendor's code and the queue pair are defined.
         if raw.status != sys::IBV_WC_SUCCESS {
@@ -84,17 +95,19 @@ impl Completion {
         } else if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
             opcode = Opcode::ReceiveWrite;
         }
-        let mut buffer = entry.into_buffer();
-        if let Some(buffer) = buffer.as_mut().filter(|_| opcode.fills()) {
-            buffer.set_filled(if opcode == Opcode::ReceiveWrite { 0 } else { raw.byte_len });
+        if opcode.fills() {
+            held.set_filled(if opcode == Opcode::ReceiveWrite { 0 } else { raw.byte_len });
         }
-        Self { raw, token, opcode, posted_len, buffer }
+        Self { raw, token, opcode, posted_len, returned: held.give_back() }
     }
 
     /// Whether the work succeeded and, if not, why. On a connection, one failure flushes all later work.
     #[inline]
     pub fn result(&self) -> Result<()> {
-        if self.is_success() { Ok(()) } else { Err(self.error()) }
+        if self.is_success() {
+            return Ok(());
+        }
+        Err(explain(self.opcode, self.posted_len, self.raw.status, self.raw.vendor_err))
     }
 
     /// Whether the work succeeded.
@@ -126,7 +139,7 @@ impl Completion {
         self.token
     }
 
-    /// The bytes moved, or 0 after a failure. For a datagram it includes [`GRH_LEN`].
+    /// The bytes moved, or 0 after a failure and for a batch. For a datagram it includes [`GRH_LEN`].
     #[inline]
     pub fn byte_len(&self) -> usize {
         self.raw.byte_len as usize
@@ -155,86 +168,87 @@ impl Completion {
     /// The work's buffer. If the work fills it, its length is what arrived; otherwise it is unchanged.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
-        self.buffer.as_ref()
+        self.returned.buffer()
     }
 
     /// Takes the buffer, and keeps the rest.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.buffer.take()
+        self.returned.take_buffer()
     }
 
     /// Takes the buffer.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.buffer
+        self.returned.into_buffer()
     }
 
-    #[cold]
-    fn error(&self) -> Error {
-        use ErrorKind::*;
-        let (len, status) = (self.posted_len, self.raw.status);
-        let (kind, cause): (_, std::borrow::Cow<'static, str>) = match (status, self.opcode) {
-            (sys::IBV_WC_WR_FLUSH_ERR, _) => (
-                Disconnected,
-                "the work was flushed: the connection was closed, or earlier work failed".into(),
-            ),
-            // Soft-RoCE reports an overlong message to its receiver with the second or third.
-            (
-                sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_LOC_QP_OP_ERR,
-                Opcode::Receive,
-            ) => (TooLarge, format!("the message is larger than the receive buffer of {len} bytes").into()),
-            (sys::IBV_WC_REM_INV_REQ_ERR, Opcode::Send) => (
-                TooLarge,
-                format!("the message of {len} bytes is larger than the peer's receive buffer").into(),
-            ),
-            (sys::IBV_WC_REM_OP_ERR, Opcode::Send) => (
-                ConnectionReset,
-                format!("the peer could not take the message; its receive buffer may be under {len} bytes")
-                    .into(),
-            ),
-            (sys::IBV_WC_LOC_LEN_ERR, _) => {
-                (TooLarge, format!("the port cannot carry {len} bytes at once").into())
-            }
-            (sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_RESP_TIMEOUT_ERR, _) => {
-                (ConnectionReset, "the peer does not answer: it is gone, or the network is down".into())
-            }
-            (sys::IBV_WC_RNR_RETRY_EXC_ERR, _) => {
-                (ConnectionReset, "the peer had no receive posted, and the retries ran out".into())
-            }
-            (sys::IBV_WC_REM_ACCESS_ERR, _) => (
-                PermissionDenied,
-                "the peer refused access: the key or range is wrong, or its region is gone or forbids this"
-                    .into(),
-            ),
-            (sys::IBV_WC_REM_INV_REQ_ERR, _) => (
-                PermissionDenied,
-                "the peer refused the request: its queue pair forbids this, or serves fewer reads at once"
-                    .into(),
-            ),
-            (sys::IBV_WC_LOC_ACCESS_ERR, _) => (Protocol, "the peer wrote to memory that it may not".into()),
-            (sys::IBV_WC_BAD_RESP_ERR, _) => (Protocol, "the peer's answer does not fit the request".into()),
-            (sys::IBV_WC_REM_OP_ERR | sys::IBV_WC_REM_ABORT_ERR, _) => {
-                (ConnectionReset, "the peer's device could not finish the operation".into())
-            }
-            (sys::IBV_WC_LOC_PROT_ERR, _) => (
-                InvalidInput,
-                "the local memory is not registered for this, in this protection domain".into(),
-            ),
-            // Soft-iWARP reports a broken TCP connection so, and Soft-RoCE a packet that it could not send.
-            (sys::IBV_WC_LOC_QP_OP_ERR, _) => (
-                ConnectionReset,
-                "the device could not send: the connection broke, or the queue pair cannot do this work"
-                    .into(),
-            ),
-            _ => (
-                Other,
-                format!("the device failed it: status {status}, vendor code {:#x}", self.raw.vendor_err)
-                    .into(),
-            ),
-        };
-        Error::new(kind, self.opcode.operation(), cause)
+    /// Takes all the buffers of the work, in order, as of a [list](super::Local::list).
+    pub fn take_buffers(&mut self) -> Vec<Buffer> {
+        std::mem::take(&mut self.returned).into_buffers()
     }
+
+    /// Takes the batch, if this is the completion of one.
+    #[inline]
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        self.returned.take_batch()
+    }
+}
+
+#[cold]
+fn explain(opcode: Opcode, len: u32, status: u32, vendor_code: u32) -> Error {
+    use ErrorKind::*;
+    let (kind, cause): (_, std::borrow::Cow<'static, str>) = match (status, opcode) {
+        (sys::IBV_WC_WR_FLUSH_ERR, _) => {
+            (Disconnected, "the work was flushed: the connection was closed, or earlier work failed".into())
+        }
+        // Soft-RoCE reports an overlong message to its receiver with the second or third.
+        (
+            sys::IBV_WC_LOC_LEN_ERR | sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_LOC_QP_OP_ERR,
+            Opcode::Receive,
+        ) => (TooLarge, format!("the message is larger than the receive buffer of {len} bytes").into()),
+        (sys::IBV_WC_REM_INV_REQ_ERR, Opcode::Send) => {
+            (TooLarge, format!("the message of {len} bytes is larger than the peer's receive buffer").into())
+        }
+        (sys::IBV_WC_REM_OP_ERR, Opcode::Send) => (
+            ConnectionReset,
+            format!("the peer could not take the message; its receive buffer may be under {len} bytes")
+                .into(),
+        ),
+        (sys::IBV_WC_LOC_LEN_ERR, _) => {
+            (TooLarge, format!("the port cannot carry {len} bytes at once").into())
+        }
+        (sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_RESP_TIMEOUT_ERR, _) => {
+            (ConnectionReset, "the peer does not answer: it is gone, or the network is down".into())
+        }
+        (sys::IBV_WC_RNR_RETRY_EXC_ERR, _) => {
+            (ConnectionReset, "the peer had no receive posted, and the retries ran out".into())
+        }
+        (sys::IBV_WC_REM_ACCESS_ERR, _) => (
+            PermissionDenied,
+            "the peer refused access: the key or range is wrong, or its region is gone or forbids this"
+                .into(),
+        ),
+        (sys::IBV_WC_REM_INV_REQ_ERR, _) => (
+            PermissionDenied,
+            "the peer refused the request: its queue pair forbids this, or serves fewer reads at once".into(),
+        ),
+        (sys::IBV_WC_LOC_ACCESS_ERR, _) => (Protocol, "the peer wrote to memory that it may not".into()),
+        (sys::IBV_WC_BAD_RESP_ERR, _) => (Protocol, "the peer's answer does not fit the request".into()),
+        (sys::IBV_WC_REM_OP_ERR | sys::IBV_WC_REM_ABORT_ERR, _) => {
+            (ConnectionReset, "the peer's device could not finish the operation".into())
+        }
+        (sys::IBV_WC_LOC_PROT_ERR, _) => {
+            (InvalidInput, "the local memory is not registered for this, in this protection domain".into())
+        }
+        // Soft-iWARP reports a broken TCP connection so, and Soft-RoCE a packet that it could not send.
+        (sys::IBV_WC_LOC_QP_OP_ERR, _) => (
+            ConnectionReset,
+            "the device could not send: the connection broke, or the queue pair cannot do this work".into(),
+        ),
+        _ => (Other, format!("the device failed it: status {status}, vendor code {vendor_code:#x}").into()),
+    };
+    Error::new(kind, opcode.operation(), cause)
 }
 
 impl fmt::Debug for Completion {
@@ -245,7 +259,7 @@ impl fmt::Debug for Completion {
             .field("result", &self.result())
             .field("byte_len", &self.byte_len())
             .field("immediate", &self.immediate())
-            .field("buffer", &self.buffer)
+            .field("buffer", &self.buffer())
             .finish_non_exhaustive()
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::sys::{self, Handle, Zeroed};
-use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis};
+use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis, lock};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
 
@@ -28,29 +28,48 @@ struct Queue {
     key: QueueKey,
     channel: Option<CompletionChannel>,
     device: Device,
+    /// Held from a fetch until the ledger knows of its failures, so that it learns of them in order.
+    fetching: Mutex<()>,
 }
 
 impl CompletionQueue {
     /// A queue for at least `capacity` completions, which can only be polled.
     #[doc(alias = "ibv_create_cq")]
     pub fn new(device: &Device, capacity: u32) -> Result<Self> {
-        Self::create(device, None, capacity)
+        Self::create(device, None, capacity, None)
     }
 
     /// A queue for at least `capacity` completions, which notifies `channel` when [armed](Self::arm).
     pub fn with_channel(channel: &CompletionChannel, capacity: u32) -> Result<Self> {
-        Self::create(channel.device(), Some(channel), capacity)
+        Self::create(channel.device(), Some(channel), capacity, None)
     }
 
-    fn create(device: &Device, channel: Option<&CompletionChannel>, capacity: u32) -> Result<Self> {
+    /// Like [`with_channel`](Self::with_channel), and its interrupts come on `vector`, which is below
+    /// [`Limits::completion_vectors`](super::Limits::completion_vectors). Other queues take the vectors in turn.
+    #[doc(alias = "comp_vector")]
+    pub fn with_vector(channel: &CompletionChannel, capacity: u32, vector: u32) -> Result<Self> {
+        Self::create(channel.device(), Some(channel), capacity, Some(vector))
+    }
+
+    fn create(
+        device: &Device,
+        channel: Option<&CompletionChannel>,
+        capacity: u32,
+        vector: Option<u32>,
+    ) -> Result<Self> {
         const CREATE: &str = "create a completion queue";
         let library = device.library(CREATE)?;
         device.check_size(CREATE, "capacity", capacity, 1..=device.limits().completions)?;
         let key = QueueKey::fresh();
+        let vectors = device.limits().completion_vectors;
+        let vector = vector.unwrap_or((key.as_u64() % u64::from(vectors)) as u32);
+        device.check_size(CREATE, "completion vector", vector, 0..=vectors - 1)?;
+        // Both halves of a split read can be flushed.
+        let is_iwarp = device.transport() == Transport::Iwarp;
+        let capacity = (capacity + u32::from(is_iwarp)).min(device.limits().completions);
         let raw_channel = channel.map_or(ptr::null_mut(), CompletionChannel::raw);
         // SAFETY: the context and the channel are alive, and belong together.
         let raw = Handle::new(unsafe {
-            let vector = key.as_u64() % (*device.raw()).num_comp_vectors.max(1) as u64;
             (library.ibv_create_cq)(
                 device.raw(),
                 capacity as c_int,
@@ -60,16 +79,17 @@ impl CompletionQueue {
             )
         })
         .map_err(|errno| diagnosis::explain_pinning(CREATE, errno))?;
-        Ok(Self(Arc::new(Queue { raw, key, channel: channel.cloned(), device: device.clone() })))
+        let (channel, device) = (channel.cloned(), device.clone());
+        Ok(Self(Arc::new(Queue { raw, key, channel, device, fetching: Mutex::default() })))
     }
 
     /// Takes the oldest completion, if there is one.
     #[doc(alias = "ibv_poll_cq", alias = "rdma_get_send_comp", alias = "rdma_get_recv_comp")]
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut room = [sys::ibv_wc::zeroed()];
         while let [entry] = self.fetch(&mut room)? {
-            if let Some(completion) = self.device().ledger().settle(entry) {
+            if let Some(completion) = self.settle(entry) {
                 return Ok(Some(completion));
             }
         }
@@ -85,9 +105,11 @@ impl CompletionQueue {
             let wanted = BATCH.min(limit - count);
             let entries = self.fetch(&mut room[..wanted])?;
             // One by one, because a collection need not exhaust an iterator, and each must be settled.
-            for completion in entries.iter().filter_map(|entry| self.device().ledger().settle(entry)) {
-                completions.extend([completion]);
-                count += 1;
+            for entry in entries {
+                if let Some(completion) = self.settle(entry) {
+                    completions.extend(std::iter::once(completion));
+                    count += 1;
+                }
             }
             if entries.len() < wanted {
                 break;
@@ -96,15 +118,28 @@ impl CompletionQueue {
         Ok(count)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fetch<'a>(&self, room: &'a mut [sys::ibv_wc]) -> Result<&'a [sys::ibv_wc]> {
-        let poll = self.device().ops(POLL)?.poll_cq;
+        let broken =
+            || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");
+        let poll = self.device().ops(POLL)?.poll_cq.ok_or_else(broken)?;
+        let _in_order = lock(&self.0.fetching);
         // SAFETY: the queue is alive, the function is its provider's, and `room` has that length.
-        let count =
-            poll.map_or(-1, |poll| unsafe { poll(self.raw(), room.len() as c_int, room.as_mut_ptr()) });
-        usize::try_from(count).ok().and_then(|count| room.get(..count)).ok_or_else(|| {
-            Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed")
-        })
+        let count = unsafe { poll(self.raw(), room.len() as c_int, room.as_mut_ptr()) };
+        let entries = room.get(..count.cast_unsigned() as usize).ok_or_else(broken)?;
+        for entry in entries {
+            if entry.status != sys::IBV_WC_SUCCESS {
+                self.device().ledger().note_failure(entry);
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Matches a completion to its work. Gives `None` if that is gone, or is not to be reported.
+    #[inline(always)]
+    fn settle(&self, raw: &sys::ibv_wc) -> Option<Completion> {
+        let entry = self.device().ledger().settle(raw.wr_id)?;
+        if entry.reported { Some(Completion::new(raw, entry)) } else { None }
     }
 
     /// Asks for one notification on the channel, when the next completion arrives.

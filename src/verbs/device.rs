@@ -59,6 +59,14 @@ pub struct Limits {
     pub shared_queue_depth: u32,
     /// Completions in one completion queue.
     pub completions: u32,
+    /// The interrupts among which completion queues can choose.
+    pub completion_vectors: u32,
+    /// Ranges in one [list](super::Local::list).
+    #[doc(alias = "max_sge")]
+    pub ranges: u32,
+    /// Ranges in the list that one read fills.
+    #[doc(alias = "max_sge_rd")]
+    pub read_ranges: u32,
     /// Registrations of memory.
     pub registrations: u32,
     /// Bytes in one registration.
@@ -72,7 +80,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    fn from_raw(raw: &sys::ibv_device_attr) -> Self {
+    fn from_raw(raw: &sys::ibv_device_attr, completion_vectors: i32) -> Self {
         let count = |value: i32| value.max(0).unsigned_abs();
         Self {
             ports: raw.phys_port_cnt,
@@ -80,6 +88,9 @@ impl Limits {
             queue_depth: count(raw.max_qp_wr).min(Ledger::MAX_DEPTH),
             shared_queue_depth: count(raw.max_srq_wr).min(Ledger::MAX_DEPTH),
             completions: count(raw.max_cqe),
+            completion_vectors: count(completion_vectors).max(1),
+            ranges: count(raw.max_sge).max(1),
+            read_ranges: count(raw.max_sge_rd).max(1),
             registrations: count(raw.max_mr),
             registration_len: raw.max_mr_size,
             read_depths: read_depths_of_device(raw.max_qp_init_rd_atom, raw.max_qp_rd_atom),
@@ -262,7 +273,8 @@ impl Context {
         sys::check(unsafe { (library.ibv_query_device)(context.raw.as_ptr(), &mut attributes) })
             .and_then(|()| wait::set_nonblocking(context.event_fd()))
             .map_err(|errno| diagnosis::explain(OPEN, errno))?;
-        context.limits = Limits::from_raw(&attributes);
+        // SAFETY: the context is open.
+        context.limits = Limits::from_raw(&attributes, unsafe { (*context.raw.as_ptr()).num_comp_vectors });
         context.firmware = text(&attributes.fw_ver);
         if context.capabilities.has_bad_queue_offset {
             // SAFETY: the context has just been opened.

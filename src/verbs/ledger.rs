@@ -1,23 +1,34 @@
 //! What each piece of posted work holds, from its post until its completion.
 //!
 //! A device identifies work by a 64-bit id. Ours is never a pointer, because a completion can outlive
-//! its queue pair. It names a page of the ledger (one per work queue), the lease of that page, a slot
-//! on it, and the use of that slot. No lease is given twice, so a stale completion matches nothing.
+//! its queue pair. From the top, it names the use of a slot, a page of the ledger (one per work queue), the
+//! lease of that page, and the slot. No lease is given twice, so a stale completion matches nothing.
 
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use super::{AddressHandle, Buffer, Completion, Opcode, Region, lock, sys};
+use super::local::Held;
+use super::{AddressHandle, Buffer, Opcode, lock, sys};
 use crate::{Error, ErrorKind, Result};
 
 const SLOT_BITS: u32 = 18;
-const USE_BITS: u32 = 10;
 const LEASE_BITS: u32 = 16;
 const PAGE_BITS: u32 = 20;
-const LEASE_SHIFT: u32 = SLOT_BITS + USE_BITS;
+const LEASE_SHIFT: u32 = SLOT_BITS;
 const PAGE_SHIFT: u32 = LEASE_SHIFT + LEASE_BITS;
+const USE_SHIFT: u32 = PAGE_SHIFT + PAGE_BITS;
+
+/// The most work under one slot.
+pub const MAX_CHAIN: usize = 1 << (u64::BITS - USE_SHIFT);
 
 const fn ones(bits: u32) -> u64 {
     (1 << bits) - 1
+}
+
+/// The id of the work `before_last` places from the end of a batch. The last has the id of the slot, and the
+/// others borrow those of its earlier uses.
+#[inline(always)]
+pub fn chain_id(last: u64, before_last: usize) -> u64 {
+    last.wrapping_sub((before_last as u64) << USE_SHIFT)
 }
 
 /// All posted work of one device.
@@ -43,33 +54,33 @@ struct Spare {
     lists: Vec<Vec<Slot>>,
 }
 
-/// The right to one page: the high bits of the ids of one work queue.
+/// The right to one page: the bits that all ids of one work queue share.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lease(u64);
 
 impl Lease {
     /// Page 0, which is never leased, and so is always full.
     pub const NONE: Self = Self(0);
+
+    /// A number that no other queue of the device has while this lease lasts.
+    #[inline(always)]
+    pub fn page(self) -> u32 {
+        ((self.0 >> PAGE_SHIFT) & ones(PAGE_BITS)) as u32
+    }
 }
 
-/// What the device uses while work is posted.
-#[derive(Debug)]
-pub enum Held {
-    Nothing,
-    Buffer(Buffer),
-    Region(#[expect(dead_code, reason = "only kept alive")] Region),
-}
-
-/// One piece of posted work.
+/// One piece of posted work, or one batch.
 #[derive(Debug)]
 pub struct Entry {
     pub token: u64,
     pub opcode: Opcode,
     /// The bytes that it moves, or has room for.
     pub len: u32,
+    /// The requests that it has in the queue.
+    pub places: u16,
     /// Whether its poster wants to hear of success.
     pub reported: bool,
-    pub held: Held,
+    pub(super) held: Held,
     pub _path: Option<AddressHandle>,
 }
 
@@ -88,7 +99,8 @@ struct Slot {
 pub struct Page {
     lease: Lease,
     depth: usize,
-    space: usize,
+    /// The places left in the queue. A read that is split can take it to -1.
+    space: isize,
     /// Has capacity for `depth`. A slot is made at its first use, so a page opens in constant time.
     slots: Vec<Slot>,
     /// The slot to use next, which may be the first that is not made yet.
@@ -124,46 +136,54 @@ impl Ledger {
     }
 
     fn open(&self, lease: Lease, mut slots: Vec<Slot>, depth: u32, partner: Option<Lease>) {
-        let depth = depth as usize;
+        let (depth, space) = (depth as usize, depth as isize);
         slots.reserve_exact(depth);
-        *self.page(lease) = Page { lease, depth, space: depth, slots, partner, ..Page::default() };
+        *self.page(lease) = Page { lease, depth, space, slots, partner, ..Page::default() };
     }
 
     /// Closes a page, and hands over the buffers that were still posted. The device must have let go of
     /// the queue.
-    pub fn release(&self, lease: Lease, take: impl FnMut(Buffer)) {
+    pub fn release(&self, lease: Lease, mut take: impl FnMut(Buffer)) {
         let mut slots = std::mem::take(&mut *self.page(lease)).slots;
-        slots.drain(..).filter_map(|slot| slot.entry?.into_buffer()).for_each(take);
+        for entry in slots.drain(..).filter_map(|slot| slot.entry) {
+            match entry.held {
+                Held::Nothing => {}
+                Held::Buffer(buffer) => take(buffer),
+                other => other.give_back().into_buffers().into_iter().for_each(&mut take),
+            }
+        }
         lock(&self.spare).give_back(lease, slots);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn page(&self, lease: Lease) -> MutexGuard<'_, Page> {
-        let number = (lease.0 >> PAGE_SHIFT) as usize + 1;
+        let number = lease.page() as usize + 1;
         let first = 1 << number.ilog2();
         let volume = self.volumes[number.ilog2() as usize]
             .get_or_init(|| std::iter::repeat_with(PageLock::default).take(first).collect());
         lock(&volume[number - first].0)
     }
 
-    /// Matches a completion to its work. Gives `None` if that is gone, or is not to be reported.
-    #[inline]
-    pub fn settle(&self, raw: &sys::ibv_wc) -> Option<Completion> {
+    /// Takes note of a failure, ahead of [`settle`](Self::settle). The failures of one completion queue must
+    /// come here in its order, while threads may settle in any.
+    #[cold]
+    pub fn note_failure(&self, raw: &sys::ibv_wc) {
         let mut page = self.page(Lease(raw.wr_id));
-        let (entry, mut earlier) = page.vacate(raw.wr_id)?;
-        // Sends and writes finish in order, so the unsignalled ones before this have.
-        while let Some((_, before)) = page.vacate(earlier) {
-            earlier = before;
-        }
-        let succeeded = raw.status == sys::IBV_WC_SUCCESS;
-        let partner = page.partner.filter(|_| !succeeded);
-        page.failed |= partner.is_some();
+        let Some(partner) = page.note_failure(raw) else { return };
         drop(page);
-        if let Some(partner) = partner {
-            let mut page = self.page(partner);
-            page.failed |= page.lease == partner;
+        let mut page = self.page(partner);
+        page.failed |= page.lease == partner;
+    }
+
+    /// Takes the work that has completed under `id`, unless that is gone.
+    #[inline(always)]
+    pub fn settle(&self, id: u64) -> Option<Entry> {
+        let mut page = self.page(Lease(id));
+        let (entry, earlier) = page.vacate(id)?;
+        if earlier != 0 || !entry.reported {
+            page.settle_unsignalled(id, earlier);
         }
-        (entry.reported || !succeeded).then(|| Completion::new(raw, entry))
+        Some(entry)
     }
 }
 
@@ -204,14 +224,36 @@ impl Page {
 
     #[inline]
     pub fn space(&self) -> usize {
-        self.space
+        self.space.max(0) as usize
     }
 
-    /// The id that the next [`record`](Self::record) will use, unless the queue is full.
-    #[inline]
-    pub fn next_id(&self) -> Option<u64> {
-        let first_id = self.lease.0 | self.first_vacant as u64;
-        (self.space > 0).then(|| self.slots.get(self.first_vacant).map_or(first_id, |slot| slot.id))
+    #[inline(always)]
+    pub fn has_space(&self, places: usize) -> bool {
+        self.space >= places as isize
+    }
+
+    /// The id that the next [`record`](Self::record) will use.
+    #[inline(always)]
+    pub fn next_id(&mut self) -> u64 {
+        self.vacant_slot().id
+    }
+
+    #[inline(always)]
+    fn vacant_slot(&mut self) -> &mut Slot {
+        let index = self.first_vacant;
+        if index < self.slots.len() { &mut self.slots[index] } else { self.add_slot() }
+    }
+
+    #[cold]
+    fn add_slot(&mut self) -> &mut Slot {
+        let index = self.slots.len();
+        self.slots.push(Slot {
+            id: self.lease.0 | index as u64,
+            entry: None,
+            follows: 0,
+            next_vacant: index + 1,
+        });
+        &mut self.slots[index]
     }
 
     /// Whether the next work must be signalled, lest the queue fill with work that nothing frees.
@@ -220,40 +262,78 @@ impl Page {
         self.unsignalled_run >= self.depth / 2
     }
 
-    /// Enters the work that was posted under [`next_id`](Self::next_id).
-    #[inline]
+    /// Enters the work that was posted under [`next_id`](Self::next_id). The queue must have had space.
+    #[inline(always)]
     pub fn record(&mut self, entry: Entry, signalled: bool) {
-        let (Some(id), index) = (self.next_id(), self.first_vacant) else { return };
-        if index == self.slots.len() {
-            self.slots.push(Slot { id, entry: None, follows: 0, next_vacant: index + 1 });
-        }
-        let slot = &mut self.slots[index];
-        (self.first_vacant, self.space) = (slot.next_vacant, self.space - 1);
-        slot.entry = Some(entry);
-        slot.follows = self.last_unsignalled;
+        self.space -= entry.places as isize;
+        let follows = self.last_unsignalled;
+        let slot = self.vacant_slot();
+        // There is no entry to drop, which the compiler cannot know.
+        std::mem::forget(slot.entry.replace(entry));
+        slot.follows = follows;
+        let id = slot.id;
+        self.first_vacant = slot.next_vacant;
         (self.last_unsignalled, self.unsignalled_run) =
-            if signalled { (0, 0) } else { (slot.id, self.unsignalled_run + 1) };
+            if signalled { (0, 0) } else { (id, self.unsignalled_run + 1) };
+    }
+
+    /// Takes back a receive that was recorded and then refused.
+    pub(super) fn withdraw(&mut self, id: u64) -> Option<Held> {
+        self.vacate(id).map(|(entry, _)| entry.held)
     }
 
     /// Takes the work with that id, and gives the id of the unsignalled work before it.
-    #[inline]
+    #[inline(always)]
     fn vacate(&mut self, id: u64) -> Option<(Entry, u64)> {
         let index = (id & ones(SLOT_BITS)) as usize;
         let slot = self.slots.get_mut(index).filter(|slot| slot.id == id)?;
         let entry = slot.entry.take()?;
-        slot.id = self.lease.0 | (id.wrapping_add(1 << SLOT_BITS) & ones(LEASE_SHIFT));
-        (slot.next_vacant, self.first_vacant, self.space) = (self.first_vacant, index, self.space + 1);
+        slot.id = id.wrapping_add(1 << USE_SHIFT);
+        slot.next_vacant = std::mem::replace(&mut self.first_vacant, index);
+        self.space += entry.places as isize;
+        Some((entry, slot.follows))
+    }
+
+    /// Sends and writes finish in order, so the unsignalled work from `earlier` back is done, now that `id` is.
+    #[inline(never)]
+    fn settle_unsignalled(&mut self, id: u64, mut earlier: u64) {
         if self.last_unsignalled == id {
             (self.last_unsignalled, self.unsignalled_run) = (0, 0);
         }
-        Some((entry, slot.follows))
+        // Work that has failed is left for its own completion, which another thread may hold.
+        while self.entry(earlier).is_some_and(|entry| !entry.reported)
+            && let Some((entry, before)) = self.vacate(earlier)
+        {
+            drop(entry.held.give_back());
+            earlier = before;
+        }
+    }
+
+    #[inline(always)]
+    fn entry(&self, id: u64) -> Option<&Entry> {
+        self.slots.get((id & ones(SLOT_BITS)) as usize).filter(|slot| slot.id == id)?.entry.as_ref()
+    }
+
+    /// Gives the queue that has failed with this one.
+    fn note_failure(&mut self, raw: &sys::ibv_wc) -> Option<Lease> {
+        let slot = self.slots.get_mut((raw.wr_id & ones(SLOT_BITS)) as usize)?;
+        let distance = slot.id.wrapping_sub(raw.wr_id);
+        let entry = slot.entry.as_mut().filter(|_| distance & ones(USE_SHIFT) == 0)?;
+        let is_ours = match &mut entry.held {
+            Held::Batch(batch) => batch.note_failure((distance >> USE_SHIFT) as usize, raw),
+            _ => distance == 0,
+        };
+        entry.reported |= is_ours;
+        let partner = self.partner.filter(|_| is_ours)?;
+        self.failed = true;
+        Some(partner)
     }
 }
 
 impl Entry {
-    #[inline]
-    pub fn into_buffer(self) -> Option<Buffer> {
-        if let Held::Buffer(buffer) = self.held { Some(buffer) } else { None }
+    #[inline(always)]
+    pub(super) fn receive(token: u64, len: u32, held: Held) -> Self {
+        Self { token, opcode: Opcode::Receive, len, places: 1, reported: true, held, _path: None }
     }
 }
 
@@ -264,14 +344,28 @@ mod tests {
 
     fn post(ledger: &Ledger, lease: Lease, token: u64, signalled: bool) -> u64 {
         let mut page = ledger.page(lease);
-        let id = page.next_id().expect("space");
-        let (opcode, held) = (Opcode::Send, Held::Nothing);
-        page.record(Entry { token, opcode, len: 0, reported: signalled, held, _path: None }, signalled);
+        assert!(page.has_space(1));
+        let id = page.next_id();
+        let entry =
+            Entry { opcode: Opcode::Send, reported: signalled, ..Entry::receive(token, 0, Held::Nothing) };
+        page.record(entry, signalled);
         id
     }
 
-    fn settle(ledger: &Ledger, wr_id: u64, status: u32) -> Option<u64> {
-        ledger.settle(&sys::ibv_wc { wr_id, status, ..Zeroed::zeroed() }).map(|completion| completion.token())
+    /// What a poll does under the lock of its completion queue.
+    fn fetch(ledger: &Ledger, wr_id: u64, status: u32) {
+        if status != sys::IBV_WC_SUCCESS {
+            ledger.note_failure(&sys::ibv_wc { wr_id, status, ..Zeroed::zeroed() });
+        }
+    }
+
+    fn report(ledger: &Ledger, id: u64) -> Option<u64> {
+        ledger.settle(id).filter(|entry| entry.reported).map(|entry| entry.token)
+    }
+
+    fn settle(ledger: &Ledger, id: u64, status: u32) -> Option<u64> {
+        fetch(ledger, id, status);
+        report(ledger, id)
     }
 
     #[test]
@@ -308,6 +402,17 @@ mod tests {
         assert_eq!(ledger.page(lease).space(), 6);
         assert_eq!(settle(&ledger, ids[0], sys::IBV_WC_SUCCESS), Some(7));
         assert_eq!(settle(&ledger, ids[4], sys::IBV_WC_WR_FLUSH_ERR), Some(7));
+        assert_eq!(ledger.page(lease).space(), 8);
+    }
+
+    #[test]
+    fn a_failure_survives_a_later_flush_that_another_thread_settles_first() {
+        let ledger = Ledger::default();
+        let lease = ledger.lease("test", 8).unwrap();
+        let (failed, flushed) = (post(&ledger, lease, 1, false), post(&ledger, lease, 2, true));
+        fetch(&ledger, failed, sys::IBV_WC_REM_ACCESS_ERR);
+        assert_eq!(settle(&ledger, flushed, sys::IBV_WC_WR_FLUSH_ERR), Some(2));
+        assert_eq!(report(&ledger, failed), Some(1));
         assert_eq!(ledger.page(lease).space(), 8);
     }
 }

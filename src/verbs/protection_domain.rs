@@ -44,6 +44,18 @@ impl ProtectionDomain {
         self.raw().cast()
     }
 
+    /// A number other than 0 that no other domain has while this one lives.
+    #[inline]
+    pub(super) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// How many handles there are. Each registration, queue pair, shared queue and address handle has one.
+    #[expect(dead_code)]
+    pub(crate) fn handle_count(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
     pub(super) fn raw(&self) -> *mut sys::ibv_pd {
         self.0.raw.as_ptr()
     }

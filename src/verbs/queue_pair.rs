@@ -9,6 +9,7 @@ use super::ledger::Lease;
 use super::multicast::Group;
 use super::provider::Support;
 use super::queue_pair_builder::CREATE;
+use super::request::Rules;
 use super::sys::{self, Handle, Zeroed};
 use super::{
     Buffer, CompletionQueue, Device, ProtectionDomain, QueuePairBuilder, SharedReceiveQueue, attributes,
@@ -51,6 +52,7 @@ pub struct QueuePair {
     pub(super) send_lease: Lease,
     pub(super) receive_lease: Lease,
     pub(super) groups: Mutex<Vec<Group>>,
+    pub(super) rules: Rules,
     settings: QueuePairBuilder,
 }
 
@@ -65,6 +67,7 @@ impl QueuePair {
             send_lease: Lease::NONE,
             receive_lease: Lease::NONE,
             groups: Mutex::default(),
+            rules: settings.rules(),
             settings,
         };
         qp.open_pages(CREATE)?;
@@ -208,6 +211,10 @@ impl QueuePair {
     /// How much more work can be [posted](Self::post) now. Polling makes room.
     pub fn send_space(&self) -> usize {
         self.device().space(self.send_lease)
+    }
+
+    pub(super) fn send_depth(&self) -> u32 {
+        self.settings.send_depth
     }
 
     /// How many more receives can be [posted](Self::post_receive) now. Polling makes room.

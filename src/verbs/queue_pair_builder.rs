@@ -3,6 +3,7 @@
 use std::ptr;
 
 use super::provider::{INLINE_LIMITS, Support};
+use super::request::Rules;
 use super::sys::{self, Handle};
 use super::{CompletionQueue, ProtectionDomain, QueuePair, SharedReceiveQueue, diagnosis};
 use crate::cm::Transport;
@@ -22,6 +23,8 @@ pub struct QueuePairBuilder {
     pub(super) shared: Option<SharedReceiveQueue>,
     pub(super) send_depth: u32,
     pub(super) receive_depth: u32,
+    send_ranges: u32,
+    receive_ranges: u32,
     pub(super) max_inline: u32,
     pub(super) is_datagram: bool,
 }
@@ -36,6 +39,8 @@ impl QueuePair {
             shared: None,
             send_depth: DEFAULT_DEPTH,
             receive_depth: DEFAULT_DEPTH,
+            send_ranges: 1,
+            receive_ranges: 1,
             max_inline: 0,
             is_datagram: false,
         }
@@ -67,6 +72,20 @@ impl QueuePairBuilder {
         self
     }
 
+    /// The most ranges in the [list](super::Local::list) of one send, write or read. The default is 1.
+    #[doc(alias = "max_send_sge")]
+    pub fn send_ranges(mut self, count: u32) -> Self {
+        self.send_ranges = count;
+        self
+    }
+
+    /// The most ranges in the [list](super::Local::list) of one receive. The default is 1.
+    #[doc(alias = "max_recv_sge")]
+    pub fn receive_ranges(mut self, count: u32) -> Self {
+        self.receive_ranges = count;
+        self
+    }
+
     /// The most borrowed bytes that one send or write may carry. The default is 0.
     ///
     /// Devices do not publish their limit. Beyond it most fail, and some [grant less](QueuePair::max_inline).
@@ -92,6 +111,10 @@ impl QueuePairBuilder {
             settings.receive_depth = 0;
         }
         settings.check()?;
+        // Room to split a short transfer that Soft-iWARP would garble.
+        let (rules, limits) = (self.rules(), self.pd.device().limits());
+        let send_depth = (self.send_depth + u32::from(rules.is_iwarp)).min(limits.queue_depth);
+        let send_ranges = self.send_ranges.max(1 + u32::from(rules.garbles_short_sends));
         let mut init = sys::ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
             send_cq: self.send_cq.raw(),
@@ -99,10 +122,10 @@ impl QueuePairBuilder {
             srq: self.shared.as_ref().map_or(ptr::null_mut(), SharedReceiveQueue::raw),
             // Not every provider can make an empty queue. The ledger keeps to the depth asked for.
             cap: sys::ibv_qp_cap {
-                max_send_wr: settings.send_depth.max(1),
+                max_send_wr: send_depth.max(1),
                 max_recv_wr: settings.receive_depth.max(self.shared.is_none().into()),
-                max_send_sge: 1,
-                max_recv_sge: 1,
+                max_send_sge: send_ranges,
+                max_recv_sge: self.receive_ranges,
                 max_inline_data: self.max_inline,
             },
             qp_type: if self.is_datagram { sys::IBV_QPT_UD } else { sys::IBV_QPT_RC },
@@ -128,11 +151,19 @@ impl QueuePairBuilder {
         smaller.fold(build(wish), |outcome, limit| outcome.or_else(|_| build(limit)))
     }
 
+    pub(super) fn rules(&self) -> Rules {
+        let Self { max_inline, send_ranges, receive_ranges, is_datagram, .. } = *self;
+        Rules { max_inline, send_ranges, receive_ranges, is_datagram, ..Rules::new(&self.pd) }
+    }
+
     fn check(&self) -> Result<()> {
         let device = self.pd.device();
         let depths = 0..=device.limits().queue_depth;
         device.check_size(CREATE, "send depth", self.send_depth, depths.clone())?;
         device.check_size(CREATE, "receive depth", self.receive_depth, depths)?;
+        let ranges = 1..=device.limits().ranges;
+        device.check_size(CREATE, "number of send ranges", self.send_ranges, ranges.clone())?;
+        device.check_size(CREATE, "number of receive ranges", self.receive_ranges, ranges)?;
         let (kind, cause) = if self.send_cq.device() != device || self.receive_cq.device() != device {
             (ErrorKind::InvalidInput, "the completion queue is on another device than the protection domain")
         } else if self.shared.as_ref().is_some_and(|shared| *shared.protection_domain() != self.pd) {

@@ -1,12 +1,16 @@
 //! Memory that a device may touch. Buffers and regions are views of it.
 
+use std::any::{Any, TypeId};
 use std::ffi::c_void;
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::num::NonZero;
 use std::ops::{Bound, Range, RangeBounds};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
 use super::sys::{self, Handle};
-use super::{ProtectionDomain, diagnosis};
+use super::{ProtectionDomain, RegisterError, diagnosis};
 use crate::{Error, ErrorKind, Result};
 
 pub const REGISTER: &str = "register memory";
@@ -14,11 +18,41 @@ pub const REGISTER: &str = "register memory";
 /// What keeps registered memory valid. It is dropped after the memory is deregistered.
 pub enum Owner {
     Ours(#[expect(dead_code, reason = "only kept alive")] Mapping),
-    Callers(#[expect(dead_code, reason = "only kept alive")] Box<dyn Send + Sync>),
+    Callers(Boxed),
+    /// The kernel holds it.
+    DmaBuf,
+}
+
+/// A caller's value, which nobody touches until it is given back. Unlike a `Box`, moving this does not claim to
+/// be the only way to the bytes inside.
+pub struct Boxed(NonNull<dyn Any + Send>, TypeId);
+
+impl Boxed {
+    pub fn new<M: Any + Send>(value: M) -> Self {
+        Self(NonNull::from(Box::leak(Box::new(value) as Box<dyn Any + Send>)), TypeId::of::<M>())
+    }
+
+    /// # Safety
+    /// The value must be an `M`, and nothing may use its memory any more.
+    unsafe fn into_inner<M>(self) -> M {
+        // SAFETY: the pointer is from a box of an `M`, which is not dropped again.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.cast::<M>().as_ptr()) }
+    }
+}
+
+impl Drop for Boxed {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is from a box.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
 }
 
 pub struct Registration {
-    raw: Handle<sys::ibv_mr>,
+    /// `None` if the memory is not registered, or no longer.
+    raw: Option<Handle<sys::ibv_mr>>,
+    /// The id of the domain that it is registered in, or 0.
+    domain: usize,
+    /// The address by which the device knows it, which for a dma-buf is nothing else.
     pub start: NonNull<u8>,
     pub len: usize,
     pub local_key: u32,
@@ -26,6 +60,7 @@ pub struct Registration {
     /// Bits of `enum ibv_access_flags`.
     pub access: u32,
     pub pd: ProtectionDomain,
+    /// `None` once it is given back.
     owner: Option<Owner>,
 }
 
@@ -38,47 +73,195 @@ impl Registration {
     /// Registers `len` fresh zero bytes, starting at a page boundary.
     pub fn allocate(pd: &ProtectionDomain, len: usize, access: u32) -> Result<Self> {
         let mapping = Mapping::new(len)?;
+        let memory = NonNull::slice_from_raw_parts(mapping.start.cast(), len);
         // SAFETY: the mapping owns these bytes.
-        unsafe { Self::new(pd, mapping.start.cast(), len, access, Owner::Ours(mapping)) }
+        let raw = unsafe { register(pd, memory, access) }?;
+        Ok(Self::new(pd, raw, memory, access, Owner::Ours(mapping)))
     }
 
+    /// Takes over `owner`, and registers the memory that `locate` finds in it.
+    ///
     /// # Safety
-    /// The bytes stay valid for reads and writes until `owner` is dropped.
-    pub unsafe fn new(
+    /// That memory must stay valid for `access`, for as long as `owner` is neither moved nor used.
+    pub unsafe fn adopt<M: Any + Send>(
         pd: &ProtectionDomain,
-        start: NonNull<u8>,
-        len: usize,
-        remote_access: u32,
+        owner: M,
+        access: u32,
+        locate: impl FnOnce(&mut M) -> Result<NonNull<[u8]>>,
+    ) -> Result<Self, RegisterError<M>> {
+        let owner = Boxed::new(owner);
+        // SAFETY: the box holds an `M`, to which this is the only reference.
+        let located = locate(unsafe { owner.0.cast::<M>().as_mut() });
+        // SAFETY: the caller's promise. The owner stays in its box.
+        match located.and_then(|memory| Ok((unsafe { register(pd, memory, access) }?, memory))) {
+            Ok((raw, memory)) => Ok(Self::new(pd, raw, memory, access, Owner::Callers(owner))),
+            // SAFETY: the box holds an `M`, whose memory was not registered.
+            Err(error) => Err(RegisterError::new(error, unsafe { owner.into_inner() })),
+        }
+    }
+
+    fn new(
+        pd: &ProtectionDomain,
+        raw: Handle<sys::ibv_mr>,
+        memory: NonNull<[u8]>,
+        access: u32,
         owner: Owner,
-    ) -> Result<Self> {
-        let library = pd.device().library(REGISTER)?;
-        let access = remote_access | sys::IBV_ACCESS_LOCAL_WRITE;
-        // SAFETY: the domain is alive, and the caller vouches for the memory.
-        let raw = Handle::new(unsafe { (library.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), len, access) })
-            .map_err(|errno| diagnosis::explain_pinning(REGISTER, errno))?;
-        // SAFETY: the call has just filled the struct.
+    ) -> Self {
+        // SAFETY: the registration has just been made.
         let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
-        Ok(Self { raw, start, len, local_key, remote_key, access, pd: pd.clone(), owner: Some(owner) })
+        let (start, len) = (memory.cast(), memory.len());
+        let (raw, domain, owner) = (Some(raw), pd.id(), Some(owner));
+        Self { raw, domain, start, len, local_key, remote_key, access, pd: pd.clone(), owner }
+    }
+
+    /// Holds `bytes`, which must not be empty, with no registration. Every post refuses it.
+    pub fn stand_in(pd: &ProtectionDomain, mut bytes: Vec<u8>) -> Self {
+        let (start, len) = (NonNull::from(&mut bytes[..]).cast(), bytes.len());
+        let (pd, owner) = (pd.clone(), Some(Owner::Callers(Boxed::new(bytes))));
+        Self { raw: None, domain: 0, start, len, local_key: 0, remote_key: 0, access: 0, pd, owner }
+    }
+
+    /// Registers `len` bytes of a dma-buf, from `offset`.
+    pub fn of_dma_buf(
+        pd: &ProtectionDomain,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        access: u32,
+    ) -> Result<Self> {
+        /// The address is ours to choose, but within the largest page it must agree with the offset.
+        const LARGEST_PAGE: usize = 1 << 30;
+        let library = pd.device().library(REGISTER)?;
+        check_len(len)?;
+        let Some(register) = library.ibv_reg_dmabuf_mr else {
+            let cause = "this libibverbs knows no dma-buf; upgrade to rdma-core 34";
+            return Err(Error::new(ErrorKind::Unsupported, REGISTER, cause));
+        };
+        let address = NonZero::<usize>::MIN.saturating_add(LARGEST_PAGE - 1 + offset as usize % LARGEST_PAGE);
+        // SAFETY: the domain is alive, and no memory of the process is involved.
+        let raw = unsafe {
+            register(pd.raw(), offset, len, address.get() as u64, fd.as_raw_fd(), access.cast_signed())
+        };
+        let raw = Handle::new(raw).map_err(|errno| explain_dma_buf(errno, pd))?;
+        let memory = NonNull::slice_from_raw_parts(NonNull::dangling().with_addr(address), len);
+        Ok(Self::new(pd, raw, memory, access, Owner::DmaBuf))
+    }
+
+    /// Whether the processor can reach the memory.
+    #[inline]
+    pub fn is_mapped(&self) -> bool {
+        !matches!(self.owner, Some(Owner::DmaBuf))
+    }
+
+    /// Checks that queues of the domain with this id can use it.
+    #[inline(always)]
+    pub fn check_domain(&self, operation: &'static str, domain: usize) -> Result<()> {
+        if self.domain == domain { Ok(()) } else { Err(self.explain_domain(operation)) }
+    }
+
+    #[cold]
+    fn explain_domain(&self, operation: &'static str) -> Error {
+        if self.raw.is_none() {
+            let cause = "the buffer could not be registered when it was made, for want of locked memory; raise `ulimit -l`";
+            return Error::new(ErrorKind::ResourceExhausted, operation, cause);
+        }
+        Error::new(
+            ErrorKind::InvalidInput,
+            operation,
+            "the memory is registered in another protection domain",
+        )
+    }
+
+    /// Deregisters the memory and gives its owner back, if that is an `M` and the device lets go.
+    ///
+    /// # Safety
+    /// If this gives the owner, the only view that is left must be dropped unused.
+    pub unsafe fn give_back<M: Any>(&mut self) -> Option<M> {
+        let is_wanted = matches!(&self.owner, Some(Owner::Callers(owner)) if owner.1 == TypeId::of::<M>());
+        if !is_wanted || self.deregister() != sys::Teardown::Done {
+            return None;
+        }
+        match self.owner.take()? {
+            // SAFETY: the type was checked, and neither the device nor a view uses the memory.
+            Owner::Callers(owner) => Some(unsafe { owner.into_inner() }),
+            Owner::Ours(_) | Owner::DmaBuf => None,
+        }
+    }
+
+    fn deregister(&mut self) -> sys::Teardown {
+        let Some(raw) = &self.raw else { return sys::Teardown::Done };
+        // After `ibv_fork_init` a child lacks the pages, and may have something else at their address.
+        let Some(library) = self.pd.device().library_if_ours() else { return sys::Teardown::Failed };
+        // SAFETY: all posted work that used the memory held the registration.
+        let teardown = sys::Teardown::of(unsafe { (library.ibv_dereg_mr)(raw.as_ptr()) });
+        self.raw.take_if(|_| teardown == sys::Teardown::Done);
+        teardown
     }
 
     pub fn as_raw(&self) -> *mut c_void {
-        self.raw.as_ptr().cast()
+        self.raw.as_ref().map_or(ptr::null_mut(), |raw| raw.as_ptr().cast())
     }
+}
+
+/// # Safety
+/// The memory must stay valid for `access` until it is deregistered.
+unsafe fn register(pd: &ProtectionDomain, memory: NonNull<[u8]>, access: u32) -> Result<Handle<sys::ibv_mr>> {
+    let library = pd.device().library(REGISTER)?;
+    if memory.is_empty() {
+        let cause = "its length is 0; of a `Vec` only the length counts, not the capacity";
+        return Err(Error::new(ErrorKind::InvalidInput, REGISTER, cause));
+    }
+    // SAFETY: the domain is alive, and the caller vouches for the memory.
+    let raw = unsafe { (library.ibv_reg_mr)(pd.raw(), memory.as_ptr().cast(), memory.len(), access) };
+    Handle::new(raw).map_err(|errno| explain(errno, access))
+}
+
+#[cold]
+fn explain(errno: i32, access: u32) -> Error {
+    let error = diagnosis::explain_pinning(REGISTER, errno);
+    let cause = match errno {
+        libc::EFAULT if access & sys::IBV_ACCESS_LOCAL_WRITE != 0 => {
+            "the kernel cannot pin it for writing: it is read-only, or maps a file on a disk or past its end; \
+             see `Region::register_read_only`"
+        }
+        libc::EFAULT => {
+            "the kernel cannot pin it: it is not readable, or maps a device or a file past its end"
+        }
+        _ => return error,
+    };
+    error.because(ErrorKind::InvalidInput, cause)
+}
+
+#[cold]
+fn explain_dma_buf(errno: i32, pd: &ProtectionDomain) -> Error {
+    let error = diagnosis::explain(REGISTER, errno);
+    match errno {
+        libc::EOPNOTSUPP | libc::EPROTONOSUPPORT => error.because(
+            ErrorKind::Unsupported,
+            format!("{} cannot use a dma-buf, or the kernel is older than 5.12", pd.device().name()),
+        ),
+        libc::EINVAL => error
+            .because(ErrorKind::InvalidInput, "the descriptor is no dma-buf, or the range is not within it"),
+        _ => error,
+    }
+}
+
+fn check_len(len: usize) -> Result<()> {
+    if len == 0 || isize::try_from(len).is_err() {
+        let cause = format!("the length is {len}, and must be 1 to {} bytes", isize::MAX);
+        return Err(Error::new(ErrorKind::InvalidInput, REGISTER, cause));
+    }
+    Ok(())
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // After `ibv_fork_init` a child lacks the pages, and may have something else at their address.
-        let may_free = self.pd.device().library_if_ours().is_some_and(|library| {
-            // SAFETY: every view, and all posted work that used one, held the registration.
-            let code = unsafe { (library.ibv_dereg_mr)(self.raw.as_ptr()) };
-            match sys::Teardown::of(code) {
-                sys::Teardown::Done => true,
-                // The device has pinned pages, not their address. A heap would reuse the pages.
-                sys::Teardown::Underway => matches!(self.owner, Some(Owner::Ours(_))),
-                sys::Teardown::Failed => false,
-            }
-        });
+        let may_free = match self.deregister() {
+            sys::Teardown::Done => true,
+            // The device has pinned pages, not their address. A heap would reuse the pages.
+            sys::Teardown::Underway => matches!(self.owner, Some(Owner::Ours(_))),
+            sys::Teardown::Failed => false,
+        };
         if !may_free {
             std::mem::forget(self.owner.take());
         }
@@ -104,10 +287,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     fn new(len: usize) -> Result<Self> {
-        if len == 0 || isize::try_from(len).is_err() {
-            let cause = format!("the length is {len}, and must be 1 to {} bytes", isize::MAX);
-            return Err(Error::new(ErrorKind::InvalidInput, REGISTER, cause));
-        }
+        check_len(len)?;
         let (protection, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping overlaps nothing.

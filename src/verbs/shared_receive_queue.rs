@@ -5,8 +5,10 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::ledger::Lease;
+use super::post::ReceiveQueue;
+use super::request::Rules;
 use super::sys::{self, Handle, Zeroed};
-use super::{Local, ProtectionDomain, QueueKey, WorkError, diagnosis, post};
+use super::{Buffer, Device, Local, ProtectionDomain, QueueKey, WorkError, diagnosis};
 use crate::Result;
 
 /// Receives that any of its queue pairs may take. Clones are handles to the same one.
@@ -24,6 +26,7 @@ struct Queue {
     key: QueueKey,
     depth: u32,
     lease: Lease,
+    rules: Rules,
     pd: ProtectionDomain,
 }
 
@@ -52,16 +55,18 @@ impl SharedReceiveQueue {
             device.ledger().release(lease, drop);
             diagnosis::explain_pinning(CREATE, errno)
         })?;
-        Ok(Self(Arc::new(Queue { raw, key, depth, lease, pd: pd.clone() })))
+        Ok(Self(Arc::new(Queue { raw, key, depth, lease, rules: Rules::new(pd), pd: pd.clone() })))
     }
 
     /// Offers `memory` for one message, as [`QueuePair::post_receive`](super::QueuePair::post_receive) does.
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), WorkError> {
-        post::receive(&self.0.pd, self.0.lease, token, memory.into().0, |ops, request, refused| {
-            // SAFETY: the queue is alive, and `receive` answers for the request.
-            Some(unsafe { ops.post_srq_recv?(self.raw(), request, refused) })
-        })
+        self.post_one_receive(token, memory.into().0)
+    }
+
+    /// Offers each of `buffers`, as [`QueuePair::post_receives`](super::QueuePair::post_receives) does.
+    pub fn post_receives(&self, token: u64, buffers: &mut Vec<Buffer>) -> Result<()> {
+        self.post_receive_chains(token, buffers)
     }
 
     /// Asks for one [event](super::AsyncEventKind::SharedQueueLimitReached) when fewer than `limit`
@@ -102,6 +107,34 @@ impl SharedReceiveQueue {
 
     pub(super) fn raw(&self) -> *mut sys::ibv_srq {
         self.0.raw.as_ptr()
+    }
+}
+
+impl ReceiveQueue for SharedReceiveQueue {
+    fn device(&self) -> &Device {
+        self.0.pd.device()
+    }
+
+    fn rules(&self) -> &Rules {
+        &self.0.rules
+    }
+
+    fn lease(&self) -> Lease {
+        self.0.lease
+    }
+
+    fn objection(&self) -> Option<&'static str> {
+        None
+    }
+
+    unsafe fn call(
+        &self,
+        ops: &sys::ibv_context_ops,
+        first: *mut sys::ibv_recv_wr,
+        refused: &mut *mut sys::ibv_recv_wr,
+    ) -> Option<c_int> {
+        // SAFETY: the queue is alive, and the caller answers for the chain.
+        Some(unsafe { ops.post_srq_recv?(self.raw(), first, refused) })
     }
 }
 

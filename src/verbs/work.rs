@@ -1,113 +1,7 @@
 //! Descriptions of work for a device.
 
-use std::ops::Range;
-
-use super::registration::Registration;
-use super::{AddressHandle, Buffer, Opcode, Region, RemoteRegion};
-
-/// The local side of some work. Each of these converts into one:
-///
-/// | From | The bytes | Afterwards |
-/// |---|---|---|
-/// | [`Buffer`] | its length when sent, its capacity when filled | comes back in the completion |
-/// | [`Region::slice`] | that range | stays yours throughout |
-/// | `&[u8]` | copied at once, up to [`max_inline`](super::QueuePair::max_inline); never filled | free when the post returns |
-/// | `()` | none | |
-///
-/// Borrowed bytes cannot wait for a message:
-///
-/// ```compile_fail,E0521
-/// fn misuse(qp: &ucma::verbs::QueuePair, bytes: &[u8]) {
-///     let _ = qp.post_receive(0, bytes);
-/// }
-/// ```
-#[derive(Debug)]
-#[doc(alias = "ibv_sge")]
-pub struct Local<'a>(pub(super) Memory<'a>);
-
-#[derive(Debug)]
-pub(super) enum Memory<'a> {
-    None,
-    Buffer(Buffer),
-    Region(Region, Range<usize>),
-    Inline(&'a [u8]),
-    Raw { address: u64, len: u32, key: u32 },
-}
-
-/// Where memory is, as a device is told.
-pub(super) struct Extent<'a> {
-    pub address: u64,
-    pub len: usize,
-    pub key: u32,
-    pub registration: Option<&'a Registration>,
-}
-
-impl Local<'static> {
-    /// Memory that you registered yourself, such as a GPU's, under its local key.
-    ///
-    /// # Safety
-    /// The memory must stay valid and registered until the work has completed, or its queue is reset
-    /// or dropped. If the work fills it, no reference to it may be live until then.
-    pub unsafe fn from_raw_parts(address: u64, len: u32, local_key: u32) -> Self {
-        Self(Memory::Raw { address, len, key: local_key })
-    }
-}
-
-impl Memory<'_> {
-    /// What the device reads or, if it `fills`, may write.
-    #[inline]
-    pub fn extent(&self, fills: bool) -> Extent<'_> {
-        let (start, len, registration) = match self {
-            Self::None => return Extent { address: 0, len: 0, key: 0, registration: None },
-            &Self::Raw { address, len, key } => {
-                return Extent { address, len: len as usize, key, registration: None };
-            }
-            Self::Inline(bytes) => (bytes.as_ptr(), bytes.len(), None),
-            Self::Buffer(buffer) => {
-                let (registration, start) = buffer.location();
-                let len = if fills { buffer.capacity() } else { buffer.len() };
-                (start.as_ptr().cast_const(), len, Some(registration))
-            }
-            Self::Region(region, range) => {
-                (region.as_ptr().cast_const().wrapping_add(range.start), range.len(), Some(&*region.0))
-            }
-        };
-        let key = registration.map_or(0, |registration| registration.local_key);
-        Extent { address: start.expose_provenance() as u64, len, key, registration }
-    }
-
-    pub fn into_buffer(self) -> Option<Buffer> {
-        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
-    }
-}
-
-impl From<Buffer> for Local<'_> {
-    #[inline]
-    fn from(buffer: Buffer) -> Self {
-        Self(Memory::Buffer(buffer))
-    }
-}
-
-impl<'a> From<&'a [u8]> for Local<'a> {
-    #[inline]
-    fn from(bytes: &'a [u8]) -> Self {
-        Self(Memory::Inline(bytes))
-    }
-}
-
-impl<'a, const N: usize> From<&'a [u8; N]> for Local<'a> {
-    #[inline]
-    fn from(bytes: &'a [u8; N]) -> Self {
-        Self(Memory::Inline(bytes))
-    }
-}
-
-impl From<()> for Local<'_> {
-    #[inline]
-    fn from((): ()) -> Self {
-        Self(Memory::None)
-    }
-}
+use super::local::Memory;
+use super::{AddressHandle, Buffer, Local, Opcode, RemoteRegion};
 
 /// One operation for a send queue, to be given to [`QueuePair::post`](super::QueuePair::post).
 ///
@@ -245,7 +139,8 @@ impl<'a> Work<'a> {
     /// Gives no completion unless it fails. Only for sends and writes without a [`Buffer`].
     ///
     /// Its place in the queue is freed by polling past later work. Some is signalled behind the
-    /// scenes for that, so a queue of nothing but unsignalled work never jams.
+    /// scenes for that, so a queue of nothing but unsignalled work never jams. For few completions with
+    /// buffers or reads, use a [`Batch`](super::Batch).
     #[inline]
     #[doc(alias = "unsignaled")]
     pub fn unsignalled(mut self) -> Self {
@@ -253,9 +148,30 @@ impl<'a> Work<'a> {
         self
     }
 
+    #[inline]
     pub(crate) fn signalled(mut self) -> Self {
         self.signalled = true;
         self
+    }
+
+    #[expect(dead_code)]
+    pub(crate) fn opcode(&self) -> Opcode {
+        self.action.opcode()
+    }
+
+    /// The bytes that it moves.
+    #[expect(dead_code)]
+    pub(crate) fn len(&self) -> usize {
+        match self.action {
+            Action::Read(source) => source.len() as usize,
+            Action::FetchAdd { .. } | Action::CompareSwap { .. } => size_of::<u64>(),
+            _ => self.local.extent(false).len,
+        }
+    }
+
+    #[expect(dead_code)]
+    pub(crate) fn has_immediate(&self) -> bool {
+        self.immediate.is_some()
     }
 
     /// Whether it counts against the read depth.
@@ -268,6 +184,6 @@ impl<'a> Work<'a> {
     }
 
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        self.local.into_buffer()
+        self.local.give_back().into_buffer()
     }
 }

@@ -2,30 +2,30 @@
 
 use std::{fmt, io};
 
-use super::Buffer;
-use super::work::Memory;
+use super::local::Returned;
+use super::{Batch, Buffer};
 use crate::{Error, ErrorKind};
 
 /// Work that was refused or has failed, with its [`Buffer`]. `?` converts it to an [`Error`].
 pub struct WorkError {
     error: Error,
-    buffer: Option<Buffer>,
+    returned: Returned,
     /// The work is in the queue all the same, and may yet complete.
     pub(crate) is_queued: bool,
 }
 
 impl WorkError {
     #[cold]
-    pub(super) fn new(error: Error, memory: Memory<'_>) -> Self {
-        Self::from_parts(error, memory.into_buffer())
+    pub(super) fn new(error: Error, returned: Returned) -> Self {
+        Self { error, returned, is_queued: false }
     }
 
     pub(super) fn of_queued_work(error: Error) -> Self {
-        Self { error, buffer: None, is_queued: true }
+        Self { error, returned: Returned::Nothing, is_queued: true }
     }
 
     pub(crate) fn from_parts(error: Error, buffer: Option<Buffer>) -> Self {
-        Self { error, buffer, is_queued: false }
+        Self::new(error, buffer.map_or(Returned::Nothing, Returned::Buffer))
     }
 
     /// Why the work failed.
@@ -43,7 +43,17 @@ impl WorkError {
     /// There is one exception: a soft device that is gone or not connected may queue work and then
     /// fail to start it. That buffer stays with the queue pair, like any that is posted.
     pub fn into_parts(self) -> (Error, Option<Buffer>) {
-        (self.error, self.buffer)
+        (self.error, self.returned.into_buffer())
+    }
+
+    /// Takes all the buffers of the work, in order, as of a [list](super::Local::list).
+    pub fn take_buffers(&mut self) -> Vec<Buffer> {
+        std::mem::take(&mut self.returned).into_buffers()
+    }
+
+    /// Takes the batch that was refused, which can be posted again.
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        self.returned.take_batch()
     }
 }
 

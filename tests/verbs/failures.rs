@@ -11,6 +11,7 @@ use crate::pair::{Pair, assert_fails};
 
 on_both!(a_flush_returns_every_buffer, a_message_larger_than_the_buffer);
 on_roce!(access_is_refused, a_read_sink_is_closed_to_the_peer, no_receive_is_posted, the_peer_is_gone);
+on_roce!(work_behind_a_refusal_is_only_flushed);
 
 fn a_flush_returns_every_buffer(fabric: Fabric) -> Result<()> {
     let pair = Pair::new(fabric)?;
@@ -83,5 +84,25 @@ fn the_peer_is_gone(fabric: Fabric) -> Result<()> {
     pair.server_qp.modify(&QpAttributes::state_only(QpState::Error))?;
     pair.client_qp.post(Work::send(()))?;
     assert_fails(pair.client.next().result(), ErrorKind::ConnectionReset, "does not answer");
+    Ok(())
+}
+
+fn work_behind_a_refusal_is_only_flushed(fabric: Fabric) -> Result<()> {
+    let pair = Pair::new(fabric)?;
+    let valid = Region::new(&pair.server.pd, 8, Access::REMOTE_READ)?;
+    let stale = Region::new(&pair.server.pd, 8, Access::REMOTE_READ)?.remote();
+    let mut sinks = Buffer::many(&pair.client.pd, 4, 8)?;
+    // With no receive posted, this holds up the reads until all are in the queue.
+    pair.client_qp.post(Work::send(()))?;
+    for source in [valid.remote(), stale, valid.remote(), valid.remote()] {
+        pair.client_qp.post(Work::read(sinks.remove(0), source))?;
+    }
+    pair.server_qp.post_receive(0, ())?;
+    pair.client.next_ok();
+    pair.client.next_ok();
+    assert_fails(pair.client.next().result(), ErrorKind::PermissionDenied, "refused access");
+    for _ in 0..2 {
+        assert_fails(pair.client.next().result(), ErrorKind::Disconnected, "flushed");
+    }
     Ok(())
 }

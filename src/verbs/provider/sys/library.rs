@@ -76,6 +76,7 @@ functions! {
     }
     optional {
         fn ibv_get_device_index(*mut ibv_device) -> c_int;
+        fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         fn ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
     }

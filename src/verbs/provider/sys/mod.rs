@@ -28,7 +28,7 @@ macro_rules! zeroed {
     };
 }
 zeroed!(ibv_ah_attr, ibv_async_event, ibv_device_attr, ibv_ece, ibv_gid, ibv_port_attr);
-zeroed!(ibv_qp_attr, ibv_qp_init_attr, ibv_send_wr, ibv_srq_attr, ibv_wc);
+zeroed!(ibv_qp_attr, ibv_qp_init_attr, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq_attr, ibv_wc);
 
 /// An object of libibverbs. Whoever holds one destroys it, once, when dropped.
 pub struct Handle<T>(std::ptr::NonNull<T>);
