@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Result;
-pub use crate::cm::device::{DeviceName, read_depths_of_device};
+pub use crate::cm::device::{DeviceName, local_addresses, read_depths_of_device};
 use crate::cm::event::Delivery;
 pub use crate::cm::table::Table;
 use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};

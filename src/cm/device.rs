@@ -151,7 +151,7 @@ fn device_behind(kernel: &Device, id: u32, address: SocketAddr) -> Option<(Devic
 }
 
 /// Every IP address of this host, with the name of its interface.
-fn local_addresses() -> Result<impl Iterator<Item = (String, SocketAddr)>> {
+pub fn local_addresses() -> Result<impl Iterator<Item = (String, SocketAddr)>> {
     let all =
         nix::ifaddrs::getifaddrs().map_err(|errno| Error::os("list the network interfaces", errno as i32))?;
     Ok(all.filter_map(|entry| {

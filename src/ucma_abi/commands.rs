@@ -4,7 +4,8 @@ use std::mem::offset_of;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::*;
+use super::call::Command;
+use super::layouts::*;
 
 macro_rules! commands {
     ($(

@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::call::{fetch_one_by_one, one_by_one};
+use super::kernel::{fetch_one_by_one, one_by_one};
 use super::{
     Call, CreateId, DestroyId, Errno, Exchange, GetEvent, Header, Kernel, MAX_FETCH, NO_HANDLE,
     PORT_SPACE_TCP, discovery,

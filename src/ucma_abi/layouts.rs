@@ -3,7 +3,7 @@
 use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::SockaddrStorage;
+pub type SockaddrStorage = [u8; 128];
 
 pub const PRIVATE_DATA_SIZE: usize = 256;
 

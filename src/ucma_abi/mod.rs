@@ -8,14 +8,16 @@ mod call;
 mod commands;
 mod device;
 mod discovery;
+mod kernel;
 mod layouts;
 mod sockaddr;
 
-pub use call::{Call, Command, Errno, Exchange, Header, Kernel, MAX_FETCH};
+pub use call::{Call, Command, Errno, Exchange, Header};
 pub use commands::*;
 pub use device::{Device, Mode};
+pub use kernel::{Kernel, MAX_FETCH};
 pub use layouts::*;
-pub use sockaddr::{SockaddrIb, SockaddrIn, SockaddrIn6, SockaddrStorage, decode_sockaddr, encode_sockaddr};
+pub use sockaddr::{SockaddrIb, SockaddrIn, SockaddrIn6, decode_sockaddr, encode_sockaddr};
 pub(crate) use sockaddr::{is_infiniband, write_sockaddr};
 
 /// The only version there has been since 2006. New commands and longer structs do not change it.

@@ -5,14 +5,12 @@ use std::net::{SocketAddr, SocketAddrV6};
 use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::layouts::layouts;
+use super::layouts::{SockaddrStorage, layouts};
 use crate::address::{Address, Family, IbAddress, Niche};
 
 const AF_INET: u16 = libc::AF_INET as u16;
 const AF_INET6: u16 = libc::AF_INET6 as u16;
 const AF_IB: u16 = 27;
-
-pub type SockaddrStorage = [u8; 128];
 
 layouts! {
     SockaddrIn { sin_family: u16, sin_port: U16, sin_addr: [u8; 4], sin_zero: [u8; 8] }

@@ -12,6 +12,8 @@ use ucma::internal::sys::{
 
 /// Values of `enum rdma_cm_event_type`.
 pub mod kind {
+    use std::ffi::CStr;
+
     pub const ADDR_RESOLVED: u32 = 0;
     pub const ADDR_ERROR: u32 = 1;
     pub const ROUTE_RESOLVED: u32 = 2;
@@ -28,6 +30,31 @@ pub mod kind {
     pub const ADDRINFO_RESOLVED: u32 = 16;
     pub const ADDRINFO_ERROR: u32 = 17;
     pub const USER: u32 = 18;
+
+    pub fn name(kind: u32) -> &'static CStr {
+        const NAMES: [&CStr; 19] = [
+            c"RDMA_CM_EVENT_ADDR_RESOLVED",
+            c"RDMA_CM_EVENT_ADDR_ERROR",
+            c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+            c"RDMA_CM_EVENT_ROUTE_ERROR",
+            c"RDMA_CM_EVENT_CONNECT_REQUEST",
+            c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+            c"RDMA_CM_EVENT_CONNECT_ERROR",
+            c"RDMA_CM_EVENT_UNREACHABLE",
+            c"RDMA_CM_EVENT_REJECTED",
+            c"RDMA_CM_EVENT_ESTABLISHED",
+            c"RDMA_CM_EVENT_DISCONNECTED",
+            c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+            c"RDMA_CM_EVENT_MULTICAST_JOIN",
+            c"RDMA_CM_EVENT_MULTICAST_ERROR",
+            c"RDMA_CM_EVENT_ADDR_CHANGE",
+            c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+            c"RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+            c"RDMA_CM_EVENT_ADDRINFO_ERROR",
+            c"RDMA_CM_EVENT_USER",
+        ];
+        NAMES.get(kind as usize).copied().unwrap_or(c"UNKNOWN EVENT")
+    }
 }
 
 pub const AF_IB: c_int = 27;

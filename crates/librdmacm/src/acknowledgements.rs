@@ -4,17 +4,17 @@
 //! as soon as `rdma_destroy_id` returns, trusting that no other thread still has an event for it.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::io::Write;
-use std::sync::PoisonError;
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, io};
 
 use ucma::Address;
 use ucma::internal::Epoch;
 
-use crate::channel::Channel;
-use crate::event::name_of;
-use crate::id::Id;
+use crate::abi::{kind, rdma_event_channel};
+use crate::entry::lock;
 
 /// How long a wait lasts before it is reported.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -22,75 +22,82 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// The events of one id that the program has fetched and not acknowledged.
 #[derive(Default)]
 pub struct Unacknowledged {
-    held: Vec<Held>,
-    issued: u64,
+    list: Mutex<HeldEvents>,
+    shrunk: Condvar,
+}
+
+#[derive(Default)]
+struct HeldEvents {
+    events: Vec<HeldEvent>,
+    next_serial: u64,
     waiters: u32,
 }
 
 #[derive(Clone, Copy)]
-pub struct Held {
-    ticket: Ticket,
+pub struct HeldEvent {
+    serial: Serial,
     kind: u32,
     thread: libc::pid_t,
     pub group: Option<Address>,
     /// Where it was fetched; only for comparing.
-    pub channel: *const Channel,
+    pub channel: *const rdma_event_channel,
 }
 
+/// An event's place among those of its id.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Ticket(u64);
+pub struct Serial(u64);
 
 impl Unacknowledged {
-    pub fn issue(&mut self, kind: u32, group: Option<Address>, channel: &Channel) -> Ticket {
-        let ticket = Ticket(self.issued);
-        self.issued += 1;
-        self.held.push(Held { ticket, kind, thread: thread_id(), group, channel });
-        ticket
+    pub fn add(&self, kind: u32, group: Option<Address>, channel: &rdma_event_channel) -> Serial {
+        let mut list = lock(&self.list);
+        let serial = Serial(list.next_serial);
+        list.next_serial += 1;
+        list.events.push(HeldEvent { serial, kind, thread: thread_id(), group, channel });
+        serial
     }
-}
 
-pub fn redeem(id: &Id, ticket: Ticket) {
-    let Ok(mut locked) = id.lock() else { return };
-    let events = &mut locked.state.unacknowledged;
-    if let Some(at) = events.held.iter().position(|held| held.ticket == ticket) {
-        events.held.swap_remove(at);
+    pub fn remove(&self, serial: Serial) {
+        let mut list = lock(&self.list);
+        if let Some(at) = list.events.iter().position(|held| held.serial == serial) {
+            list.events.swap_remove(at);
+        }
+        if list.waiters > 0 {
+            self.shrunk.notify_all();
+        }
     }
-    if events.waiters > 0 {
-        id.acknowledged.notify_all();
-    }
-}
 
-/// Waits for those events fetched so far that `concerns` picks, unless `UCMA_DESTROY` is `nowait`.
-pub fn wait(id: &Id, call: &str, concerns: impl Fn(&Held) -> bool) {
-    let Ok(mut locked) = id.lock() else { return };
-    let issued = locked.state.unacknowledged.issued;
-    let awaited = |events: &Unacknowledged| {
-        events.held.iter().copied().find(|held| held.ticket.0 < issued && concerns(held))
-    };
-    if awaited(&locked.state.unacknowledged).is_none() || !should_wait() {
-        return;
+    /// Waits for those events fetched so far that `concerns` picks, unless `UCMA_DESTROY` is `nowait`.
+    /// `call` and `id` are for the report of a long wait.
+    pub fn wait(&self, call: &str, id: *const c_void, concerns: impl Fn(&HeldEvent) -> bool) {
+        let mut list = lock(&self.list);
+        let end = list.next_serial;
+        let awaited = |list: &HeldEvents| {
+            list.events.iter().copied().find(|held| held.serial.0 < end && concerns(held))
+        };
+        if awaited(&list).is_none() || !should_wait() {
+            return;
+        }
+        list.waiters += 1;
+        let is_pending = |list: &mut HeldEvents| awaited(list).is_some();
+        (list, _) = self
+            .shrunk
+            .wait_timeout_while(list, PATIENCE, is_pending)
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some(held) = awaited(&list) {
+            report(call, id, held);
+        }
+        list = self.shrunk.wait_while(list, is_pending).unwrap_or_else(PoisonError::into_inner);
+        list.waiters -= 1;
     }
-    locked.state.unacknowledged.waiters += 1;
-    (locked, _) = id
-        .acknowledged
-        .wait_timeout_while(locked, PATIENCE, |locked| awaited(&locked.state.unacknowledged).is_some())
-        .unwrap_or_else(PoisonError::into_inner);
-    if let Some(held) = awaited(&locked.state.unacknowledged) {
-        report(id, call, held);
-    }
-    locked = id
-        .acknowledged
-        .wait_while(locked, |locked| awaited(&locked.state.unacknowledged).is_some())
-        .unwrap_or_else(PoisonError::into_inner);
-    locked.state.unacknowledged.waiters -= 1;
 }
 
 fn should_wait() -> bool {
-    env::var_os("UCMA_DESTROY").is_none_or(|value| value != "nowait")
+    env::var_os("UCMA_DESTROY")
+        .is_none_or(|value| !value.as_encoded_bytes().trim_ascii().eq_ignore_ascii_case(b"nowait"))
 }
 
-fn report(id: &Id, call: &str, held: Held) {
-    let (event, thread) = (name_of(held.kind).to_string_lossy(), held.thread);
+fn report(call: &str, id: *const c_void, held: HeldEvent) {
+    let (event, thread) = (kind::name(held.kind).to_string_lossy(), held.thread);
     let which = if thread == thread_id() { " (the waiting thread itself)" } else { "" };
     let line = format!(
         "librdmacm: {call}({id:p}) has waited {PATIENCE:?} for rdma_ack_cm_event on {event}, fetched by thread \

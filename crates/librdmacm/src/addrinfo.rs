@@ -1,4 +1,4 @@
-//! `rdma_getaddrinfo`, and the lists that it returns.
+//! Resolving names, and the lists that lookups return.
 
 use std::ffi::{c_char, c_int};
 use std::net::SocketAddr;
@@ -11,14 +11,13 @@ use ucma::internal::abi::{SockaddrIb, decode_sockaddr, encode_sockaddr};
 use zerocopy::IntoBytes;
 
 use crate::abi::{AF_IB, RAI_DNS, RAI_FAMILY, RAI_NUMERICHOST, RAI_PASSIVE, RAI_SA, rdma_addrinfo};
-use crate::entry::{self, Caller, Errno, INVALID, Out, Result};
+use crate::entry::{self, Caller, Errno, INVALID, Result};
 use crate::ibv::{self, Zeroed};
-use crate::{device, lookup};
 
 /// A list of results. Programs replace and free its parts, so each comes from `malloc`.
-pub struct List(*mut rdma_addrinfo);
+pub struct AddrInfoList(*mut rdma_addrinfo);
 
-impl List {
+impl AddrInfoList {
     pub const fn new() -> Self {
         Self(ptr::null_mut())
     }
@@ -50,7 +49,7 @@ impl List {
     }
 }
 
-impl Drop for List {
+impl Drop for AddrInfoList {
     fn drop(&mut self) {
         while !self.0.is_null() {
             // SAFETY: the list owns each entry, and whatever the entry points to.
@@ -199,7 +198,7 @@ impl Query<'_> {
 
     /// # Safety
     /// The names are null or C strings, and the addresses of the hints are as long as they say.
-    pub unsafe fn resolve(&self, caller: Caller) -> Result<List, Failure> {
+    pub unsafe fn resolve(&self, caller: Caller) -> Result<AddrInfoList, Failure> {
         let mut entry = self.hints.copied().unwrap_or_else(Zeroed::zeroed);
         // SAFETY: the caller's promise.
         let (found, source, destination) = unsafe {
@@ -209,7 +208,7 @@ impl Query<'_> {
                 entry::bytes(entry.ai_dst_addr, entry.ai_dst_len as usize),
             )
         };
-        let mut list = List::new();
+        let mut list = AddrInfoList::new();
         let Some(Found { address, socket_type, protocol }) = found else {
             list.push(&entry, source, destination)?;
             return Ok(list);
@@ -248,30 +247,6 @@ impl Query<'_> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_getaddrinfo(
-    node: *const c_char,
-    service: *const c_char,
-    hints: Option<&rdma_addrinfo>,
-    result: Out<*mut rdma_addrinfo>,
-) -> c_int {
-    entry::returning(-1, |caller| {
-        let (query, result) = (Query { node, service, hints }, result.ok_or(INVALID)?);
-        let is_for_a_service = query.is_for_a_service()?;
-        device::require_any()?;
-        // SAFETY: the program's names and hints are whole.
-        let outcome = unsafe {
-            if is_for_a_service { Ok(lookup::search_subnets(service)?) } else { query.resolve(caller) }
-        };
-        match outcome {
-            Ok(list) => _ = result.write(list.into_raw()),
-            Err(Failure::Resolver(code)) => return Ok(code),
-            Err(Failure::System(errno)) => return Err(errno),
-        }
-        Ok(0)
-    })
-}
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_freeaddrinfo(list: *mut rdma_addrinfo) {
-    drop(List(list));
+    drop(AddrInfoList(list));
 }

@@ -11,8 +11,7 @@ use ucma::internal::{self, Epoch, ProcessLocal};
 
 use crate::abi::rdma_event_channel;
 use crate::entry::{self, Errno, Result, lock};
-use crate::id::Id;
-use crate::{device, notice};
+use crate::{device, trigger};
 
 pub const CLOSED: Errno = Errno(libc::EBADF);
 
@@ -27,17 +26,24 @@ pub struct Channel {
 }
 
 struct Open {
-    descriptor: Arc<Descriptor>,
+    descriptor: Arc<KernelChannel>,
     /// By their addresses.
-    ids: BTreeMap<usize, Arc<Id>>,
+    ids: BTreeMap<usize, Arc<dyn Member>>,
+}
+
+/// An id, as its channel sees it.
+pub trait Member: Send + Sync {
+    /// Ends the kernel's half, because `channel` is closing.
+    fn lose_channel(&self, channel: &Arc<Channel>);
 }
 
 /// The kernel's end of a channel. It closes when the channel has, and its last reader has left.
-pub struct Descriptor {
+pub struct KernelChannel {
     pub kernel: EventChannel,
     /// Until the channel closes, this is the reference that the program's pointer stands for.
     pub channel: Arc<Channel>,
-    alarms: Mutex<Vec<Identifier>>,
+    /// They wake the readers of a closed channel.
+    triggers: Mutex<Vec<Identifier>>,
 }
 
 impl Channel {
@@ -52,7 +58,7 @@ impl Channel {
             open: Mutex::new(None),
         });
         let descriptor =
-            Arc::new(Descriptor { kernel, channel: Arc::clone(&channel), alarms: Mutex::default() });
+            Arc::new(KernelChannel { kernel, channel: Arc::clone(&channel), triggers: Mutex::default() });
         *lock(&channel.open) = Some(Open { descriptor, ids: BTreeMap::new() });
         Ok(channel)
     }
@@ -72,19 +78,19 @@ impl Channel {
         lock(&self.open).as_mut().map(action).ok_or(CLOSED)
     }
 
-    pub fn descriptor(&self) -> Result<Arc<Descriptor>> {
+    pub fn descriptor(&self) -> Result<Arc<KernelChannel>> {
         self.with(|open| Arc::clone(&open.descriptor))
     }
 
     /// Makes `id` one of those that end when the channel closes.
-    pub fn enrol(&self, id: Arc<Id>) -> Result<Arc<Descriptor>> {
+    pub fn register(&self, id: Arc<dyn Member>) -> Result<Arc<KernelChannel>> {
         self.with(|open| {
             open.ids.insert(Arc::as_ptr(&id).addr(), id);
             Arc::clone(&open.descriptor)
         })
     }
 
-    pub fn dismiss(&self, id: &Id) {
+    pub fn unregister(&self, id: &impl Member) {
         let _ = self.with(|open| open.ids.remove(&ptr::from_ref(id).addr()));
     }
 
@@ -100,8 +106,8 @@ impl Channel {
         ids.into_values().for_each(|id| id.lose_channel(self));
         // Only an event wakes a blocked reader, and each reader takes one.
         let readers = Arc::strong_count(&descriptor) - 1;
-        let alarms = (0..readers).filter_map(|_| notice::alarm(&descriptor.kernel).ok()).collect();
-        *lock(&descriptor.alarms) = alarms;
+        let triggers = (0..readers).filter_map(|_| trigger::raise(&descriptor.kernel, None).ok()).collect();
+        *lock(&descriptor.triggers) = triggers;
         internal::trim_table(&descriptor.kernel);
     }
 }

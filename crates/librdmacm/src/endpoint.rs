@@ -9,7 +9,8 @@ use ucma::internal::{self, abi::option};
 
 use crate::abi::{RAI_PASSIVE, kind, rdma_addrinfo};
 use crate::entry::{self, Caller, INVALID, Out, Result, keeping};
-use crate::event::{self, Holder};
+use crate::event::Holder;
+use crate::fetch;
 use crate::ibv::{ibv_pd, ibv_qp_init_attr};
 use crate::id::Id;
 use crate::route::read_address;
@@ -119,7 +120,7 @@ unsafe extern "C" fn rdma_get_request(listener: *const Id, request: Out<*const I
                 Ok((state.channel.descriptor()?, state.qp_template.as_deref().copied()))
             })?;
             listener.keep_event(None);
-            let event = event::next(descriptor, caller, Holder::Library)?;
+            let event = fetch::next(descriptor, caller, Holder::Library)?;
             let (kind::CONNECT_REQUEST, Some(child)) = (event.public.event, event.child.clone()) else {
                 let failure = event.outcome().and(Err(INVALID));
                 listener.keep_event(Some(event));

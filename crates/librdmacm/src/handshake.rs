@@ -2,51 +2,17 @@
 
 use std::ffi::{c_int, c_void};
 
-use ucma::cm::{self, Ece, Identifier, Params, PeerParams, PortSpace, QueuePair, ReadDepths};
+use ucma::cm::{Ece, Identifier, Params, PortSpace, QueuePair, ReadDepths};
 use ucma::internal::{self, abi::Notify};
 
-use crate::abi::{kind, rdma_conn_param};
+use crate::abi::rdma_conn_param;
 use crate::entry::{self, INVALID, Out, Result};
-use crate::event::Event;
 use crate::ibv::{Zeroed, ibv_ece};
-use crate::id::{Id, State};
+use crate::id::{HandshakeStage, Id, IdState};
 use crate::queue_pair::Qp;
 
 /// `RDMA_MAX_RESP_RES` and `RDMA_MAX_INIT_DEPTH`: as deep as the device and the peer allow.
 const DEEPEST: u8 = u8::MAX;
-
-/// What the C contract has an id remember of its handshake.
-#[derive(Default)]
-pub struct Handshake {
-    pub stage: Stage,
-    /// Bytes from `ai_connect`, which go in front of the request's private data.
-    pub header: Vec<u8>,
-    /// The read depths of a request.
-    offer: ReadDepths,
-    local_ece: Ece,
-    remote_ece: Ece,
-}
-
-/// What the program has been told.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
-    #[default]
-    Idle,
-    /// An unanswered request, for which the kernel raises no events.
-    Requested,
-    Started,
-    Connected,
-    Ended,
-    /// The server accepted, but this end could not finish.
-    Failed,
-}
-
-impl Handshake {
-    pub fn requested(offer: PeerParams) -> Self {
-        let remote_ece = offer.ece.unwrap_or_default();
-        Self { stage: Stage::Requested, offer: offer.read_depths, remote_ece, ..Self::default() }
-    }
-}
 
 /// What `rdma_connect` and `rdma_accept` make of their argument.
 struct Offer<'a> {
@@ -58,7 +24,12 @@ struct Offer<'a> {
 impl Offer<'_> {
     /// # Safety
     /// The private data of `given` is null or as long as it says.
-    unsafe fn new(id: &Id, state: &State, given: Option<&rdma_conn_param>, peer: ReadDepths) -> Result<Self> {
+    unsafe fn new(
+        id: &Id,
+        state: &IdState,
+        given: Option<&rdma_conn_param>,
+        peer: ReadDepths,
+    ) -> Result<Self> {
         let (qp, device) = (Qp::of(id), state.device()?.max_read_depths);
         let is_strict = id.ps.get() == PortSpace::Tcp.as_raw().into();
         if is_strict && qp.is_none() && given.is_none() {
@@ -93,26 +64,6 @@ impl Offer<'_> {
     }
 }
 
-/// An id with a queue pair finishes the handshake as it fetches the server's response.
-pub fn take_response(
-    source: &cm::Event,
-    id: &Id,
-    kernel: &Identifier,
-    state: &mut State,
-    event: &mut Event,
-) -> Result<()> {
-    state.handshake.remote_ece = source.peer_params().and_then(|peer| peer.ece).unwrap_or_default();
-    let Some(qp) = Qp::of(id) else { return Ok(()) };
-    if let Err(errno) = qp.revive(kernel).and_then(|()| Ok(kernel.establish(qp)?)) {
-        let _ = qp.flush();
-        state.handshake.stage = Stage::Failed;
-        return Err(errno);
-    }
-    state.handshake.stage = Stage::Connected;
-    event.public.event = kind::ESTABLISHED;
-    Ok(())
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_connect(id: Option<&Id>, given: Option<&rdma_conn_param>) -> c_int {
     entry::status(|caller| {
@@ -128,7 +79,7 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, given: Option<&rdma_conn_para
                 params = params.private_data(joined);
             }
             kernel.connect_manual(offer.qp_number, &params)?;
-            handshake.stage = Stage::Started;
+            handshake.stage = HandshakeStage::Started;
             Ok(())
         })
     })
@@ -140,7 +91,7 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, given: Option<&rdma_conn_param
         let id = id.ok_or(INVALID)?;
         let ends_here = id.is_datagram() && id.is_synchronous();
         id.run_maybe(caller, |kernel, state| {
-            if state.handshake.stage != Stage::Requested {
+            if state.handshake.stage != HandshakeStage::Requested {
                 return Err(INVALID);
             }
             // SAFETY: the program's private data is as long as it says.
@@ -157,7 +108,7 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, given: Option<&rdma_conn_param
                     internal::accept_manual(kernel, offer.qp_number, &offer.params.ece(ece))?;
                 }
             }
-            handshake.stage = Stage::Started;
+            handshake.stage = HandshakeStage::Started;
             Ok(!id.is_datagram())
         })?;
         if ends_here {
@@ -172,7 +123,7 @@ extern "C" fn rdma_establish(id: Option<&Id>) -> c_int {
     entry::status(|_| {
         without_qp(id)?.with(|kernel, state| {
             kernel.establish_manual()?;
-            state.handshake.stage = Stage::Connected;
+            state.handshake.stage = HandshakeStage::Connected;
             Ok(())
         })
     })
@@ -182,7 +133,7 @@ fn reject(id: Option<&Id>, send: impl FnOnce(&Identifier) -> ucma::Result<()>) -
     entry::status(|_| {
         id.ok_or(INVALID)?.with(|kernel, state| {
             send(kernel)?;
-            state.handshake.stage = Stage::Ended;
+            state.handshake.stage = HandshakeStage::Ended;
             Ok(())
         })
     })
@@ -211,7 +162,7 @@ extern "C" fn rdma_disconnect(id: Option<&Id>) -> c_int {
             let flushed = Qp::of(id).filter(|_| !is_iwarp).map_or(Ok(()), Qp::flush);
             kernel.disconnect_manual()?;
             // The kernel reports success even when there is nothing to end, and then raises no event.
-            flushed.map(|()| state.handshake.stage == Stage::Connected)
+            flushed.map(|()| state.handshake.stage == HandshakeStage::Connected)
         })
     })
 }

@@ -1,24 +1,22 @@
-//! Ids: their state, their creation and their end.
+//! Ids, and what the C contract has each remember.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 use std::ops::Deref;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::{mem, ptr};
 
-use ucma::cm::{Identifier, PortSpace, QpType};
+use ucma::Address;
+use ucma::cm::{Destination, Ece, Identifier, Membership, PeerParams, ReadDepths};
 use ucma::internal::Epoch;
 
 use crate::abi::{ibv_sa_path_rec, rdma_cm_id};
-use crate::acknowledgements::{self, Unacknowledged};
-use crate::channel::{CLOSED, Channel};
+use crate::acknowledgements::{HeldEvent, Unacknowledged};
+use crate::addrinfo::AddrInfoList;
+use crate::channel::{CLOSED, Channel, Member};
 use crate::device::{Device, Lease};
-use crate::entry::{self, Caller, Errno, INVALID, Out, Result, keeping, lock};
-use crate::event::{self, Event, Holder};
-use crate::handshake::Handshake;
+use crate::entry::{Errno, INVALID, Result, lock};
 use crate::ibv::{self, Zeroed, ibv_qp_init_attr};
-use crate::lookup::Lookup;
-use crate::multicast::Join;
 
 /// What a `struct rdma_cm_id *` points to. The program's pointer is one reference, and each event
 /// holds another.
@@ -30,9 +28,9 @@ pub struct Id {
     epoch: Epoch,
     this: Weak<Self>,
     /// The channel that a synchronous id owns, or null. A forked child can read it without the lock.
-    own_channel: Cell<*const Channel>,
+    pub own_channel: Cell<*const Channel>,
     locked: Mutex<Locked>,
-    pub acknowledged: Condvar,
+    pub unacknowledged: Unacknowledged,
 }
 
 // SAFETY: we touch the cells only under the lock, or in calls that C forbids to overlap with any that
@@ -46,27 +44,75 @@ unsafe impl Sync for Id {}
 pub struct Locked {
     /// `None` once the id or its channel is destroyed.
     pub kernel: Option<Identifier>,
-    pub state: State,
+    pub state: IdState,
 }
 
-pub struct State {
+pub struct IdState {
     pub channel: Arc<Channel>,
     pub device: Option<Lease>,
-    pub unacknowledged: Unacknowledged,
     pub handshake: Handshake,
     pub joins: Vec<Join>,
-    /// The ids that carry this one's [notices](crate::notice).
-    pub couriers: Vec<Identifier>,
+    /// The ids that carry this one's [synthetic events](crate::synthetic).
+    pub triggers: Vec<Identifier>,
     pub lookup: Lookup,
     /// For the requests of a passive endpoint.
     pub qp_template: Option<Box<ibv_qp_init_attr>>,
-    is_destroyed: bool,
+    pub is_destroyed: bool,
 }
 
-impl State {
+impl IdState {
     pub fn device(&self) -> Result<&Device> {
         self.device.as_deref().ok_or(INVALID)
     }
+}
+
+/// What the C contract has an id remember of its handshake.
+#[derive(Default)]
+pub struct Handshake {
+    pub stage: HandshakeStage,
+    /// Bytes from `ai_connect`, which go in front of the request's private data.
+    pub header: Vec<u8>,
+    /// The read depths of a request.
+    pub offer: ReadDepths,
+    pub local_ece: Ece,
+    pub remote_ece: Ece,
+}
+
+/// What the program has been told.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HandshakeStage {
+    #[default]
+    Idle,
+    /// An unanswered request, for which the kernel raises no events.
+    Requested,
+    Started,
+    Connected,
+    Ended,
+    /// The server accepted, but this end could not finish.
+    Failed,
+}
+
+impl Handshake {
+    pub fn requested(offer: PeerParams) -> Self {
+        let remote_ece = offer.ece.unwrap_or_default();
+        Self { stage: HandshakeStage::Requested, offer: offer.read_depths, remote_ece, ..Self::default() }
+    }
+}
+
+/// A group that an id has asked to join.
+pub struct Join {
+    pub group: Address,
+    pub membership: Membership,
+    pub context: *mut c_void,
+    pub is_reported: bool,
+    pub attached: Option<Destination>,
+}
+
+/// How far `rdma_resolve_addrinfo` has come on an id.
+pub enum Lookup {
+    Idle,
+    Pending,
+    Done(AddrInfoList),
 }
 
 impl Deref for Id {
@@ -88,13 +134,12 @@ impl Id {
     ) -> Result<Arc<Self>> {
         let is_synchronous = channel.is_none();
         let channel = channel.map_or_else(Channel::open, Channel::share)?;
-        let state = State {
+        let state = IdState {
             channel: Arc::clone(&channel),
             device: None,
-            unacknowledged: Unacknowledged::default(),
             handshake: Handshake::default(),
             joins: Vec::new(),
-            couriers: Vec::new(),
+            triggers: Vec::new(),
             lookup: Lookup::Idle,
             qp_template: None,
             is_destroyed: false,
@@ -111,40 +156,11 @@ impl Id {
             this: this.clone(),
             own_channel: Cell::default(),
             locked: Mutex::new(Locked { kernel: None, state }),
-            acknowledged: Condvar::new(),
+            unacknowledged: Unacknowledged::default(),
         });
         id.show_channel(&channel, is_synchronous);
         mem::forget(Arc::clone(&id));
         Ok(id)
-    }
-
-    pub fn create(
-        channel: Option<&Channel>,
-        context: *mut c_void,
-        ps: c_uint,
-        qp_type: c_uint,
-    ) -> Result<Arc<Self>> {
-        let space = ps.try_into().ok().and_then(PortSpace::from_raw).ok_or(INVALID)?;
-        // In the other port spaces, the kernel pays the type no heed.
-        let chosen_type = (space == PortSpace::InfiniBand)
-            .then(|| qp_type.try_into().ok().and_then(QpType::from_raw).ok_or(INVALID))
-            .transpose()?;
-        let id = Self::allocate(channel, context, ps, qp_type)?;
-        let created = id.lock().and_then(|mut locked| {
-            let descriptor = locked.state.channel.enrol(Arc::clone(&id))?;
-            let mut builder = descriptor.kernel.id_builder(space).context(Arc::clone(&id) as _);
-            if let Some(qp_type) = chosen_type {
-                builder = builder.qp_type(qp_type);
-            }
-            locked.kernel = Some(builder.create()?);
-            Ok(())
-        });
-        id.unless_failed(created)
-    }
-
-    /// Destroys an id that could not be set up.
-    pub fn unless_failed(self: Arc<Self>, set_up: Result<()>) -> Result<Arc<Self>> {
-        set_up.inspect_err(|_| _ = self.destroy()).map(|()| self)
     }
 
     pub fn share(&self) -> Result<Arc<Self>> {
@@ -174,111 +190,26 @@ impl Id {
     }
 
     /// Runs `action` on a live id, under its lock.
-    pub fn with<T>(&self, action: impl FnOnce(&Identifier, &mut State) -> Result<T>) -> Result<T> {
+    pub fn with<T>(&self, action: impl FnOnce(&Identifier, &mut IdState) -> Result<T>) -> Result<T> {
         let Locked { kernel, state } = &mut *self.lock()?;
         action(kernel.as_ref().ok_or(CLOSED)?, state)
     }
 
-    /// Runs a command that ends in an event. A synchronous id waits for that, and keeps it in `event`.
-    pub fn run(
-        &self,
-        caller: Caller,
-        command: impl FnOnce(&Identifier, &mut State) -> Result<()>,
-    ) -> Result<()> {
-        self.run_maybe(caller, |kernel, state| command(kernel, state).map(|()| true))
+    /// Waits for the program to acknowledge the events that `concerns` picks.
+    pub fn wait_for_acknowledgements(&self, call: &str, concerns: impl Fn(&HeldEvent) -> bool) {
+        if !self.is_inherited() {
+            self.unacknowledged.wait(call, ptr::from_ref(self).cast(), concerns);
+        }
     }
+}
 
-    /// [`run`](Self::run), for a command that tells whether an event will come.
-    pub fn run_maybe(
-        &self,
-        caller: Caller,
-        command: impl FnOnce(&Identifier, &mut State) -> Result<bool>,
-    ) -> Result<()> {
-        // Once it is unlocked, another thread may fetch the event and destroy the id.
-        let waiter = self.with(|kernel, state| {
-            let must_wait = command(kernel, state)? && self.is_synchronous();
-            must_wait.then(|| Ok((self.share()?, state.channel.descriptor()?))).transpose()
-        })?;
-        let Some((id, descriptor)) = waiter else { return Ok(()) };
-        keeping(id, |id| {
-            id.keep_event(None);
-            let event = event::next(descriptor, caller, Holder::Library)?;
-            let outcome = event.outcome();
-            id.keep_event(Some(event));
-            outcome
-        })
-    }
-
-    /// Replaces the event that a synchronous call left in `event`.
-    pub fn keep_event(&self, mut event: Option<Box<Event>>) {
-        let Ok(locked) = self.lock() else { return };
-        let kept = event.take_if(|_| !locked.state.is_destroyed);
-        let previous = self.event.replace(kept.map_or(ptr::null_mut(), Event::into_raw));
-        drop(locked);
-        // SAFETY: the field owned this event.
-        drop(unsafe { Event::from_raw(previous) });
-    }
-
-    /// Ends the kernel's half, because `channel` is closing.
-    pub fn lose_channel(&self, channel: &Arc<Channel>) {
+impl Member for Id {
+    fn lose_channel(&self, channel: &Arc<Channel>) {
         let Ok(mut locked) = self.lock() else { return };
         if Arc::ptr_eq(&locked.state.channel, channel) {
-            let ended = (locked.kernel.take(), mem::take(&mut locked.state.couriers));
+            let ended = (locked.kernel.take(), mem::take(&mut locked.state.triggers));
             drop(locked);
             drop(ended);
         }
     }
-
-    /// Gives up the program's reference. Events that it still holds keep the memory.
-    pub fn destroy(self: &Arc<Self>) -> Result<()> {
-        let Ok(mut locked) = self.lock() else {
-            // SAFETY: in a forked child, inherited objects are never dropped.
-            let own_channel = unsafe { self.own_channel.take().as_ref() };
-            return own_channel.map_or(Ok(()), |channel| channel.share().map(|channel| channel.close()));
-        };
-        if mem::replace(&mut locked.state.is_destroyed, true) {
-            return Err(INVALID);
-        }
-        let ended = (locked.kernel.take(), mem::take(&mut locked.state.couriers));
-        let (channel, device) = (Arc::clone(&locked.state.channel), locked.state.device.take());
-        let has_leftover = !self.event.get().is_null();
-        drop(locked);
-        // Unlocked, because on iWARP this waits for the outcome of a connect.
-        drop(ended);
-        channel.dismiss(self);
-        if has_leftover {
-            self.keep_event(None);
-        }
-        if self.is_synchronous() {
-            channel.close();
-        }
-        acknowledgements::wait(self, "rdma_destroy_id", |_| true);
-        drop(device);
-        // SAFETY: `allocate` left this reference for the program, and only the first destroy gets here.
-        unsafe { Arc::decrement_strong_count(Arc::as_ptr(self)) };
-        Ok(())
-    }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn rdma_create_id(
-    channel: Option<&Channel>,
-    id: Out<*const Id>,
-    context: *mut c_void,
-    ps: c_uint,
-) -> c_int {
-    entry::status(|_| {
-        let id = id.ok_or(INVALID)?;
-        let is_datagram =
-            [PortSpace::Udp, PortSpace::IpOverIb].iter().any(|space| ps == space.as_raw().into());
-        let qp_type = if is_datagram { ibv::IBV_QPT_UD } else { ibv::IBV_QPT_RC };
-        id.write(Arc::as_ptr(&Id::create(channel, context, ps, qp_type)?));
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_destroy_id(id: *const Id) -> c_int {
-    // SAFETY: the id is null or live. A reference as the argument would have to outlive this call.
-    entry::status(|_| unsafe { id.as_ref() }.ok_or(INVALID)?.share()?.destroy())
 }

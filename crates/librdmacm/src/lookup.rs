@@ -1,101 +1,37 @@
-//! Lookups that end in an event, and lookups of InfiniBand services.
+//! The calls that look up a name or a service, at once or with an event.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::mem;
-use std::time::Duration;
 
-use ucma::Address;
-use ucma::cm::{self, EventChannel, EventKind, Identifier, PortSpace, Service};
-use ucma::internal::abi::{decode_sockaddr, encode_sockaddr};
-use zerocopy::IntoBytes;
+use crate::abi::{kind, rdma_addrinfo};
+use crate::addrinfo::{AddrInfoList, Failure, Query};
+use crate::entry::{self, Errno, INVALID, Out};
+use crate::id::{Id, Lookup};
+use crate::services::{self, NOT_FOUND};
+use crate::{device, synthetic};
 
-use crate::abi::{AF_IB, RAI_SA, kind, rdma_addrinfo};
-use crate::addrinfo::{Failure, List, Query, infiniband_sockaddr};
-use crate::device::{self, Device};
-use crate::entry::{self, Errno, INVALID, Out, Result};
-use crate::ibv::{self, Zeroed};
-use crate::id::{Id, State};
-use crate::{notice, route};
-
-const NOT_FOUND: Errno = Errno(libc::ENOENT);
-
-/// How far `rdma_resolve_addrinfo` has come on an id.
-pub enum Lookup {
-    Idle,
-    Pending,
-    Done(List),
-}
-
-/// # Safety
-/// `text` is a C string.
-unsafe fn service<'a>(text: *const c_char) -> Result<Service<'a>> {
-    let mut end = text.cast_mut();
-    Errno(0).set();
-    // SAFETY: the caller's promise; `end` stays within the string.
-    unsafe {
-        let number = libc::strtoull(text, &mut end, 0);
-        if ibv::errno() == 0 && end != text.cast_mut() && *end == 0 {
-            return Ok(Service::Id(number));
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: Option<&rdma_addrinfo>,
+    result: Out<*mut rdma_addrinfo>,
+) -> c_int {
+    entry::returning(-1, |caller| {
+        let (query, result) = (Query { node, service, hints }, result.ok_or(INVALID)?);
+        let is_for_a_service = query.is_for_a_service()?;
+        device::require_any()?;
+        // SAFETY: the program's names and hints are whole.
+        let outcome = unsafe {
+            if is_for_a_service { Ok(services::search_subnets(service)?) } else { query.resolve(caller) }
+        };
+        match outcome {
+            Ok(list) => _ = result.write(list.into_raw()),
+            Err(Failure::Resolver(code)) => return Ok(code),
+            Err(Failure::System(errno)) => return Err(errno),
         }
-        CStr::from_ptr(text).to_str().map(Service::Name).map_err(|_| INVALID)
-    }
-}
-
-/// The services that the id has found, each with `gid` as its source if that is given.
-fn services(kernel: &Identifier, gid: Option<[u8; 16]>) -> Result<List> {
-    let ai_port_space = PortSpace::InfiniBand.as_raw().into();
-    let like = rdma_addrinfo { ai_flags: RAI_SA, ai_family: AF_IB, ai_port_space, ..Zeroed::zeroed() };
-    let (found, mut list) = (kernel.services()?, List::new());
-    for &service in found.iter().rev() {
-        let pkey = service.as_infiniband().map_or(0, |(_, pkey, _)| pkey);
-        let source = gid.map(|gid| infiniband_sockaddr(gid, pkey, ai_port_space, 0));
-        let (destination, length) = encode_sockaddr(service);
-        list.push(&like, source.as_ref().map_or(&[], IntoBytes::as_bytes), &destination[..length.into()])?;
-    }
-    if found.is_empty() { Err(NOT_FOUND) } else { Ok(list) }
-}
-
-/// Keeps what the subnet administrator answered, for `rdma_query_addrinfo`.
-pub fn take_services(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut State) -> Result<()> {
-    state.lookup = Lookup::Idle;
-    if source.kind() == EventKind::ServiceResolved {
-        route::refresh(id, kernel, state)?;
-        state.lookup = Lookup::Done(services(kernel, None)?);
-    }
-    Ok(())
-}
-
-/// Asks through each active InfiniBand port until one knows the service.
-///
-/// # Safety
-/// `name` is a C string.
-pub unsafe fn search_subnets(name: *const c_char) -> Result<List> {
-    // SAFETY: the caller's promise.
-    let wanted = unsafe { service(name) }?;
-    let ask = |gid| -> Result<List> {
-        let channel = EventChannel::open()?;
-        let id = channel.create_id(PortSpace::InfiniBand)?;
-        let local: Address = decode_sockaddr(infiniband_sockaddr(gid, 0, 0, 0).as_bytes()).ok_or(INVALID)?;
-        id.bind(local)?;
-        id.resolve_service(wanted)?;
-        channel.next_timeout(Duration::from_secs(60))?.require(EventKind::ServiceResolved)?;
-        services(&id, Some(gid))
-    };
-    let devices = device::lease_all()?;
-    let mut gids = devices
-        .iter()
-        .flat_map(|device| device.infiniband_ports.iter().filter_map(|&port| gid_if_active(device, port)));
-    gids.find_map(|gid| ask(gid).ok()).ok_or(NOT_FOUND)
-}
-
-fn gid_if_active(device: &Device, port: u8) -> Option<[u8; 16]> {
-    let (mut attr, mut gid) = (ibv::ibv_port_attr::zeroed(), ibv::ibv_gid::zeroed());
-    // SAFETY: the context is open, the structs are whole, and a GID is plain bytes.
-    unsafe {
-        let is_active =
-            ibv::ibv_query_port(device.context, port, &mut attr) == 0 && attr.state >= ibv::IBV_PORT_ACTIVE;
-        (is_active && ibv::ibv_query_gid(device.context, port, 0, &mut gid) == 0).then_some(gid.raw)
-    }
+        Ok(0)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -116,15 +52,15 @@ unsafe extern "C" fn rdma_resolve_addrinfo(
             state.lookup = match answer {
                 None => {
                     // SAFETY: as above.
-                    kernel.resolve_service(unsafe { service(name) }?)?;
+                    kernel.resolve_service(unsafe { services::parse(name) }?)?;
                     Lookup::Pending
                 }
                 Some(Ok(list)) => {
-                    notice::post(id, state, kind::ADDRINFO_RESOLVED, 0, 0).map(|()| Lookup::Done(list))?
+                    synthetic::post(id, state, kind::ADDRINFO_RESOLVED, 0, 0).map(|()| Lookup::Done(list))?
                 }
                 Some(Err(Failure::Resolver(code))) => {
                     let errno = if code == libc::EAI_AGAIN { libc::EAGAIN } else { libc::ENOENT };
-                    notice::post(id, state, kind::ADDRINFO_ERROR, -errno, 0).map(|()| Lookup::Idle)?
+                    synthetic::post(id, state, kind::ADDRINFO_ERROR, -errno, 0).map(|()| Lookup::Idle)?
                 }
                 Some(Err(Failure::System(errno))) => return Err(errno),
             };
@@ -139,7 +75,7 @@ extern "C" fn rdma_query_addrinfo(id: Option<&Id>, result: Out<*mut rdma_addrinf
         let (id, result) = id.zip(result).ok_or(INVALID)?;
         let lookup = &mut id.lock()?.state.lookup;
         let Lookup::Done(list) = lookup else { return Err(NOT_FOUND) };
-        result.write(mem::replace(list, List::new()).into_raw());
+        result.write(mem::replace(list, AddrInfoList::new()).into_raw());
         *lookup = Lookup::Idle;
         Ok(())
     })

@@ -8,9 +8,8 @@ use ucma::internal;
 
 use crate::channel::{CLOSED, Channel};
 use crate::entry::{self, INVALID, Result};
-use crate::handshake::Stage;
-use crate::id::{Id, Locked};
-use crate::{acknowledgements, notice};
+use crate::id::{HandshakeStage, Id, Locked};
+use crate::trigger;
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_migrate_id(id: Option<&Id>, channel: Option<&Channel>) -> c_int {
@@ -27,7 +26,7 @@ extern "C" fn rdma_migrate_id(id: Option<&Id>, channel: Option<&Channel>) -> c_i
         }
         // A reader of the new channel may already hold one of the events that moved.
         let current = id.channel.get();
-        acknowledgements::wait(&id, "rdma_migrate_id", |held| !ptr::addr_eq(held.channel, current));
+        id.wait_for_acknowledgements("rdma_migrate_id", |held| !ptr::addr_eq(held.channel, current));
         Ok(())
     })
 }
@@ -36,16 +35,16 @@ fn migrate(id: &Arc<Id>, target: Arc<Channel>, is_own: bool) -> Result<()> {
     let mut locked = id.lock()?;
     let Locked { kernel, state } = &mut *locked;
     let kernel = kernel.as_mut().ok_or(CLOSED)?;
-    let descriptor = target.enrol(Arc::clone(id))?;
-    internal::migrate(kernel, &descriptor.kernel).inspect_err(|_| target.dismiss(id))?;
-    state.couriers.retain_mut(|courier| courier.migrate(&descriptor.kernel).is_ok());
+    let descriptor = target.register(Arc::clone(id) as _)?;
+    internal::migrate(kernel, &descriptor.kernel).inspect_err(|_| target.unregister(&**id))?;
+    state.triggers.retain_mut(|trigger| trigger.migrate(&descriptor.kernel).is_ok());
 
     let was_synchronous = id.is_synchronous();
     let may_strand_a_reader =
-        !is_own && (state.handshake.stage != Stage::Requested || !state.couriers.is_empty());
+        !is_own && (state.handshake.stage != HandshakeStage::Requested || !state.triggers.is_empty());
     id.show_channel(&target, is_own);
     let source = mem::replace(&mut state.channel, target);
-    source.dismiss(id);
+    source.unregister(&**id);
     drop(locked);
 
     if was_synchronous {
@@ -53,7 +52,7 @@ fn migrate(id: &Arc<Id>, target: Arc<Channel>, is_own: bool) -> Result<()> {
         source.close();
     }
     if may_strand_a_reader {
-        notice::wake_readers(&descriptor.kernel);
+        trigger::wake_readers(&descriptor.kernel);
     }
     Ok(())
 }

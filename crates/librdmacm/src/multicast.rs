@@ -4,24 +4,13 @@ use std::ffi::{c_int, c_void};
 
 use libc::sockaddr;
 use ucma::Address;
-use ucma::cm::{self, Destination, Membership};
+use ucma::cm::Membership;
 
 use crate::abi::rdma_cm_join_mc_attr_ex;
-use crate::acknowledgements;
 use crate::entry::{self, Caller, Errno, INVALID, Result};
-use crate::event::Event;
-use crate::id::{Id, State};
+use crate::id::{Id, IdState, Join};
 use crate::queue_pair::Qp;
 use crate::route::read_address;
-
-/// A group that an id has asked to join.
-pub struct Join {
-    group: Address,
-    membership: Membership,
-    context: *mut c_void,
-    is_reported: bool,
-    attached: Option<Destination>,
-}
 
 impl Join {
     fn detach(&mut self, id: &Id) {
@@ -32,24 +21,8 @@ impl Join {
 }
 
 /// A queue pair cannot be destroyed while it is attached.
-pub fn detach_all(id: &Id, state: &mut State) {
+pub fn detach_all(id: &Id, state: &mut IdState) {
     state.joins.iter_mut().for_each(|join| join.detach(id));
-}
-
-/// Gives the event its join's context, and attaches the queue pair. `None` if the id has left the group.
-pub fn take_outcome(source: &cm::Event, id: &Id, state: &mut State, event: &mut Event) -> Option<Result<()>> {
-    // A group can be joined twice.
-    let group = source.group()?;
-    let join =
-        state.joins.iter_mut().filter(|join| join.group == group).min_by_key(|join| join.is_reported)?;
-    join.is_reported = true;
-    event.public.param.ud.private_data = join.context;
-    Some(match (source.destination(), Qp::of(id), join.membership) {
-        (Some(destination), Some(qp), Membership::Full) => {
-            qp.attach(&destination).map(|()| join.attached = Some(destination))
-        }
-        _ => Ok(()),
-    })
 }
 
 fn join(
@@ -108,7 +81,7 @@ unsafe extern "C" fn rdma_leave_multicast(id: Option<&Id>, group: *const sockadd
             Ok(kernel.leave_multicast(group)?)
         })?;
         // The program may free the join's context next.
-        acknowledgements::wait(id, "rdma_leave_multicast", |held| held.group == Some(group));
+        id.wait_for_acknowledgements("rdma_leave_multicast", |held| held.group == Some(group));
         Ok(())
     })
 }

@@ -12,10 +12,10 @@ use ucma::internal::{self, DeviceName};
 use crate::abi::{AF_IB, ibv_sa_path_rec, rdma_ib_addr};
 use crate::device;
 use crate::entry::{self, INVALID, Result};
-use crate::id::{Id, State};
+use crate::id::{Id, IdState};
 
 /// Fills in everything with one query, where librdmacm makes up to three.
-pub fn refresh(id: &Id, kernel: &Identifier, state: &mut State) -> Result<()> {
+pub fn refresh(id: &Id, kernel: &Identifier, state: &mut IdState) -> Result<()> {
     let (reply, route) = (internal::query_route(kernel)?, &id.route);
     if reply.src_addr.starts_with(&(AF_IB as u16).to_ne_bytes()) {
         let whole = internal::execute(kernel, |id| QueryAddr { response: 0, id, option: query::ADDR })?;

@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use ucma::cm::{self, Identifier};
+use ucma::cm::{self, EventKind, Identifier, Membership};
 use ucma::internal;
 
 use crate::abi::{kind, rdma_conn_param};
 use crate::channel::Channel;
 use crate::entry::{Errno, INVALID, Result};
 use crate::event::{Event, Holder};
-use crate::handshake::{self, Handshake, Stage};
-use crate::id::{Id, State};
-use crate::notice::Notice;
+use crate::id::{Handshake, HandshakeStage, Id, IdState, Lookup};
 use crate::queue_pair::Qp;
-use crate::{lookup, multicast, route};
+use crate::synthetic::SyntheticEvent;
+use crate::{route, services};
 
 /// `None` for an event that the program is not to see. It takes the event only to adopt a request.
 pub fn translate(
@@ -23,23 +22,23 @@ pub fn translate(
 ) -> Result<Option<Box<Event>>> {
     let Some(source) = fetched else { return Ok(None) };
     let id = source.shared_context::<Id>();
-    let notice = id.is_none().then(|| source.context::<Notice>()).flatten();
-    let Some(id) = id.or_else(|| notice?.id.upgrade()) else { return Ok(None) };
+    let synthetic = id.is_none().then(|| source.context::<SyntheticEvent>()).flatten();
+    let Some(id) = id.or_else(|| synthetic?.id.upgrade()) else { return Ok(None) };
     let mut event = Event::new(Arc::clone(&id), source.raw_kind(), source.status());
     let shown = id.with(|kernel, state| {
-        let is_shown = match notice {
-            Some(notice) => notice.deliver(source.key(), state, &mut event),
+        let is_shown = match synthetic {
+            Some(synthetic) => synthetic.deliver(source.key(), state, &mut event),
             None => apply(source, &id, kernel, state, &mut event),
         };
         if is_shown && holder == Holder::Program {
-            event.ticket = Some(state.unacknowledged.issue(event.public.event, source.group(), channel));
+            event.serial = Some(id.unacknowledged.add(event.public.event, source.group(), &channel.public));
         }
         Ok(is_shown)
     });
     if shown != Ok(true) {
         return Ok(None);
     }
-    let source = fetched.take_if(|source| source.kind() == cm::EventKind::ConnectRequest);
+    let source = fetched.take_if(|source| source.kind() == EventKind::ConnectRequest);
     let Some(request) = source.and_then(cm::Event::into_request) else { return Ok(Some(event)) };
     match adopt(request, &id, channel) {
         Ok(child) => {
@@ -55,7 +54,7 @@ pub fn translate(
 }
 
 /// Updates the id and fills in the event. Tells whether the program is to see it.
-fn apply(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut State, event: &mut Event) -> bool {
+fn apply(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut IdState, event: &mut Event) -> bool {
     copy_parameters(source, id.is_datagram(), event);
     let (outcome, failure) = match source.raw_kind() {
         kind::ADDR_RESOLVED => {
@@ -66,17 +65,13 @@ fn apply(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut State, ev
         kind::ROUTE_RESOLVED if state.device().is_ok_and(|device| !device.is_iwarp) => {
             (route::refresh(id, kernel, state), kind::ROUTE_ERROR)
         }
-        kind::CONNECT_RESPONSE => {
-            (handshake::take_response(source, id, kernel, state, event), kind::CONNECT_ERROR)
-        }
-        kind::MULTICAST_JOIN | kind::MULTICAST_ERROR => {
-            match multicast::take_outcome(source, id, state, event) {
-                Some(attached) => (attached, kind::MULTICAST_ERROR),
-                None => return false,
-            }
-        }
+        kind::CONNECT_RESPONSE => (take_response(source, id, kernel, state, event), kind::CONNECT_ERROR),
+        kind::MULTICAST_JOIN | kind::MULTICAST_ERROR => match take_join(source, id, state, event) {
+            Some(attached) => (attached, kind::MULTICAST_ERROR),
+            None => return false,
+        },
         kind::ADDRINFO_RESOLVED | kind::ADDRINFO_ERROR => {
-            (lookup::take_services(source, id, kernel, state), kind::ADDRINFO_ERROR)
+            (take_services(source, id, kernel, state), kind::ADDRINFO_ERROR)
         }
         _ => return observe(source, id, kernel, state),
     };
@@ -87,19 +82,19 @@ fn apply(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut State, ev
 }
 
 /// [`apply`], for the events that nothing can turn into failures.
-fn observe(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut State) -> bool {
+fn observe(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut IdState) -> bool {
     let stage = &mut state.handshake.stage;
     match source.raw_kind() {
         // The program has been told of the failure, and never had a connection to lose.
-        kind::REJECTED | kind::DISCONNECTED if *stage == Stage::Failed => return false,
+        kind::REJECTED | kind::DISCONNECTED if *stage == HandshakeStage::Failed => return false,
         kind::REJECTED => {
-            *stage = Stage::Ended;
+            *stage = HandshakeStage::Ended;
             let _ = Qp::of(id).map(Qp::flush);
         }
-        kind::DISCONNECTED => *stage = Stage::Ended,
+        kind::DISCONNECTED => *stage = HandshakeStage::Ended,
         kind::ESTABLISHED if !id.is_datagram() => {
-            *stage = Stage::Connected.max(*stage);
-            if source.kind() == cm::EventKind::ConnectResponse {
+            *stage = HandshakeStage::Connected.max(*stage);
+            if source.kind() == EventKind::ConnectResponse {
                 // On iWARP, where this sends nothing.
                 let _ = kernel.establish_manual();
             }
@@ -108,6 +103,52 @@ fn observe(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut State) 
         _ => {}
     }
     true
+}
+
+/// An id with a queue pair finishes the handshake as it fetches the server's response.
+fn take_response(
+    source: &cm::Event,
+    id: &Id,
+    kernel: &Identifier,
+    state: &mut IdState,
+    event: &mut Event,
+) -> Result<()> {
+    state.handshake.remote_ece = source.peer_params().and_then(|peer| peer.ece).unwrap_or_default();
+    let Some(qp) = Qp::of(id) else { return Ok(()) };
+    if let Err(errno) = qp.revive(kernel).and_then(|()| Ok(kernel.establish(qp)?)) {
+        let _ = qp.flush();
+        state.handshake.stage = HandshakeStage::Failed;
+        return Err(errno);
+    }
+    state.handshake.stage = HandshakeStage::Connected;
+    event.public.event = kind::ESTABLISHED;
+    Ok(())
+}
+
+/// Gives the event its join's context, and attaches the queue pair. `None` if the id has left the group.
+fn take_join(source: &cm::Event, id: &Id, state: &mut IdState, event: &mut Event) -> Option<Result<()>> {
+    // A group can be joined twice.
+    let group = source.group()?;
+    let join =
+        state.joins.iter_mut().filter(|join| join.group == group).min_by_key(|join| join.is_reported)?;
+    join.is_reported = true;
+    event.public.param.ud.private_data = join.context;
+    Some(match (source.destination(), Qp::of(id), join.membership) {
+        (Some(destination), Some(qp), Membership::Full) => {
+            qp.attach(&destination).map(|()| join.attached = Some(destination))
+        }
+        _ => Ok(()),
+    })
+}
+
+/// Keeps what the subnet administrator answered, for `rdma_query_addrinfo`.
+fn take_services(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut IdState) -> Result<()> {
+    state.lookup = Lookup::Idle;
+    if source.kind() == EventKind::ServiceResolved {
+        route::refresh(id, kernel, state)?;
+        state.lookup = Lookup::Done(services::found_by(kernel, None)?);
+    }
+    Ok(())
 }
 
 fn copy_parameters(source: &cm::Event, is_datagram: bool, event: &mut Event) {
@@ -148,7 +189,7 @@ fn adopt(request: cm::Request, listener: &Id, channel: &Channel) -> Result<Arc<I
         .map(|_locked| (Some(channel).filter(|_| !listener.is_synchronous()), listener.context.get()))?;
     let child = Id::allocate(channel, context, listener.ps.get(), listener.qp_type.get())?;
     let adopted = child.lock().and_then(|mut locked| {
-        let descriptor = locked.state.channel.enrol(Arc::clone(&child))?;
+        let descriptor = locked.state.channel.register(Arc::clone(&child) as _)?;
         internal::migrate(&mut kernel, &descriptor.kernel)?;
         locked.state.handshake = Handshake::requested(offer);
         route::refresh(&child, &kernel, &mut locked.state)?;

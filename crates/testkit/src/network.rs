@@ -100,6 +100,38 @@ impl Drop for ScratchDevice {
     }
 }
 
+/// Makes the guest a host with only iWARP. No device may be open when this is made or dropped.
+#[derive(Debug)]
+#[must_use = "the RoCE devices return when this is dropped"]
+pub struct WithoutRoce(());
+
+impl WithoutRoce {
+    /// Removes both RoCE devices.
+    #[track_caller]
+    #[expect(clippy::new_without_default, reason = "it changes the guest")]
+    pub fn new() -> Self {
+        require_guest();
+        let change = Self(());
+        for fabric in [Fabric::roce(), Fabric::roce_peer()] {
+            shell(&format!("rdma link delete {}", fabric.device));
+        }
+        change
+    }
+}
+
+impl Drop for WithoutRoce {
+    fn drop(&mut self) {
+        // The kernel gives loopback addresses to its oldest device, so the iWARP one is added anew, last.
+        let mut script = format!("rdma link delete {}\n", Fabric::iwarp().device);
+        for Fabric { transport, device, interface } in [Fabric::roce(), Fabric::roce_peer(), Fabric::iwarp()]
+        {
+            script +=
+                &format!("rdma link add {device} type {} netdev {}\n", driver(transport), interface.name);
+        }
+        let _ = Command::new("sh").args(["-c", &script]).status();
+    }
+}
+
 fn driver(transport: Transport) -> &'static str {
     match transport {
         Transport::Roce => "rxe",

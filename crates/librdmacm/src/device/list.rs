@@ -3,8 +3,7 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use super::registry::registry;
-use super::{Lease, lease_all};
+use super::registry::{Lease, lease_all, registry};
 use crate::entry::{self, Out};
 use crate::ibv::{self, ibv_context};
 

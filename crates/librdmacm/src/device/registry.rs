@@ -1,13 +1,14 @@
 //! Which devices there are, and which are open.
 
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
 use ucma::internal::{DeviceName, ProcessLocal};
 
+use super::context::{Device, no_device};
 use super::fork_gate::without_forks;
-use super::{Device, Lease, no_device};
 use crate::entry::{Result, lock};
 use crate::ibv::{self, ibv_device};
 
@@ -80,7 +81,7 @@ pub fn require_any() -> Result<()> {
 
 pub fn lease(name: DeviceName) -> Result<Lease> {
     let mut registry = registry();
-    registry.open(name).map(Device::lease)
+    registry.open(name).map(Lease::new)
 }
 
 /// Every device that is present and can be opened.
@@ -95,5 +96,32 @@ pub fn lease_all() -> Result<Vec<Lease>> {
             Err(_) => {}
         }
     }
-    Ok(usable.into_iter().map(Device::lease).collect())
+    Ok(usable.into_iter().map(Lease::new).collect())
+}
+
+/// Keeps a device from being released.
+pub struct Lease(pub(super) &'static Device);
+
+impl Lease {
+    /// The registry must be locked.
+    fn new(device: &'static Device) -> Self {
+        device.leases.fetch_add(1, Relaxed);
+        Self(device)
+    }
+}
+
+impl Deref for Lease {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let _registry = registry();
+        self.leases.fetch_sub(1, Relaxed);
+        self.release_if_abandoned();
+    }
 }

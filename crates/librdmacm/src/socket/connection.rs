@@ -11,10 +11,10 @@ use ucma::internal::abi::{decode_sockaddr, encode_sockaddr};
 use ucma::internal::stream::{Backlog, Bound, Connecting, Watch};
 
 use super::preferences::Defaults;
-use super::state::{Rsocket, Stage, State, has_client};
-use super::table::{self, Object, Vacancy};
-use super::wait::{self, Limit, Sleep};
-use super::{BAD_POINTER, NOT_CONNECTED, UNSUPPORTED, WOULD_BLOCK};
+use super::state::{Rsocket, SocketState, Stage, has_client};
+use super::table::{self, Descriptor, ReservedFd};
+use super::wait::{self, Limit, PollSet};
+use super::{BAD_POINTER, NOT_CONNECTED, UNSUPPORTED, WOULD_BLOCK, preload};
 use crate::abi::AF_IB;
 use crate::device;
 use crate::entry::{self, Errno, INVALID, Result, keeping};
@@ -36,19 +36,23 @@ extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
             AF_IB => return Err(BAD_FAMILY),
             _ => return Err(UNSUPPORTED),
         };
-        match (kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC), protocol) {
+        let flags = kind & (libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        if flags != 0 && preload::needs_flags_refused() {
+            return Err(UNSUPPORTED);
+        }
+        match (kind & !flags, protocol) {
             (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => {}
             (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => return Err(Errno(libc::ESOCKTNOSUPPORT)),
             _ => return Err(UNSUPPORTED),
         }
         // The preload library falls back to TCP when this fails.
         device::require_any()?;
-        let socket = Rsocket::new(Stage::Fresh, wildcard, Defaults::get().preferences.clone(), kind);
-        Ok(Vacancy::new()?.fill(Object::Socket(socket)))
+        let socket = Rsocket::new(Stage::Fresh, wildcard, Defaults::get().preferences.clone(), flags);
+        Ok(ReservedFd::new()?.fill(Descriptor::Socket(socket)))
     })
 }
 
-impl State {
+impl SocketState {
     fn bind(&mut self, address: Address) -> Result<()> {
         if !matches!(self.stage, Stage::Fresh) {
             return Err(INVALID);
@@ -76,6 +80,16 @@ impl State {
         Ok(())
     }
 
+    fn check_route(&self, peer: Address) -> Result<()> {
+        // Binding to an interface's address has chosen the device.
+        let has_device = self.local.as_socket_addr().is_some_and(|local| !preload::is_loopback(local));
+        if has_device {
+            return Ok(());
+        }
+        preload::check_loopback(peer)?;
+        if self.is_nonblocking() { preload::check_route(peer) } else { Ok(()) }
+    }
+
     fn watch_flush(&self, waker: &Waker) -> Result<Option<Watch>> {
         match &self.stage {
             Stage::Connected(stream) => Ok(Some(stream.watch_flush(waker)?)),
@@ -90,12 +104,12 @@ impl State {
             return Ok(None);
         }
         // First, so that the client stays in the queue if there is no descriptor for it.
-        let vacancy = Vacancy::new()?;
+        let reserved = ReservedFd::new()?;
         let Some(stream) = backlog.try_accept()? else { return Ok(None) };
         let (local, peer) = (stream.local_addr(), stream.peer_addr());
         stream.set_keep_alive(self.preferences.keep_alive_interval())?;
         let socket = Rsocket::new(Stage::Connected(stream), local, self.preferences.clone(), 0);
-        Ok(Some((vacancy.fill(Object::Socket(socket)), peer)))
+        Ok(Some((reserved.fill(Descriptor::Socket(socket)), peer)))
     }
 }
 
@@ -126,7 +140,7 @@ unsafe extern "C" fn raccept(fd: c_int, address: *mut sockaddr, length: Option<&
                     outcome => Ok(outcome),
                 }
             };
-            let watch = |sleep: &mut Sleep| socket.watch_events(sleep, libc::POLLIN);
+            let watch = |sleep: &mut PollSet| socket.watch_events(sleep, libc::POLLIN);
             wait::until(caller, Limit::Restartable, look, watch)?.ok_or(WOULD_BLOCK)
         })?;
         // SAFETY: the program gives that much room. It need not ask for the address.
@@ -153,7 +167,7 @@ unsafe extern "C" fn rconnect(fd: c_int, address: *const sockaddr, length: sockl
                 }
             };
             let watch =
-                |sleep: &mut Sleep| socket.watch(sleep, |state, waker| state.watch_stage(waker, |_| true));
+                |sleep: &mut PollSet| socket.watch(sleep, |state, waker| state.watch_stage(waker, |_| true));
             wait::until(caller, Limit::Restartable, look, watch)?.ok_or(IN_PROGRESS)
         })
     })
@@ -167,10 +181,14 @@ impl Rsocket {
             return Ok(false);
         }
         let from = state.take_bound()?;
-        state.stage = Stage::Connecting(Connecting::start(from, peer, &state.preferences.config()));
+        let checked = state.check_route(peer);
+        state.stage = match checked {
+            Ok(()) => Stage::Connecting(Connecting::start(from, peer, &state.preferences.config())),
+            Err(_) => Stage::Failed(None),
+        };
         drop(state);
         self.waiters.wake_all();
-        Ok(true)
+        checked.map(|()| true)
     }
 }
 
@@ -196,7 +214,7 @@ extern "C" fn rshutdown(fd: c_int, how: c_int) -> c_int {
                 let Ok(state) = socket.lock() else { return Ok(Some(())) };
                 Ok(state.watch_flush(Waker::noop())?.is_none_or(|watch| watch.is_ready()).then_some(()))
             };
-            let watch = |sleep: &mut Sleep| socket.watch(sleep, State::watch_flush);
+            let watch = |sleep: &mut PollSet| socket.watch(sleep, SocketState::watch_flush);
             wait::until(caller, Limit::Uninterruptible(FLUSH_TIMEOUT), look, watch).map(drop)
         })
     })

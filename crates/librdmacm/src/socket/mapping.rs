@@ -4,18 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
 use libc::off_t;
-use ucma::internal::stream::Mapping;
 
-use super::state::{Stage, State};
+use super::state::{Mapped, SocketState, Stage};
 use super::{BAD_POINTER, table};
 use crate::entry::{self, INVALID};
-
-pub struct Mapped {
-    /// Its address and length.
-    buffer: (usize, usize),
-    /// `None` if it is only a source: `riowrite` copies, so that needs no registration.
-    mapping: Option<Mapping>,
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn riomap(
@@ -28,7 +20,7 @@ unsafe extern "C" fn riomap(
 ) -> off_t {
     entry::returning(-1, |_| {
         let socket = table::socket(fd)?;
-        let State { stage: Stage::Connected(stream), mapped, .. } = &mut *socket.lock()? else {
+        let SocketState { stage: Stage::Connected(stream), mapped, .. } = &mut *socket.lock()? else {
             return Err(INVALID);
         };
         let start = NonNull::new(buffer.cast::<u8>()).ok_or(BAD_POINTER)?;
@@ -51,7 +43,7 @@ unsafe extern "C" fn riomap(
 extern "C" fn riounmap(fd: c_int, buffer: *mut c_void, length: usize) -> c_int {
     entry::status(|_| {
         let socket = table::socket(fd)?;
-        let State { stage: Stage::Connected(stream), mapped, .. } = &mut *socket.lock()? else {
+        let SocketState { stage: Stage::Connected(stream), mapped, .. } = &mut *socket.lock()? else {
             return Err(INVALID);
         };
         let place = mapped.iter().position(|known| known.buffer == (buffer.addr(), length)).ok_or(INVALID)?;

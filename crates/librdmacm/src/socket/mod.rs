@@ -12,6 +12,8 @@ mod mapping;
 mod options;
 mod poll;
 mod preferences;
+mod preload;
+mod repoll;
 mod signals;
 mod state;
 mod table;

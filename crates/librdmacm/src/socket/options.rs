@@ -9,7 +9,7 @@ use ucma::internal::stream::Settings;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::preferences::Preferences;
-use super::state::{Stage, State};
+use super::state::{SocketState, Stage};
 use super::{BAD_POINTER, UNSUPPORTED, table};
 use crate::entry::{self, INVALID, Result};
 
@@ -70,7 +70,7 @@ fn primary_path(value: &[u8]) -> Result<PathRecord> {
     Ok(PathRecord::from_bytes(primary.path_rec))
 }
 
-impl State {
+impl SocketState {
     fn set_option(&mut self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
         let has_dialled = !matches!(self.stage, Stage::Fresh | Stage::Bound(_) | Stage::Listening(_));
         let is_too_late = match (level, name) {

@@ -9,8 +9,8 @@ use std::time::Duration;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, fd_set, pollfd};
 
 use super::state::Rsocket;
-use super::table::{self, Object};
-use super::wait::{self, Limit, Sleep, cancellable_poll};
+use super::table::{self, Descriptor};
+use super::wait::{self, Limit, PollSet, cancellable_poll};
 use super::{BAD_DESCRIPTOR, BAD_POINTER};
 use crate::entry::{self, Caller, INVALID, Result, keeping};
 
@@ -35,8 +35,8 @@ impl Targets {
     fn of(fds: &[pollfd]) -> Self {
         let mut ordinary = Vec::new();
         let target = |entry: &pollfd| match table::find(entry.fd) {
-            Ok(Some(Object::Socket(socket))) => Target::Socket(socket),
-            Ok(Some(Object::Epoll(_))) | Err(_) => Target::Unusable,
+            Ok(Some(Descriptor::Socket(socket))) => Target::Socket(socket),
+            Ok(Some(Descriptor::Epoll(_))) | Err(_) => Target::Unusable,
             Ok(None) => {
                 ordinary.push(*entry);
                 Target::Ordinary
@@ -64,7 +64,7 @@ impl Targets {
         Ok(fds.iter().filter(|entry| entry.revents != 0).count())
     }
 
-    fn watch(&self, sleep: &mut Sleep, fds: &[pollfd]) -> Result<()> {
+    fn watch(&self, sleep: &mut PollSet, fds: &[pollfd]) -> Result<()> {
         for (entry, target) in fds.iter().zip(&self.all) {
             match target {
                 Target::Socket(socket) => socket.watch_events(sleep, entry.events)?,

@@ -7,11 +7,10 @@ use std::task::Waker;
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRNORM};
 use ucma::Address;
-use ucma::internal::stream::{Backlog, Bound, Connecting, Readiness, Socket, Waiters, Watch};
+use ucma::internal::stream::{Backlog, Bound, Connecting, Mapping, Readiness, Socket, Waiters, Watch};
 
-use super::mapping::Mapped;
 use super::preferences::Preferences;
-use super::wait::Sleep;
+use super::wait::PollSet;
 use super::{BAD_DESCRIPTOR, NOT_CONNECTED};
 use crate::entry::{Errno, INVALID, Result, lock};
 
@@ -19,12 +18,12 @@ pub const READABLE: c_short = POLLIN | POLLRDNORM;
 pub const WRITABLE: c_short = POLLOUT | POLLWRNORM;
 
 pub struct Rsocket {
-    state: Mutex<State>,
+    state: Mutex<SocketState>,
     /// Woken when a call changes the stage or gives up its turn.
     pub waiters: Arc<Waiters>,
 }
 
-pub struct State {
+pub struct SocketState {
     pub stage: Stage,
     /// The family's wildcard, until it is bound or connected.
     pub local: Address,
@@ -36,6 +35,14 @@ pub struct State {
     pub mapped: Vec<Mapped>,
     /// `SO_ERROR` tells of a broken stream once.
     has_told_of_breakage: bool,
+}
+
+/// A buffer given to `riomap`.
+pub struct Mapped {
+    /// Its address and length.
+    pub buffer: (usize, usize),
+    /// `None` if it is only a source: `riowrite` copies, so that needs no registration.
+    pub mapping: Option<Mapping>,
 }
 
 pub enum Stage {
@@ -52,7 +59,7 @@ pub enum Stage {
 impl Rsocket {
     /// `flags` are those of a socket's type.
     pub fn new(stage: Stage, local: Address, preferences: Preferences, flags: c_int) -> Arc<Self> {
-        let state = State {
+        let state = SocketState {
             stage,
             local,
             preferences,
@@ -66,7 +73,7 @@ impl Rsocket {
     }
 
     /// The state, with the outcome of a connect taken in. It fails once the socket is closed.
-    pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
+    pub fn lock(&self) -> Result<MutexGuard<'_, SocketState>> {
         let mut state = lock(&self.state);
         match &state.stage {
             Stage::Closed => return Err(BAD_DESCRIPTOR),
@@ -104,7 +111,7 @@ impl Rsocket {
     }
 
     /// Ends `sleep` when [`Self::poll`] may have something to report.
-    pub fn watch_events(&self, sleep: &mut Sleep, events: c_short) -> Result<()> {
+    pub fn watch_events(&self, sleep: &mut PollSet, events: c_short) -> Result<()> {
         let is_wanted = |now| events_of(now) & (events | POLLERR | POLLHUP) != 0;
         self.watch(sleep, |state, waker| match state.stage {
             Stage::Listening(_) if events & READABLE == 0 => Ok(None),
@@ -115,8 +122,8 @@ impl Rsocket {
     /// Ends `sleep` when the socket's waiters are woken, or the watch that `more` gives is.
     pub fn watch(
         &self,
-        sleep: &mut Sleep,
-        more: impl FnOnce(&State, &Waker) -> Result<Option<Watch>>,
+        sleep: &mut PollSet,
+        more: impl FnOnce(&SocketState, &Waker) -> Result<Option<Watch>>,
     ) -> Result<()> {
         let (state, waker) = (self.lock(), sleep.waker());
         let is_over = state.as_ref().map_or(true, |state| matches!(state.stage, Stage::Failed(_)));
@@ -130,7 +137,7 @@ impl Rsocket {
     }
 }
 
-impl State {
+impl SocketState {
     fn begin(&mut self, stream: Socket) {
         // It may have been set during the handshake. This fails only in a forked child.
         let _ = stream.set_keep_alive(self.preferences.keep_alive_interval());

@@ -17,12 +17,12 @@ use super::{BAD_DESCRIPTOR, INHERITED};
 use crate::entry::{self, Errno, Result};
 
 #[derive(Clone)]
-pub enum Object {
+pub enum Descriptor {
     Socket(Arc<Rsocket>),
     Epoll(Arc<Epoll>),
 }
 
-type Table = Vec<Option<(Epoch, Object)>>;
+type Table = Vec<Option<(Epoch, Descriptor)>>;
 
 static TABLE: RwLock<Table> = RwLock::new(Vec::new());
 
@@ -40,16 +40,16 @@ pub unsafe fn opened(fd: c_int) -> Result<OwnedFd> {
 }
 
 /// A descriptor that stands for nothing yet.
-pub struct Vacancy(OwnedFd);
+pub struct ReservedFd(OwnedFd);
 
-impl Vacancy {
+impl ReservedFd {
     pub fn new() -> Result<Self> {
         hold_across_forks();
         // SAFETY: the call takes no pointer, and its result is new.
         unsafe { opened(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }.map(Self)
     }
 
-    pub fn fill(self, object: Object) -> c_int {
+    pub fn fill(self, object: Descriptor) -> c_int {
         let (fd, mut table) = (self.0.into_raw_fd(), write());
         let length = table.len().max(fd as usize + 1);
         table.resize_with(length, || None);
@@ -62,7 +62,7 @@ impl Vacancy {
 }
 
 /// `None` for an ordinary descriptor, and an error for one that came through a fork.
-pub fn find(fd: c_int) -> Result<Option<Object>> {
+pub fn find(fd: c_int) -> Result<Option<Descriptor>> {
     let table = TABLE.read().unwrap_or_else(PoisonError::into_inner);
     match usize::try_from(fd).ok().and_then(|fd| table.get(fd)?.as_ref()) {
         Some((epoch, _)) if epoch.is_inherited() => Err(INHERITED),
@@ -72,17 +72,17 @@ pub fn find(fd: c_int) -> Result<Option<Object>> {
 
 pub fn socket(fd: c_int) -> Result<Arc<Rsocket>> {
     match find(fd)? {
-        Some(Object::Socket(socket)) => Ok(socket),
+        Some(Descriptor::Socket(socket)) => Ok(socket),
         _ => Err(BAD_DESCRIPTOR),
     }
 }
 
-fn end((epoch, object): (Epoch, Object)) {
+fn end((epoch, object): (Epoch, Descriptor)) {
     match object {
         // It is the parent's, and its locks may be held by threads that do not exist here.
         _ if epoch.is_inherited() => std::mem::forget(object),
-        Object::Socket(socket) => socket.close(),
-        Object::Epoll(epoll) => epoll.close(),
+        Descriptor::Socket(socket) => socket.close(),
+        Descriptor::Epoll(epoll) => epoll.close(),
     }
 }
 

@@ -9,8 +9,8 @@ use ucma::internal::stream::{Readiness, Socket, Watch};
 
 use super::buffers::{Buffers, vector};
 use super::connection::{peer_of, store_address};
-use super::state::{Rsocket, State};
-use super::wait::{self, Limit, Sleep};
+use super::state::{Rsocket, SocketState};
+use super::wait::{self, Limit, PollSet};
 use super::{BAD_POINTER, UNSUPPORTED, WOULD_BLOCK, table};
 use crate::entry::{self, Caller, Errno, INVALID, Result, keeping};
 
@@ -22,7 +22,7 @@ enum Transfer {
 }
 
 impl Transfer {
-    /// Its place in [`State::turns`].
+    /// Its place in [`SocketState::turns`].
     fn direction(self) -> usize {
         usize::from(!matches!(self, Self::Read))
     }
@@ -44,7 +44,7 @@ impl Transfer {
         }
     }
 
-    fn must_yield(self, state: &State) -> bool {
+    fn must_yield(self, state: &SocketState) -> bool {
         state.turns[self.direction()].is_some_and(|holder| holder != this_thread())
     }
 
@@ -67,7 +67,7 @@ impl Transfer {
     }
 
     /// The end of another thread's turn needs no watch: it wakes the socket's waiters.
-    fn watch(self, state: &State, waker: &Waker) -> Result<Option<Watch>> {
+    fn watch(self, state: &SocketState, waker: &Waker) -> Result<Option<Watch>> {
         if self.must_yield(state) { Ok(None) } else { state.watch_stage(waker, |now| self.can_go_on(now)) }
     }
 
@@ -77,7 +77,7 @@ impl Transfer {
             return Ok(());
         }
         keeping(Arc::new(Blocked { socket, transfer: self }), |Blocked { socket, .. }| {
-            let watch = |sleep: &mut Sleep| socket.watch(sleep, |state, waker| self.watch(state, waker));
+            let watch = |sleep: &mut PollSet| socket.watch(sleep, |state, waker| self.watch(state, waker));
             wait::until(caller, Limit::Restartable, || self.attempt(socket, buffers, flags), watch).map(drop)
         })
     }
@@ -122,7 +122,7 @@ struct Blocked {
 
 impl Drop for Blocked {
     fn drop(&mut self) {
-        let release = |state: &mut State| {
+        let release = |state: &mut SocketState| {
             state.turns[self.transfer.direction()].take_if(|holder| *holder == this_thread()).is_some()
         };
         if self.socket.lock().is_ok_and(|mut state| release(&mut state)) {

@@ -60,7 +60,7 @@ pub fn until<T: Copy>(
     caller: Caller,
     limit: Limit,
     mut look: impl FnMut() -> Result<Option<T>>,
-    mut watch: impl FnMut(&mut Sleep) -> Result<()>,
+    mut watch: impl FnMut(&mut PollSet) -> Result<()>,
 ) -> Result<Option<T>> {
     let first = look()?;
     if first.is_some() || limit.timeout() == Some(Duration::ZERO) {
@@ -76,8 +76,8 @@ pub fn until<T: Copy>(
     }
 
     #[expect(clippy::arc_with_non_send_sync, reason = "it is what `keeping` takes")]
-    let sleep = Arc::new(RefCell::new(Sleep::new()));
-    let mut sleep_until_done = |sleep: &RefCell<Sleep>, mask: &Mask| {
+    let sleep = Arc::new(RefCell::new(PollSet::new()));
+    let mut sleep_until_done = |sleep: &RefCell<PollSet>, mask: &Mask| {
         let poll = |fds, timeout| {
             // SAFETY: the entries are none, or the sleep's, which nothing touches meanwhile.
             match unsafe { cancellable_poll(caller, fds, timeout, Some(mask)) } {
@@ -103,14 +103,14 @@ pub fn until<T: Copy>(
 }
 
 /// What ends one sleep.
-pub struct Sleep {
+pub struct PollSet {
     sleeper: Sleeper,
     /// Each with the place of its descriptor in `fds`.
     watches: Vec<(Watch, Option<usize>)>,
     fds: Vec<pollfd>,
 }
 
-impl Sleep {
+impl PollSet {
     fn new() -> Self {
         Self { sleeper: Sleeper::of_this_thread(), watches: Vec::new(), fds: Vec::new() }
     }

@@ -4,7 +4,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use testkit::{Fabric, ScratchDevice, c_program, on_both, on_roce};
+use testkit::{Fabric, ScratchDevice, WithoutRoce, c_program, in_guest, on_both, on_roce};
 
 use crate::library::Library::Ours;
 
@@ -51,6 +51,22 @@ fn a_long_wait_is_reported(fabric: Fabric) {
     assert!(report.contains("rdma_destroy_id(") && report.contains(&culprit), "{report}");
     program.send_line("");
     assert_eq!(program.wait().success().stderr.trim_end(), report);
+}
+
+in_guest!(events_are_raised_on_a_host_with_only_iwarp);
+
+fn events_are_raised_on_a_host_with_only_iwarp() {
+    let _only_iwarp = WithoutRoce::new();
+    for (program, name) in [
+        ("rdmacm_process", "user_events"),
+        ("rdmacm_process", "address_events"),
+        ("rdmacm_threads", "destroy_channel_under_readers"),
+        ("rdmacm_threads", "destroy_listener_under_a_reader"),
+        ("rdmacm_threads", "migrate_events_to_a_reader"),
+        ("rdmacm_threads", "migrate_events_to_a_poller"),
+    ] {
+        Ours.run(&mut trial(program, name, Fabric::iwarp())).assert_success();
+    }
 }
 
 fn chroot_is_no_removal(fabric: Fabric) {
