@@ -163,10 +163,16 @@ impl Batch {
     #[inline]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Completion> + '_ {
         let contents = &mut *self.0;
-        let outcome = contents.outcome.take().unwrap_or_default();
-        (contents.room, contents.has_read) = (contents.capacity as isize, false);
+        let outcome = contents.restart();
         let items = contents.items.drain(..).enumerate();
         items.map(move |(index, item)| Completion::of_work(&outcome.of(index), item.entry))
+    }
+
+    /// Empties it, and drops any buffers.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.0.restart();
+        self.0.items.clear();
     }
 
     /// If it can be posted to `qp`, the kind of its last work and the places that it takes.
@@ -243,6 +249,13 @@ impl Batch {
 }
 
 impl Contents {
+    /// Makes it ready for new work, once the items are removed.
+    #[inline]
+    fn restart(&mut self) -> Outcome {
+        (self.room, self.has_read) = (self.capacity as isize, false);
+        self.outcome.take().unwrap_or_default()
+    }
+
     #[cold]
     fn no_room(&self) -> Error {
         if self.outcome.is_some() {

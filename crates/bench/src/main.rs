@@ -5,6 +5,8 @@
 mod connect;
 mod figures;
 mod ids;
+mod items;
+mod messages;
 mod net;
 mod pair;
 mod stream;
@@ -48,6 +50,14 @@ fn main() -> Result {
         ("unfetched", &[count]) => ids::unfetched(ip, count),
         ("send", &[size, count]) => transfer::round_trips(local, size, count),
         ("write", &[size, count]) => transfer::writes(local, size, count),
+        ("scatter", &[size, count]) => transfer::scattered_blocks(local, size, count),
+        ("message-round-trip", &[size, count]) => messages::round_trips(local, size, count),
+        ("message-one-way", &[size, count]) => messages::one_way(local, size, count),
+        ("connection-write", &[size, count]) => messages::writes(local, size, count),
+        ("count-single-writes", &[rounds]) => items::single_writes(local, rounds),
+        ("count-batched-writes", &[rounds]) => items::batched_writes(local, rounds),
+        ("count-messages", &[rounds]) => items::messages(local, rounds),
+        ("count-stream", &[rounds]) => items::stream(ip, rounds),
         ("stream", &[size, count, turns]) => stream::ours(ip, stream::Run { size, count, turns }),
         ("stream-peer", &[port, size, count, turns]) => {
             stream::serve(ip, port, stream::Run { size, count, turns })

@@ -4,7 +4,7 @@ use std::thread;
 
 use testkit::CountingAllocator;
 use ucma::Address;
-use ucma::verbs::{Access, Buffer, Completion, CompletionQueue, Region, Work};
+use ucma::verbs::{Access, Batch, Buffer, Completion, CompletionQueue, Region, Work};
 
 use crate::pair::{Host, QUEUE_DEPTH};
 use crate::{Figures, Result};
@@ -34,6 +34,33 @@ pub fn writes(local: Address, size: usize, count: usize) -> Result<Figures> {
                 posted += 1;
             }
             idle.extend(complete(&host.cq)?.into_buffer());
+        }
+        Ok(())
+    })
+}
+
+/// Writes `count` blocks from one slab to other places in another, with two batches in flight.
+pub fn scattered_blocks(local: Address, size: usize, count: usize) -> Result<Figures> {
+    const BATCH: usize = 32;
+    let mut host = Host::new(local)?;
+    host.queue_pairs = host.queue_pairs.send_depth(2 * BATCH as u32);
+    let [client, _server] = host.connect()?;
+    let source = Region::new(&host.pd, size * count, Access::NONE)?;
+    let target = Region::new(&host.pd, size * count, Access::REMOTE_WRITE)?;
+    let mut idle = vec![Batch::new(&client.qp, BATCH)?, Batch::new(&client.qp, BATCH)?];
+    let finished = || -> Result<Batch> { Ok(complete(&host.cq)?.take_batch().ok_or("it was no batch")?) };
+    Figures::of_rounds(count, || {
+        for first in (0..count).step_by(BATCH) {
+            let mut batch = idle.pop().map_or_else(finished, Ok)?;
+            batch.clear();
+            for block in first..count.min(first + BATCH) {
+                let (from, to) = (block * 7 % count * size, block * 13 % count * size);
+                batch.push(Work::write(source.slice(from..from + size)?, target.remote().slice(to..)?))?;
+            }
+            client.qp.post_batch(0, batch)?;
+        }
+        while idle.len() < 2 {
+            idle.push(finished()?);
         }
         Ok(())
     })

@@ -14,9 +14,9 @@ use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 
 use self::sections::{SECTIONS, Section};
-use self::workloads::Workloads;
+use self::workloads::{Workloads, folder};
 use crate::guest::{self, Guest};
-use crate::{cargo, cc, devices, packages, paths, process::Run};
+use crate::{cc, devices, packages, paths, process::Run};
 
 const PACKAGES: &[&str] = &["gcc", "libc6-dev", "libibverbs-dev", "librdmacm-dev"];
 
@@ -99,26 +99,19 @@ pub fn measure(measurement: &Measurement) -> Result<ExitCode> {
     for section in measurement.selection.iter() {
         println!("\n{}: {}\n", section.name, section.title);
         let rows = (section.measure)(&workloads).with_context(|| format!("section {}", section.name))?;
-        let (table, file) = (report::table(&rows), measurement.out.join(section.name));
-        print!("{table}");
-        fs::write(file.with_extension("md"), table)?;
+        let file = measurement.out.join(section.name);
+        print!("{}", report::table(&rows));
+        fs::write(file.with_extension("md"), report::table_for_docs(&rows))?;
         fs::write(file.with_extension("json"), format!("{:#}\n", report::json(&rows)))?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Where the programs are built: `target/bench`.
-fn folder() -> Result<PathBuf> {
-    Ok(paths::build()?.with_file_name("bench"))
 }
 
 fn build(selection: &Selection) -> Result<()> {
     packages::install(PACKAGES)?;
     let (sources, folder) = (paths::workspace().join("crates/bench/c"), folder()?);
     cc::build_folder(&sources, &folder)?;
-    let built =
-        cargo::build(cargo::command("build").args(["--profile=bench", "--package", workloads::RUST]))?;
-    fs::copy(cargo::find(&built, workloads::RUST)?, folder.join(workloads::RUST))?;
+    workloads::build("bench", workloads::RUST)?;
     selection.iter().try_for_each(|section| (section.prepare)())
 }
 

@@ -78,9 +78,18 @@ pub fn quantity(value: f64, unit: &str) -> String {
 
 /// An aligned Markdown table, without the columns that no row fills.
 pub fn table(rows: &[Row]) -> String {
+    first_columns(rows, 6)
+}
+
+/// Without the targets, which concern only contributors.
+pub fn table_for_docs(rows: &[Row]) -> String {
+    first_columns(rows, 5)
+}
+
+fn first_columns(rows: &[Row], count: usize) -> String {
     let mut lines = vec![["Measure", "ucma", "Against", "Its cost", "Gain", "Target"].map(String::from)];
     lines.extend(rows.iter().map(Row::cells));
-    let columns: Vec<(usize, usize)> = (0..lines[0].len())
+    let columns: Vec<(usize, usize)> = (0..count)
         .filter(|&column| lines[1..].iter().any(|cells| !cells[column].is_empty()))
         .map(|column| (column, lines.iter().map(|cells| cells[column].chars().count()).fold(0, usize::max)))
         .collect();

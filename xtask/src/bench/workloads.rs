@@ -3,20 +3,35 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Command;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::process::Run;
+use crate::{cargo, paths};
 
 /// The Rust workloads' package and program.
 pub const RUST: &str = "ucma-bench";
+/// The same without link-time optimisation, as most programs are built.
+pub const PLAIN_RUST: &str = "ucma-bench-plain";
 /// The library that counts and delays kernel calls.
 const PROBE: &str = "probe.so";
 
 /// Lets the kernel finish what the previous program left behind, such as connections in timewait.
 const SETTLE: Duration = Duration::from_secs(1);
+
+/// Where the programs are built: `target/bench`.
+pub fn folder() -> Result<PathBuf> {
+    Ok(paths::build()?.with_file_name("bench"))
+}
+
+/// Builds the Rust workloads with a cargo profile, as the program `name`.
+pub fn build(profile: &str, name: &str) -> Result<()> {
+    let built = cargo::build(cargo::command("build").args(["--profile", profile, "--package", RUST]))?;
+    fs::copy(cargo::find(&built, RUST)?, folder()?.join(name))?;
+    Ok(())
+}
 
 /// Makes the commands that run workloads on one device.
 #[derive(Debug)]
@@ -33,7 +48,16 @@ impl Workloads {
 
     /// A workload of `ucma-bench`. The arguments are separated by spaces, and follow the address.
     pub fn rust(&self, workload: &str, arguments: &str) -> Command {
-        let mut command = Command::new(self.folder.join(RUST));
+        self.workload_of(RUST, workload, arguments)
+    }
+
+    /// The same without link-time optimisation.
+    pub fn plain_rust(&self, workload: &str, arguments: &str) -> Command {
+        self.workload_of(PLAIN_RUST, workload, arguments)
+    }
+
+    fn workload_of(&self, program: &str, workload: &str, arguments: &str) -> Command {
+        let mut command = Command::new(self.folder.join(program));
         command.arg(workload).arg(self.address.to_string()).args(arguments.split_whitespace());
         command
     }

@@ -5,6 +5,8 @@
 
 mod connect;
 mod ids;
+mod instructions;
+mod messages;
 mod stream;
 mod timers;
 mod transfer;
@@ -12,7 +14,7 @@ mod transfer;
 use anyhow::Result;
 
 use super::report::Row;
-use super::workloads::Workloads;
+use super::workloads::{self, Workloads};
 use crate::{dist, packages};
 
 #[derive(Debug)]
@@ -45,6 +47,17 @@ pub const SECTIONS: &[Section] = &[
     Section::new("memory", "heap use", ids::memory),
     Section::new("scale", "creating and destroying many ids", ids::scale),
     Section::new("transfer", "the data path through the safe API", transfer::on_verbs),
+    Section {
+        prepare: || {
+            packages::install(&["valgrind"]).and_then(|()| workloads::build("release", workloads::PLAIN_RUST))
+        },
+        ..Section::new(
+            "instructions",
+            "user-space instructions for each 64-byte item",
+            instructions::in_user_space,
+        )
+    },
+    Section::new("messages", "messages on a `Connection`, both ends", messages::on_connection),
     Section {
         prepare: || packages::install(&["rdmacm-utils"]),
         ..Section::new("stream", "a byte stream between two processes", stream::against_rstream)
