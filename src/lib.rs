@@ -24,7 +24,6 @@ macro_rules! trace {
 mod address;
 pub mod cm;
 mod deadline;
-#[cfg(feature = "verbs")]
 mod driver;
 mod error;
 #[doc(hidden)]

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use zerocopy::FromZeros;
 
+use super::device::Transport;
 use super::diagnosis::{self, CLIENT_LEFT, reason};
 use super::file::ChannelFile;
 use super::id::{CallInfo, Identifier};
 use super::params::PeerParams;
 use super::queue_pair::{Destination, Ece, QpType, ReadDepths, decode_address_vector};
 use super::table::{Context, IdState, Key, Phase};
+use crate::driver::{DepthReport, Driver};
 use crate::ucma_abi::{EventReply, WriteCmEvent};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -96,20 +98,42 @@ impl Event {
             return None;
         }
         let conn = self.raw.conn();
-        // iWARP's response alone has the depths in the sender's terms.
-        let read_depths = match EventKind::from_raw(self.raw.event) {
-            EventKind::Established => ReadDepths::new(conn.responder_resources, conn.initiator_depth),
-            _ => ReadDepths::new(conn.initiator_depth, conn.responder_resources),
-        };
+        let read_depths = self.read_depths();
         Some(PeerParams {
             qp_number: conn.qp_num,
-            read_depths,
+            read_depths: read_depths.unwrap_or_default(),
+            has_read_depths: read_depths.is_some(),
             retry_count: conn.retry_count,
             rnr_retry_count: conn.rnr_retry_count,
             flow_control: conn.flow_control != 0,
             has_shared_receive_queue: conn.srq != 0,
             ece: Ece::of_event(&self.raw),
         })
+    }
+
+    fn read_depths(&self) -> Option<ReadDepths> {
+        let conn = self.raw.conn();
+        // For iWARP the kernel puts the driver's inbound depth first.
+        let (first, second) = (conn.initiator_depth, conn.responder_resources);
+        let report = match &self.delivery.child {
+            // An iWARP request names no queue pair, which spares the others a query.
+            Some(child) if conn.qp_num == 0 => {
+                let device =
+                    child.device().ok().filter(|_| matches!(child.transport(), Ok(Transport::Iwarp)));
+                device.map_or(DepthReport::Peers, |device| Driver::of(device.index()).depths_in_request())
+            }
+            None if EventKind::from_raw(self.raw.event) == EventKind::Established => {
+                Driver::of(self.delivery.device_index).depths_in_response()
+            }
+            _ => DepthReport::Peers,
+        };
+        match report {
+            DepthReport::Peers => Some(ReadDepths::new(first, second)),
+            DepthReport::Ours => Some(ReadDepths::new(second, first)),
+            // It is always safe to issue fewer reads, and to serve more.
+            DepthReport::Either => Some(ReadDepths::new(first.min(second), first.max(second))),
+            DepthReport::Absent => None,
+        }
     }
 
     /// Where to send datagrams, once a service is found or a group joined.
@@ -272,6 +296,7 @@ pub(crate) struct Delivery {
     pub is_for_child: bool,
     /// The peer, or the multicast group.
     pub address: Option<Address>,
+    pub device_index: Option<u32>,
     pub context: Option<Context>,
     pub child: Option<Identifier>,
 }
@@ -293,7 +318,7 @@ impl Delivery {
         if kind == EventKind::Established && !record.is_child && !is_datagram {
             kind = EventKind::ConnectResponse;
         }
-        let (address, context, type_of_service) = {
+        let (address, device, context, type_of_service) = {
             let mut state = record.state.lock();
             let address = if cookie == record.key {
                 state.observe(kind);
@@ -304,7 +329,7 @@ impl Delivery {
             if kind == EventKind::ConnectResponse {
                 state.peer_ece = Ece::of_event(raw);
             }
-            (address, state.context.clone(), state.type_of_service)
+            (address, state.endpoints.device, state.context.clone(), state.type_of_service)
         };
         let child = child.map(|handle| {
             Identifier::of_request(handle, record.qp_type, Ece::of_event(raw), type_of_service)
@@ -316,6 +341,7 @@ impl Delivery {
             is_datagram,
             is_for_child: record.is_child,
             address,
+            device_index: device.and_then(|device| device.index()),
             context,
             child,
         })

@@ -54,6 +54,13 @@ impl Identifier {
     }
 
     fn check_connect(&self, params: &Params<'_>) -> Result<()> {
+        let peer = self.update(|state| state.endpoints.peer);
+        let is_native = peer.is_some_and(|peer| peer.as_infiniband().is_some());
+        if is_native && matches!(params.private_data, [1..=u8::MAX, ..]) {
+            let cause = "with an InfiniBand address the kernel overwrites the first byte of the private data; \
+                         start it with a 0";
+            return Err(self.addressed(Error::new(ErrorKind::InvalidInput, CONNECT.name, cause)));
+        }
         // The event that would say "resolved" may simply not be fetched yet.
         if !(Phase::ResolvingRoute..=Phase::RouteResolved).contains(&self.phase()) {
             return Err(self.wrong_state(CONNECT));

@@ -53,7 +53,8 @@ impl<'a> Params<'a> {
     /// | InfiniBand and RoCE, datagram | 180 | 136 | 136 |
     /// | iWARP | 251 | 251 | 251 |
     ///
-    /// With an InfiniBand address, connect carries 36 more.
+    /// With an InfiniBand address, connect carries 36 more, where the kernel otherwise has a header. Their
+    /// first byte must be 0, and if the second starts with 4 or 6 they are taken for IP addresses.
     pub fn private_data(self, private_data: &'a [u8]) -> Self {
         Self { private_data, ..self }
     }
@@ -168,6 +169,8 @@ pub struct PeerParams {
     pub qp_number: u32,
     /// The most that *this* end may issue, and is asked to serve.
     pub read_depths: ReadDepths,
+    /// Whether the driver tells those, or they are 0. On iWARP, erdma never does, nor irdma in a request.
+    pub has_read_depths: bool,
     /// Resends after a timeout, for both ends. Only a request has it.
     pub retry_count: u8,
     /// How often this end is to resend when the peer has no receive posted.

@@ -39,6 +39,7 @@ pub trait QueuePair {
 
     /// Takes the peer's vendor options, as `ibv_set_ece` does. Only called if [`ece`](Self::ece)
     /// gives a value, and before the move to [`ReadyToReceive`](super::QpState::ReadyToReceive).
+    /// After `EOPNOTSUPP` the connection goes on without options.
     fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
         let _ = peer;
         Ok(())

@@ -28,6 +28,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Request {
     pub(crate) id: Identifier,
     event: Event,
+    /// Kept from the event, which needed the id to make sense of it.
+    offer: PeerParams,
 }
 
 impl Event {
@@ -35,7 +37,8 @@ impl Event {
     /// Any other event is lost, so look at its [`kind`](Self::kind) first.
     #[must_use = "dropping the request rejects the client"]
     pub fn into_request(mut self) -> Option<Request> {
-        Some(Request { id: self.delivery.child.take()?, event: self })
+        let offer = self.peer_params().unwrap_or_default();
+        Some(Request { id: self.delivery.child.take()?, event: self, offer })
     }
 }
 
@@ -58,7 +61,7 @@ impl Request {
 
     /// What the client offered. A datagram lookup offers nothing.
     pub fn peer_params(&self) -> PeerParams {
-        self.event.peer_params().unwrap_or_default()
+        self.offer
     }
 
     /// Moves the new id to another channel, so that all its events arrive there.
@@ -98,7 +101,7 @@ impl Request {
     }
 
     fn within_offer<'a>(&self, params: &Params<'a>) -> Params<'a> {
-        params.limited_to(self.peer_params().read_depths)
+        if self.offer.has_read_depths { params.limited_to(self.offer.read_depths) } else { *params }
     }
 
     fn finish(self, outcome: Result<()>) -> Result<Identifier, AnswerError> {

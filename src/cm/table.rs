@@ -248,11 +248,13 @@ pub(super) struct InitAttributes {
     pub port_num: u8,
 }
 
-/// The queue pair that [`Identifier::prepare`] moved, and the access that it granted.
+/// The queue pair that [`Identifier::prepare`] moved, and what it gave it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PreparedQp {
     pub number: u32,
     pub access_flags: u32,
+    pub pkey_index: u16,
+    pub port_num: u8,
 }
 
 /// All three moves of a connected queue pair, as the queries that the kernel answers in place.

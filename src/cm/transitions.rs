@@ -5,7 +5,7 @@ use super::id::{CallInfo, Identifier};
 use super::queue_pair::{Ece, QpAttributes, QpState, QpType, QueuePair, decode_attributes, mask};
 use super::table::{InitAttributes, Phase, PreparedQp, Transitions};
 use crate::ucma_abi::{InitQpAttr, QpAttr};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const ATTRIBUTES: CallInfo = CallInfo {
     name: "get the queue pair's attributes",
@@ -78,7 +78,8 @@ impl Identifier {
             let send = QpAttributes::state_only(QpState::ReadyToSend);
             self.modify(qp, &QpAttributes { mask: send.mask | mask::SQ_PSN, ..send })?;
         }
-        let prepared = PreparedQp { number: qp.number(), access_flags: init.access_flags };
+        let QpAttributes { access_flags, pkey_index, port_num, .. } = *init;
+        let prepared = PreparedQp { number: qp.number(), access_flags, pkey_index, port_num };
         self.update(|state| state.prepared = Some(prepared));
         Ok(())
     }
@@ -123,8 +124,11 @@ impl Identifier {
                 if !self.record.is_child {
                     self.apply_peer_ece(qp)?;
                 }
-                // The move to RTR may set access too, which saves librdmacm's second INIT.
-                if prepared.access_flags != init.qp_access_flags {
+                if (prepared.pkey_index, prepared.port_num) != (init.pkey_index, init.port_num) {
+                    // The path lies in another partition than the interface, or leaves by another port.
+                    self.modify(qp, &decode_attributes(init))?;
+                } else if prepared.access_flags != init.qp_access_flags {
+                    // The move to RTR may set access too, which saves librdmacm's second INIT.
                     receive.qp_attr_mask |= mask::ACCESS_FLAGS;
                     receive.qp_access_flags = init.qp_access_flags;
                 }
@@ -142,8 +146,14 @@ impl Identifier {
         let Some(peer) = peer else { return Ok(()) };
         let Some(local) = qp.ece() else { return Ok(()) };
         let agreed = if peer.vendor_id == local.vendor_id { peer } else { Ece::new(local.vendor_id, 0) };
-        qp.set_ece(agreed)
-            .map_err(|error| self.addressed(Error::io("set the queue pair's vendor options", error)))
+        match qp.set_ece(agreed).map_err(|error| Error::io("set the queue pair's vendor options", error)) {
+            // mlx5 offers options even if its firmware has none. A server then answers without.
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                self.update(|state| state.peer_ece = None);
+                Ok(())
+            }
+            outcome => outcome.map_err(|error| self.addressed(error)),
+        }
     }
 
     pub(super) fn modify(&self, qp: &mut impl QueuePair, attributes: &QpAttributes) -> Result<()> {

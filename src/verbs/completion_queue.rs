@@ -78,6 +78,8 @@ impl CompletionQueue {
                 vector as c_int,
             )
         })
+        // erdma says EIO whatever went wrong. If the device still answers, it was short of something.
+        .map_err(|errno| if errno == libc::EIO && device.port(1).is_ok() { libc::ENOMEM } else { errno })
         .map_err(|errno| diagnosis::explain_pinning(CREATE, errno))?;
         let (channel, device) = (channel.cloned(), device.clone());
         Ok(Self(Arc::new(Queue { raw, key, channel, device, fetching: Mutex::default() })))
@@ -153,9 +155,9 @@ impl CompletionQueue {
 
     /// Like [`arm`](Self::arm), but only for a [solicited](super::Work::solicited) message or a failure.
     ///
-    /// On iWARP it is the same as `arm`, because Soft-iWARP would never notify.
+    /// It is the same as `arm` on Soft-iWARP, on mana, and where the [driver](Device::driver) is unknown.
     pub fn arm_solicited(&self) -> Result<()> {
-        self.request_notification(self.device().transport() != Transport::Iwarp)
+        self.request_notification(self.device().capabilities().arms_for_solicited)
     }
 
     fn request_notification(&self, solicited_only: bool) -> Result<()> {

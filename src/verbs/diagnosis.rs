@@ -1,5 +1,7 @@
 //! Turning what libibverbs reports, or silently leaves out, into a cause and a fix.
 
+use std::fs::File;
+use std::io;
 use std::path::Path;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -32,6 +34,10 @@ pub fn explain_pinning(operation: &'static str, errno: i32) -> Error {
             );
             error.because(ErrorKind::ResourceExhausted, cause)
         }
+        // How irdma and others say that a table of theirs is full.
+        (libc::EOVERFLOW | libc::ENOSPC, _) => {
+            error.because(ErrorKind::ResourceExhausted, "the device has no room for another")
+        }
         _ => error,
     }
 }
@@ -54,6 +60,16 @@ pub fn explain_open(operation: &'static str, errno: i32, node: &str) -> Error {
         libc::ENOENT => error.because(ErrorKind::NotInstalled, missing_node(&node)),
         _ => error,
     }
+}
+
+/// The error for a process that is short of descriptors, if this one is.
+///
+/// The loader and libibverbs then take every file for missing, and they hold up to four at a time.
+#[cold]
+pub fn descriptor_shortage(operation: &'static str) -> Option<Error> {
+    let held: io::Result<Vec<_>> = (0..4).map(|_| File::open("/")).collect();
+    let errno = held.err()?.raw_os_error().filter(|&errno| matches!(errno, libc::EMFILE | libc::ENFILE))?;
+    Some(Error::os(operation, errno))
 }
 
 /// Why libibverbs does not list a device that the kernel has.

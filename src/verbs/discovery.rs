@@ -114,11 +114,8 @@ impl DeviceList {
 
     /// Explains the absence of a wanted device, if the kernel has one.
     fn why_missing(&self, operation: &'static str, wanted: impl Fn(&KernelDevice) -> bool) -> Option<Error> {
-        // With no descriptor to spare, libibverbs finds nothing and reports success.
-        if let Err(error) = std::fs::File::open("/")
-            && let Some(errno @ (libc::EMFILE | libc::ENFILE)) = error.raw_os_error()
-        {
-            return Some(Error::os(operation, errno));
+        if let Some(error) = diagnosis::descriptor_shortage(operation) {
+            return Some(error);
         }
         let is_listed =
             |device: &KernelDevice| self.entries.iter().any(|entry| entry.info.name == device.name);

@@ -208,6 +208,8 @@ fn infiniband_addresses_bind_and_resolve(fabric: Fabric) {
     assert_eq!(id.peer_addr().unwrap(), peer);
     assert_eq!(id.local_addr().unwrap().as_infiniband().unwrap().0, ip.to_ipv6_mapped().octets());
     assert_eq!(Device::open(id.device().unwrap()).unwrap().name(), fabric.device);
+    let overwritten = ucma::cm::Params::new().private_data(b"hello");
+    assert_fails(id.connect_manual(17, &overwritten), ErrorKind::InvalidInput, &["first byte"]);
     assert_fails(id.resolve_route(PATIENCE), ErrorKind::NoDevice, &["RoCE", "IP address"]);
 }
 

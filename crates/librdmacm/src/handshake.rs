@@ -74,8 +74,13 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, given: Option<&rdma_conn_para
             let handshake = &mut state.handshake;
             let ece = Qp::of(id).map_or(handshake.local_ece, |qp| qp.ece().unwrap_or_default());
             let (mut params, joined) = (offer.params.ece(ece), &mut Vec::new());
-            if !handshake.header.is_empty() {
+            let is_native = kernel.peer_addr().is_ok_and(|peer| peer.as_infiniband().is_some());
+            if is_native || !handshake.header.is_empty() {
                 *joined = [&handshake.header, offer.private_data].concat();
+                // The kernel would clear it, and C programs leave anything there.
+                if is_native && let Some(version) = joined.first_mut() {
+                    *version = 0;
+                }
                 params = params.private_data(joined);
             }
             kernel.connect_manual(offer.qp_number, &params)?;

@@ -74,10 +74,8 @@ impl QueuePair for Qp {
     fn set_ece(&mut self, peer: Ece) -> io::Result<()> {
         let mut ece = internal::ece_to_raw(peer);
         // SAFETY: the queue pair is live.
-        match ibv::check(unsafe { ibv::ibv_set_ece(self.0.as_ptr(), &mut ece) }) {
-            Ok(()) | Err(libc::EOPNOTSUPP) => Ok(()),
-            Err(errno) => Err(io::Error::from_raw_os_error(errno)),
-        }
+        ibv::check(unsafe { ibv::ibv_set_ece(self.0.as_ptr(), &mut ece) })
+            .map_err(io::Error::from_raw_os_error)
     }
 }
 

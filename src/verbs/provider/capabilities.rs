@@ -35,6 +35,8 @@ pub struct Capabilities {
     pub inline: Support,
     /// Whether a queue pair that was reset serves another connection.
     pub reset: Support,
+    /// Whether it can notify of solicited messages alone.
+    pub arms_for_solicited: bool,
     /// It refuses work with no scatter element. Elsewhere an empty element can mean 2 GiB, or needs a key.
     pub needs_empty_element: bool,
     /// Data that follows the handshake too closely, either way, is overlooked or fails the connection.
@@ -58,6 +60,8 @@ impl Capabilities {
             inline: inline(driver),
             // An iWARP queue pair serves one connection. Soft-iWARP even reports success, and carries on.
             reset: if is_iwarp { Support::No } else { reset(driver) },
+            // Soft-iWARP would never notify, and `mana_arm_cq` refuses.
+            arms_for_solicited: !matches!(driver, Driver::Siw | Driver::Mana | Driver::Unknown),
             needs_empty_element: may_be_soft_iwarp,
             has_handshake_races: may_be_soft_iwarp,
             fails_empty_read_while_sending: may_be_soft_iwarp,

@@ -5,8 +5,10 @@ use std::mem::transmute;
 use std::sync::OnceLock;
 
 use super::bindings::*;
+use crate::verbs::diagnosis;
 use crate::{Error, ErrorKind, Result};
 
+const LOAD: &str = "load libibverbs";
 const SONAME: &CStr = c"libibverbs.so.1";
 
 macro_rules! functions {
@@ -94,12 +96,15 @@ impl Library {
     }
 
     fn load(file: &CStr) -> Result<Self> {
-        let not_installed = |cause: String| Error::new(ErrorKind::NotInstalled, "load libibverbs", cause);
+        let not_installed = |cause: String| Error::new(ErrorKind::NotInstalled, LOAD, cause);
         // SAFETY: the name is a C string, and the library's initialisers ask nothing of us.
         let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         if handle.is_null() {
             // SAFETY: after a failure, `dlerror` gives this thread a C string.
             let reason = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
+            if let Some(error) = diagnosis::descriptor_shortage(LOAD) {
+                return Err(error);
+            }
             return Err(not_installed(format!(
                 "{reason}; install libibverbs1 and ibverbs-providers (Debian, Ubuntu) or libibverbs (Fedora, RHEL)"
             )));
