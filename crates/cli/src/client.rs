@@ -1,4 +1,4 @@
-//! What the clients of `ping` and `bench` share.
+//! What the clients of `ping`, `bench` and `selftest` share.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -20,10 +20,10 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct Options {
     /// How long to wait for the connection, and then for each answer
     #[arg(short, long, value_name = "TIME", default_value = "10s", value_parser = units::parse_nonzero_time)]
-    timeout: Duration,
+    pub timeout: Duration,
     /// Connect from this address, and so through its device
     #[arg(long, value_name = "ADDRESS", value_parser = Endpoint::parse_source, conflicts_with = "listen")]
-    source: Option<SocketAddr>,
+    pub source: Option<SocketAddr>,
 }
 
 impl Options {

@@ -101,6 +101,8 @@ impl From<WorkError> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        Self::new(Exit::Other, error.to_string())
+        error
+            .downcast::<ucma::Error>()
+            .map_or_else(|other| Self::new(Exit::Other, other.to_string()), Self::from)
     }
 }

@@ -1,6 +1,7 @@
 //! The `ucma` program. `docs/cli.md` states what scripts may rely on.
 
 mod bench;
+mod choice;
 mod client;
 mod devices;
 mod doctor;
@@ -12,6 +13,7 @@ mod output;
 mod pattern;
 mod ping;
 mod reference;
+mod selftest;
 mod server;
 mod timings;
 mod units;
@@ -35,6 +37,7 @@ struct Cli {
     json: bool,
     /// When to colour the results; auto means on a terminal, unless NO_COLOR is set
     #[arg(long, global = true, value_name = "WHEN", default_value = "auto", display_order = 100)]
+    #[arg(value_parser = choice::of::<ColorChoice>())]
     color: ColorChoice,
 }
 
@@ -57,11 +60,18 @@ enum Command {
     ///
     /// Run `ucma bench --listen` on one host and `ucma bench HOST` on the other.
     Bench(bench::Args),
+    /// Test this library on this host's adapters, and print what a bug report needs
+    ///
+    /// Connects, rejects, sends, reads and writes, streams, reuses a pool and keeps alive, checking all data.
+    /// Each port connects to itself, or run `ucma selftest --listen` on one host and `ucma selftest HOST` on
+    /// the other. It needs no root and changes nothing.
+    Selftest(selftest::Args),
     /// Print a completion script for a shell
     ///
     /// For bash: `ucma completions bash > /etc/bash_completion.d/ucma`
     Completions {
         /// The shell that will load it
+        #[arg(value_parser = choice::of::<clap_complete::Shell>())]
         shell: clap_complete::Shell,
     },
     /// Print the manual page
@@ -94,6 +104,7 @@ fn run(command: Command, output: Output) -> Result {
         Command::Devices => devices::run(output)?,
         Command::Ping(args) => ping::run(&args, output)?,
         Command::Bench(args) => bench::run(&args, output)?,
+        Command::Selftest(args) => selftest::run(&args, output)?,
         Command::Completions { shell } => {
             output.document("completions", &reference::completions(Cli::command(), shell));
         }

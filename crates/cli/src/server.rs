@@ -1,4 +1,4 @@
-//! What the listeners of `ping` and `bench` share.
+//! What the listeners of `ping`, `bench` and `selftest` share.
 
 use std::net::Ipv6Addr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -1,9 +1,16 @@
-//! Counts, sizes and times, as people type and read them.
+//! Names, counts, sizes and times, as people type and read them.
 
 use std::time::Duration;
 
 /// The most that a client may ask a listener to register.
 pub const MAX_SIZE: usize = 64 << 20;
+
+pub fn parse_name(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("expected a name; `ucma devices` lists them".into()),
+        name => Ok(name.into()),
+    }
+}
 
 pub fn parse_count(text: &str) -> Result<u64, String> {
     text.trim().parse().ok().filter(|&count| count > 0).ok_or_else(|| "expected a whole number from 1".into())

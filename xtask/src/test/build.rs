@@ -40,6 +40,13 @@ pub fn build(args: &Args) -> Result<Suite> {
     let harnesses: Vec<_> = artifacts.iter().filter(|artifact| artifact.is_test).collect();
     let package_dirs: BTreeSet<_> = harnesses.iter().map(|harness| harness.package_dir.as_path()).collect();
     build_fixtures(&package_dirs)?;
+    // The adapter profiles run the C library too.
+    if harnesses
+        .iter()
+        .any(|harness| harness.package_dir.ends_with(dist::CRATE) || harness.name == "adapters")
+    {
+        dist::build()?;
+    }
 
     let has_doctests = args.test.is_empty()
         && artifacts.iter().any(|built| built.has_doctests && package_dirs.contains(&*built.package_dir));
@@ -69,9 +76,6 @@ pub fn build(args: &Args) -> Result<Suite> {
 fn build_fixtures(package_dirs: &BTreeSet<&Path>) -> Result<()> {
     for package_dir in package_dirs {
         cc::build_folder(&package_dir.join("tests/c"), &paths::build()?.join("c"))?;
-        if package_dir.ends_with(dist::CRATE) {
-            dist::build()?;
-        }
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use crate::client::{self, Client};
 use crate::endpoint::Endpoint;
 use crate::failure::{Failure, Result};
 use crate::output::Output;
-use crate::{interrupt, units};
+use crate::{choice, interrupt, units};
 use budget::Budget;
 use protocol::{Request, Test};
 
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(conflicts_with_all = ["peer", "tests", "duration", "count", "size", "parallel", "depth", "busy_poll"])]
     listen: Option<Endpoint>,
     /// What to measure, separated by commas
-    #[arg(long = "test", value_name = "TEST", value_delimiter = ',', ignore_case = true)]
+    #[arg(long = "test", value_name = "TEST", value_delimiter = ',', value_parser = choice::of::<Test>())]
     #[arg(default_value = "setup,latency,write,read")]
     tests: Vec<Test>,
     /// How long each test runs

@@ -18,11 +18,12 @@ pub struct Args {
     #[arg(value_parser = Endpoint::parse_peer)]
     host: Option<Endpoint>,
     /// Check only this device. Otherwise the fault of a device is a warning while another one works
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = crate::units::parse_name)]
     device: Option<String>,
 }
 
 pub fn run(args: &Args, output: Output) -> Result {
+    system::require_descriptors()?;
     let mut report = Report::new(output);
     let has_cm_module = report.one(Check::Module, Some(system::cm_module())).is_some();
     let has_verbs = report.one(Check::Module, Some(system::verbs_module())).is_some();

@@ -1,8 +1,10 @@
 //! Checks of what is installed and permitted.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use nix::libc::{EMFILE, ENFILE};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use ucma::ErrorKind;
 use ucma::internal::abi::ABI_VERSION;
@@ -10,9 +12,22 @@ use ucma::internal::sysfs::{self, KernelDevice, Node, attribute};
 use ucma::verbs::Device;
 
 use super::report::Finding;
+use crate::failure::{Exit, Failure, Result};
 use crate::units;
 
 const PASS_DEVICES: &str = "docker run --device /dev/infiniband ...";
+
+/// Without a few to spare, every check would take its files for missing.
+pub fn require_descriptors() -> Result {
+    const NEEDED: usize = 16;
+    let held: io::Result<Vec<_>> = (0..NEEDED).map(|_| File::open("/")).collect();
+    match held.map_err(|error| error.raw_os_error()) {
+        Err(Some(EMFILE | ENFILE)) => {
+            Err(Failure::new(Exit::Host, "too few file descriptors are left; raise `ulimit -n`"))
+        }
+        _ => Ok(()),
+    }
+}
 
 pub fn cm_module() -> Finding {
     module("rdma_ucm", sysfs::CM)

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testkit::{Hidden, Interface, ScratchDevice, Transport, eventually, hiding, in_guest, run, shell};
+use testkit::{
+    Fabric, Hidden, Interface, ScratchDevice, Transport, eventually, hiding, in_guest, run, shell,
+};
 
 use crate::support::{PROGRAM, Records, json, text, ucma};
 
@@ -209,4 +211,15 @@ fn without_the_modules_it_asks_for_none() {
     let report = Records::from(output).fails(3, "module, device");
     let fixes: Vec<_> = checks(&report, "module", "failed").iter().map(|check| text(&check["fix"])).collect();
     assert_eq!(fixes, ["sudo modprobe rdma_ucm", "sudo modprobe ib_uverbs"]);
+}
+
+testkit::on_roce!(a_shortage_of_descriptors_is_not_blamed_on_the_installation);
+
+fn a_shortage_of_descriptors_is_not_blamed_on_the_installation(fabric: Fabric) {
+    let ping = format!("ping -c1 {}", fabric.v4(testkit::free_port()));
+    for (limit, arguments) in [(4, "devices"), (7, "doctor"), (6, &ping), (7, &ping)] {
+        let script = format!("exec 2>&1; ulimit -n {limit}; exec '{PROGRAM}' {arguments}");
+        let said = testkit::run(Command::new("sh").args(["-c", &script])).stdout;
+        assert!(said.contains("raise `ulimit -n`") && !said.contains("install"), "{script}: {said}");
+    }
 }

@@ -18,6 +18,8 @@ fn a_wrong_command_line_exits_with_2_and_names_the_cause() {
         ("bench --listen --test read", "cannot be used with"),
         ("bench --test speed", "latency"),
         ("bench --depth 513", "512"),
+        ("selftest --source 192.0.2.1", "needs a HOST"),
+        ("selftest host --device rxe0", "cannot be used with"),
         ("doctor fe80::1", "needs its interface"),
     ] {
         let output = run(&mut ucma(arguments));
@@ -25,6 +27,17 @@ fn a_wrong_command_line_exits_with_2_and_names_the_cause() {
         assert!(output.stderr.contains(cause), "{arguments}: {}", output.stderr);
         assert_eq!(json(arguments).fails(2, cause).one("error")["kind"], "usage");
     }
+}
+
+#[test]
+fn a_choice_is_taken_as_people_type_it() {
+    let script = run(&mut ucma("completions bash")).success().stdout;
+    assert_eq!(run(ucma("completions").arg(" Bash\r")).success().stdout, script);
+    assert!(run(ucma("doctor --device absent --color").arg("ALWAYS ")).stdout.contains('\x1b'));
+
+    // The list is taken, so the complaint is about what follows it.
+    let output = run(ucma("bench").args(["--test", "Latency, write", "--depth", "0"]));
+    assert!(output.stderr.contains("'--depth <N>'"), "{}", output.stderr);
 }
 
 #[test]

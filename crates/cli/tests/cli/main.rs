@@ -4,4 +4,5 @@ mod bench;
 mod doctor;
 mod interface;
 mod ping;
+mod selftest;
 mod support;

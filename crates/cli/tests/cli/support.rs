@@ -13,7 +13,9 @@ pub fn ucma(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
     command.args(arguments.split_whitespace());
     // The default is short for an emulated guest on a busy machine.
-    if ["ping", "bench"].iter().any(|name| arguments.starts_with(name)) && !arguments.contains("--timeout") {
+    if ["ping", "bench", "selftest"].iter().any(|name| arguments.starts_with(name))
+        && !arguments.contains("--timeout")
+    {
         command.arg(format!("--timeout={}", testkit::PATIENCE.as_secs()));
     }
     for variable in ["NO_COLOR", "CLICOLOR", "CLICOLOR_FORCE"] {

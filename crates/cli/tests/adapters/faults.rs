@@ -1,0 +1,134 @@
+//! What the library makes of single quirks. Each test runs itself again under a profile.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::{env, thread};
+
+use nix::sys::resource::{Resource, setrlimit};
+use testkit::{Fabric, on_iwarp, on_roce, rerun, role, run};
+use ucma::cm::{EventChannel, PeerParams, PortSpace, QpState, ReadDepths};
+use ucma::net::{Config, Connection, Listener};
+use ucma::verbs::{
+    Access, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, QueuePairBuilder,
+    Region, Work,
+};
+use ucma::{ErrorKind, Result};
+
+use crate::imitating;
+
+on_roce!(guest: ignored_inline_data_is_not_granted, a_reset_works_or_is_refused);
+on_roce!(guest: arming_for_solicited_messages_works_without_the_feature, a_dma_buf_is_read_and_written);
+on_iwarp!(guest: read_depths_are_in_our_terms_or_absent, a_lack_of_memory_is_not_taken_for_a_removal);
+
+/// Gives the profile that this process runs under. The first process runs the others, and gets `None`.
+fn under(adapters: &[&str]) -> Option<String> {
+    role().or_else(|| {
+        for adapter in adapters {
+            run(imitating(adapter, &mut rerun(adapter))).assert_success();
+        }
+        None
+    })
+}
+
+fn builder(fabric: Fabric) -> Result<QueuePairBuilder> {
+    let device = Device::open_by_name(fabric.device)?;
+    Ok(QueuePair::builder(&ProtectionDomain::new(&device)?, &CompletionQueue::new(&device, 32)?))
+}
+
+/// A client with that config, and its server.
+fn connect(fabric: Fabric, config: &Config) -> Result<(Connection, Connection)> {
+    let listener = Listener::bind(fabric.v4(0))?;
+    thread::scope(|scope| {
+        let server = scope.spawn(|| listener.accept());
+        let client =
+            Connection::connect_with(listener.local_addr(), config).inspect_err(|_| listener.shutdown())?;
+        Ok((client, server.join().unwrap()?))
+    })
+}
+
+fn ignored_inline_data_is_not_granted(fabric: Fabric) -> Result<()> {
+    if under(&["mana"]).is_some() {
+        assert_eq!(builder(fabric)?.max_inline(64).build()?.max_inline(), 0);
+    }
+    Ok(())
+}
+
+fn a_reset_works_or_is_refused(fabric: Fabric) -> Result<()> {
+    let Some(adapter) = under(&["qedr_roce", "irdma_e810_roce"]) else { return Ok(()) };
+    let mut qp = builder(fabric)?.build()?;
+    let id = EventChannel::open()?.create_id(PortSpace::Tcp)?;
+    id.bind(fabric.v4(0))?;
+    id.prepare(&qp)?;
+
+    let outcome = qp.reset().map(drop).map_err(|error| error.kind());
+    let expected = match &*adapter {
+        "qedr_roce" => (Ok(()), QpState::Reset),
+        _ => (Err(ErrorKind::Unsupported), QpState::Init),
+    };
+    assert_eq!((outcome, qp.query()?.state), expected);
+    Ok(())
+}
+
+fn read_depths_are_in_our_terms_or_absent(fabric: Fabric) -> Result<()> {
+    let Some(adapter) = under(&["cxgb4", "irdma_x722", "qedr_iwarp", "erdma"]) else { return Ok(()) };
+    let (client, server) = connect(fabric, &Config::new().read_depths(ReadDepths::new(5, 2)))?;
+
+    let depths = |peer: PeerParams| (peer.has_read_depths, peer.read_depths);
+    let (at_client, at_server) = ((true, ReadDepths::new(5, 2)), (true, ReadDepths::new(2, 5)));
+    let absent = (false, ReadDepths::new(0, 0));
+    let (client, server) = (depths(client.peer_params()), depths(server.peer_params()));
+    match &*adapter {
+        "erdma" => assert_eq!((client, server), (absent, absent)),
+        // The server cannot see how many reads the client wants, and so serves its default.
+        "irdma_x722" => assert_eq!((client, server), ((true, ReadDepths::new(16, 2)), absent)),
+        _ => assert_eq!((client, server), (at_client, at_server)),
+    }
+    Ok(())
+}
+
+fn arming_for_solicited_messages_works_without_the_feature(fabric: Fabric) -> Result<()> {
+    if under(&["mana"]).is_some() {
+        let channel = CompletionChannel::new(&Device::open_by_name(fabric.device)?)?;
+        CompletionQueue::with_channel(&channel, 8)?.arm_solicited()?;
+    }
+    Ok(())
+}
+
+fn a_lack_of_memory_is_not_taken_for_a_removal(fabric: Fabric) -> Result<()> {
+    if under(&["erdma"]).is_some() {
+        let device = Device::open_by_name(fabric.device)?;
+        setrlimit(Resource::RLIMIT_MEMLOCK, 4096, 4096).unwrap();
+        let error = CompletionQueue::new(&device, 4096).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ResourceExhausted, "{error}");
+        assert!(error.to_string().contains("ulimit -l"), "{error}");
+    }
+    Ok(())
+}
+
+/// A file stands in for a GPU's memory, so this checks our offsets and keys, and nothing of any GPU.
+fn a_dma_buf_is_read_and_written(fabric: Fabric) -> Result<()> {
+    const OFFSET: u64 = 4096 + 100;
+    if under(&["mlx5"]).is_none() {
+        return Ok(());
+    }
+    let path = env::temp_dir().join("ucma-dma-buf");
+    let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
+    fs::remove_file(path).unwrap();
+    file.set_len(16 << 10).unwrap();
+    file.write_all_at(b"weights", OFFSET).unwrap();
+    let (client, server) = connect(fabric, &Config::new())?;
+    let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+    let region = Region::from_dma_buf(server.protection_domain(), &file, OFFSET, 8000, access)?;
+
+    let mut bytes = [0; 7];
+    client.read(&mut bytes, region.remote().slice(..7)?)?;
+    assert_eq!(&bytes, b"weights");
+    client.write(b"updated", region.remote().slice(7993..)?)?;
+    file.read_exact_at(&mut bytes, OFFSET + 7993).unwrap();
+    assert_eq!(&bytes, b"updated");
+
+    server.start(Work::send(region.slice(..7)?))?.wait()?;
+    assert_eq!(&*client.recv()?, b"weights");
+    assert_eq!(region.read_at(0, &mut bytes).unwrap_err().kind(), ErrorKind::Unsupported);
+    Ok(())
+}

@@ -1,0 +1,95 @@
+/* An adapter's data path, which programs reach through the table in its context. */
+
+/* What a post returns because of the queue pair's state, or 0. */
+static int objection_to_state(struct queue_pair *qp)
+{
+    if (qp->raw->state == IBV_QPS_ERR && adapter->post_in_error)
+        return adapter->post_in_error;
+    if (!adapter->post_after_close)
+        return 0;
+
+    /* libibverbs remembers the state that a query finds, which the program has not asked for. */
+    enum ibv_qp_state known = qp->raw->state;
+    struct ibv_qp_attr now;
+    struct ibv_qp_init_attr init;
+    if (NEXT(ibv_query_qp)(qp->raw, &now, IBV_QP_STATE, &init))
+        return 0;
+    qp->raw->state = known;
+    return now.qp_state > IBV_QPS_RTS ? adapter->post_after_close : 0;
+}
+
+static uint64_t length_of(const struct ibv_send_wr *request)
+{
+    uint64_t len = 0;
+    for (int at = 0; at < request->num_sge; at++)
+        len += request->sg_list[at].length;
+    return len;
+}
+
+static int send_one(struct queue_pair *qp, struct ibv_send_wr request)
+{
+    bool is_read = request.opcode == IBV_WR_RDMA_READ;
+    bool is_atomic = request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+    uint64_t len = length_of(&request);
+    int objection = objection_to_state(qp);
+    if (objection)
+        return objection;
+    if ((is_atomic && adapter->lacks_atomics) || (is_read && exceeds(request.num_sge, adapter->read_ranges)))
+        return EINVAL;
+
+    if (adapter->inlining == IGNORES_FLAG)
+        request.send_flags &= ~IBV_SEND_INLINE;
+    if (request.send_flags & IBV_SEND_INLINE && len > qp->granted.max_inline_data)
+        return EINVAL;
+    if (is_read && request.num_sge && request.wr.rdma.rkey == 1 && adapter->reserves_key_1)
+        misbehave("a read has the key of the handshake's own");
+    /* Key 0 is for the kernel alone. */
+    if (request.num_sge && !request.sg_list->lkey && !(request.send_flags & IBV_SEND_INLINE) && adapter->is_iwarp)
+        misbehave("an element has no key");
+    if (adapter->corrupts_data && !is_read && len >= 1000)
+        ((char *)(uintptr_t)request.sg_list->addr)[request.sg_list->length / 2] ^= 0x40;
+
+    /* These hide two faults of Soft-iWARP, which no adapter has. */
+    struct ibv_sge nothing = { 0 };
+    if (adapter->is_iwarp && !request.num_sge)
+        request.sg_list = &nothing, request.num_sge = 1;
+    if (qp->was_just_accepted)
+        usleep(100 * 1000), qp->was_just_accepted = false;
+
+    struct ibv_send_wr *refused;
+    request.next = NULL;
+    return context_of(qp->raw->context)->soft.post_send(qp->raw, &request, &refused);
+}
+
+static int post_send(struct ibv_qp *raw, struct ibv_send_wr *request, struct ibv_send_wr **refused)
+{
+    struct queue_pair *qp = queue_pair_of(raw);
+    if (!qp)
+        return context_of(raw->context)->soft.post_send(raw, request, refused);
+    for (; request; request = request->next) {
+        int code = send_one(qp, *request);
+        if (code) {
+            *refused = request;
+            return code;
+        }
+    }
+    return 0;
+}
+
+static int post_recv(struct ibv_qp *raw, struct ibv_recv_wr *request, struct ibv_recv_wr **refused)
+{
+    struct queue_pair *qp = queue_pair_of(raw);
+    int objection = qp ? objection_to_state(qp) : 0;
+    if (objection) {
+        *refused = request;
+        return objection;
+    }
+    return context_of(raw->context)->soft.post_recv(raw, request, refused);
+}
+
+static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+    if (solicited_only && adapter->refuses_solicited_arming)
+        return -EOPNOTSUPP;
+    return context_of(cq->context)->soft.req_notify_cq(cq, solicited_only);
+}
