@@ -211,6 +211,8 @@ unsafe fn register(pd: &ProtectionDomain, memory: NonNull<[u8]>, access: u32) ->
         let cause = "its length is 0; of a `Vec` only the length counts, not the capacity";
         return Err(Error::new(ErrorKind::InvalidInput, REGISTER, cause));
     }
+    // No peer could use that right, and mana refuses it.
+    let access = if pd.device().limits().atomics { access } else { access & !sys::IBV_ACCESS_REMOTE_ATOMIC };
     // SAFETY: the domain is alive, and the caller vouches for the memory.
     let raw = unsafe { (library.ibv_reg_mr)(pd.raw(), memory.as_ptr().cast(), memory.len(), access) };
     Handle::new(raw).map_err(|errno| explain(errno, access))

@@ -95,7 +95,9 @@ pub enum HandshakeStage {
 impl Handshake {
     pub fn requested(offer: PeerParams) -> Self {
         let remote_ece = offer.ece.unwrap_or_default();
-        Self { stage: HandshakeStage::Requested, offer: offer.read_depths, remote_ece, ..Self::default() }
+        let unlimited = ReadDepths::new(u8::MAX, u8::MAX);
+        let offer = if offer.has_read_depths { offer.read_depths } else { unlimited };
+        Self { stage: HandshakeStage::Requested, offer, remote_ece, ..Self::default() }
     }
 }
 

@@ -17,7 +17,7 @@ use ucma::{ErrorKind, Result};
 use crate::imitating;
 
 on_roce!(guest: ignored_inline_data_is_not_granted, a_reset_works_or_is_refused);
-on_roce!(guest: arming_for_solicited_messages_works_without_the_feature, a_dma_buf_is_read_and_written);
+on_roce!(guest: what_a_device_lacks_is_done_without, a_dma_buf_is_read_and_written);
 on_iwarp!(guest: read_depths_are_in_our_terms_or_absent, a_lack_of_memory_is_not_taken_for_a_removal);
 
 /// Gives the profile that this process runs under. The first process runs the others, and gets `None`.
@@ -86,10 +86,12 @@ fn read_depths_are_in_our_terms_or_absent(fabric: Fabric) -> Result<()> {
     Ok(())
 }
 
-fn arming_for_solicited_messages_works_without_the_feature(fabric: Fabric) -> Result<()> {
+fn what_a_device_lacks_is_done_without(fabric: Fabric) -> Result<()> {
     if under(&["mana"]).is_some() {
-        let channel = CompletionChannel::new(&Device::open_by_name(fabric.device)?)?;
-        CompletionQueue::with_channel(&channel, 8)?.arm_solicited()?;
+        let device = Device::open_by_name(fabric.device)?;
+        CompletionQueue::with_channel(&CompletionChannel::new(&device)?, 8)?.arm_solicited()?;
+        let region = Region::new(&ProtectionDomain::new(&device)?, 8, Access::REMOTE_ATOMIC)?;
+        assert_eq!(region.len(), 8);
     }
     Ok(())
 }

@@ -139,6 +139,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     pthread_mutex_unlock(&lock);
     raw->ops.post_send = post_send;
     raw->ops.post_recv = post_recv;
+    raw->ops.poll_cq = poll_cq;
     raw->ops.req_notify_cq = req_notify_cq;
     return raw;
 }
@@ -210,6 +211,13 @@ int ibv_attach_mcast(struct ibv_qp *raw, const union ibv_gid *group, uint16_t li
     if (context_of(raw->context) && adapter->lacks_multicast)
         return EOPNOTSUPP;
     return NEXT(ibv_attach_mcast)(raw, group, lid);
+}
+
+struct ibv_mr *(ibv_reg_mr)(struct ibv_pd *pd, void *memory, size_t len, int access)
+{
+    if (context_of(pd->context) && adapter->refuses_atomic_access && access & IBV_ACCESS_REMOTE_ATOMIC)
+        return refuse(EINVAL);
+    return NEXT(ibv_reg_mr)(pd, memory, len, access);
 }
 
 /* Any file that can be mapped stands in for a dma-buf. The mapping stays for good. */

@@ -54,7 +54,7 @@ struct adapter {
 
     /* What a post returns once this end has moved to the error state, and once the peer has closed. */
     int post_in_error, post_after_close;
-    bool refuses_solicited_arming;
+    bool refuses_solicited_arming, refuses_atomic_access;
     /* Its handshake's own read has key 1 at both ends. To be safe, no other read may name that key. */
     bool reserves_key_1;
 
@@ -111,10 +111,10 @@ static const struct adapter ADAPTERS[] = {
     { "hns", .driver = 12, .inline_limit = 32, .inlining = GRANTS_LESS, .rounds_depths = true,
       .lacks_multicast = true },
     /* mana_ib_post_send_request; mana_ib_post_send and mana_ib_post_recv; mana_arm_cq; mana_ib_query_device;
-     * mana_ctx_ops has no query_qp, shared queues or address handles. */
+     * mana_ib_reg_user_mr; mana_ctx_ops has no query_qp, shared queues or address handles. */
     { "mana", .driver = 20, .inlining = IGNORES_FLAG, .post_in_error = EINVAL, .refuses_solicited_arming = true,
-      .lacks_atomics = true, .querying = UNSUPPORTED, .lacks_shared_queues = true, .lacks_datagrams = true,
-      .lacks_multicast = true, .has_dmabuf = true },
+      .refuses_atomic_access = true, .lacks_atomics = true, .querying = UNSUPPORTED, .lacks_shared_queues = true,
+      .lacks_datagrams = true, .lacks_multicast = true, .has_dmabuf = true },
     /* ionic_ctx_ops has no shared queues or multicast. */
     { "ionic", .driver = 21, .lacks_shared_queues = true, .lacks_multicast = true,
       .has_dmabuf = true },

@@ -87,6 +87,20 @@ static int post_recv(struct ibv_qp *raw, struct ibv_recv_wr *request, struct ibv
     return context_of(raw->context)->soft.post_recv(raw, request, refused);
 }
 
+/* Spoils what a soft device fills in and adapters need not: mana's fill_verbs_from_shadow_wqe sets a length for
+ * receives only, and of a failure mlx5_parse_cqe gives only the id, the queue pair and the cause. */
+static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *completions)
+{
+    int count = context_of(cq->context)->soft.poll_cq(cq, room, completions);
+    for (struct ibv_wc *each = completions; each < completions + count; each++) {
+        if (each->status != IBV_WC_SUCCESS)
+            each->opcode = each->wc_flags = each->byte_len = 0xA5A5A5A5;
+        else if (!(each->opcode & IBV_WC_RECV))
+            each->byte_len = 0xA5A5A5A5;
+    }
+    return count;
+}
+
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
     if (solicited_only && adapter->refuses_solicited_arming)
