@@ -22,13 +22,36 @@ static OPEN: ProcessLocal<Mutex<HashMap<DeviceKey, Weak<DeviceContext>>>> = Proc
 ///
 /// A device is opened once, and all its ids and ports get the same `Arc`. It is closed with its last user.
 pub fn device_context(device: DevicePort) -> io::Result<Arc<DeviceContext>> {
-    let key = (device.index(), device.guid());
+    shared((device.index(), device.guid()), || open(device))
+}
+
+/// The contexts of all devices that can be opened.
+pub(crate) fn all() -> io::Result<Vec<Arc<DeviceContext>>> {
+    // libibverbs makes no list on a machine without RDMA.
+    let Ok(list) = DeviceList::new() else { return Ok(Vec::new()) };
+    let indices = indices();
+    let mut contexts = Vec::new();
+    let mut failure = None;
+    for device in list.iter() {
+        let key = (indices.get(&device.name()).copied(), u64::from_be(device.guid().as_u64()));
+        match shared(key, || device.open().map_err(io::Error::other)) {
+            Ok(context) => contexts.push(context),
+            Err(error) => failure = Some(error),
+        }
+    }
+    failure.filter(|_| contexts.is_empty()).map_or(Ok(contexts), Err)
+}
+
+fn shared(
+    key: DeviceKey,
+    open: impl FnOnce() -> io::Result<Arc<DeviceContext>>,
+) -> io::Result<Arc<DeviceContext>> {
     let contexts = || ucma::internal::lock(OPEN.get());
     if let Some(context) = contexts().get(&key).and_then(Weak::upgrade) {
         return Ok(context);
     }
     // Opening is slow, so it is not done under the lock. The loser of a race closes its own again.
-    let opened = open(device)?;
+    let opened = open()?;
     let mut contexts = contexts();
     if let Some(context) = contexts.get(&key).and_then(Weak::upgrade) {
         return Ok(context);
@@ -48,7 +71,8 @@ pub(crate) fn max_read_depths(device: &DeviceContext) -> ReadDepths {
 fn open(wanted: DevicePort) -> io::Result<Arc<DeviceContext>> {
     let list = DeviceList::new().map_err(io::Error::other)?;
     // GUIDs can be zero or shared, so they only serve where the kernel or libibverbs has no index.
-    let name = wanted.index().and_then(name_of);
+    let name =
+        indices().into_iter().find_map(|(name, index)| (wanted.index() == Some(index)).then_some(name));
     let mut candidates = list.iter().filter(|device| match &name {
         Some(name) => device.name() == *name,
         None => u64::from_be(device.guid().as_u64()) == wanted.guid(),
@@ -62,23 +86,24 @@ fn open(wanted: DevicePort) -> io::Result<Arc<DeviceContext>> {
     Err(io::Error::new(io::ErrorKind::NotFound, message))
 }
 
-/// The name of the device with the kernel's `index`.
-fn name_of(index: u32) -> Option<String> {
-    let (index, index_of) = (c_int::try_from(index).ok()?, ibv_get_device_index()?);
+/// The kernel's index of each device, by name, as far as libibverbs knows them.
+fn indices() -> HashMap<String, u32> {
+    let Some(index_of) = ibv_get_device_index() else { return HashMap::new() };
     let mut count = 0;
     // SAFETY: a list that is not null holds `count` devices. They and their names live until it is freed.
     unsafe {
         let list = ibv_get_device_list(&mut count);
         if list.is_null() {
-            return None;
+            return HashMap::new();
         }
+        let entry = |&device: &*mut ibv_device| {
+            let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
+            Some((name, u32::try_from(index_of(device)).ok()?))
+        };
         let devices = slice::from_raw_parts(list, usize::try_from(count).unwrap_or(0));
-        let name = devices
-            .iter()
-            .find(|&&device| index_of(device) == index)
-            .map(|&device| CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned());
+        let indices = devices.iter().filter_map(entry).collect();
         ibv_free_device_list(list);
-        name
+        indices
     }
 }
 

@@ -11,6 +11,9 @@ use ucma_sideway::rdmacm::communication_manager::*;
 use crate::on_ucma::support::*;
 
 on_both!(private_data_and_addresses_reach_both_ends, a_rejection_carries_its_reason, the_example_runs);
+on_both!(a_request_moves_to_a_channel_of_its_own, a_parameter_can_carry_the_rejection);
+on_both!(the_listed_context_is_that_of_the_ids);
+on_roce!(a_listener_moves_with_its_queued_request);
 on_roce!(depths_and_retries_reach_the_peer, the_ucma_id_shares_events_and_context);
 
 const _: () = {
@@ -46,6 +49,9 @@ fn private_data_and_addresses_reach_both_ends(fabric: Fabric) {
     assert_eq!([server.local_addr(), client.id.peer_addr()], [Some(address); 2]);
     assert_eq!(server.peer_addr().unwrap(), client.id.local_addr().unwrap());
     assert_eq!(listener.id.peer_addr(), None);
+    assert_eq!([server.get_local_addr(), client.id.get_peer_addr()], [Some(address); 2]);
+    assert_eq!([server.get_src_port(), client.id.get_dst_port()], [address.port(); 2]);
+    assert_eq!(listener.id.get_dst_port(), 0);
 
     let (_server_qp, parameter) = queue_pair(&server, TO_READY);
     let error = server.accept(with_data(&parameter, &[1; 252])).unwrap_err();
@@ -65,6 +71,60 @@ fn a_rejection_carries_its_reason(fabric: Fabric) {
     server.reject(b"busy").unwrap();
     assert_carries(&expect(&client.channel, EventType::Rejected), b"busy");
     assert!(server.accept(ConnectionParameter::default()).is_err());
+}
+
+fn a_parameter_can_carry_the_rejection(fabric: Fabric) {
+    let (listener, client) = End::listener_and_client(fabric);
+    let (_qp, parameter) = queue_pair(&client.id, TO_INIT);
+    client.id.connect(parameter).unwrap();
+    let server = expect(&listener.channel, EventType::ConnectRequest).cm_id().unwrap();
+    server.reject(with_data(&ConnectionParameter::new(), b"full")).unwrap();
+    assert_carries(&expect(&client.channel, EventType::Rejected), b"full");
+}
+
+/// The request's event is still held, for which librdmacm would wait.
+fn a_request_moves_to_a_channel_of_its_own(fabric: Fabric) {
+    let (listener, client) = End::listener_and_client(fabric);
+    let (_client_qp, parameter) = queue_pair(&client.id, TO_INIT);
+    client.id.connect(parameter).unwrap();
+    let request = expect(&listener.channel, EventType::ConnectRequest);
+    let server = request.cm_id().unwrap();
+    let channel = EventChannel::new().unwrap();
+    server.migrate(&channel).unwrap();
+    assert_eq!([&listener.channel, &channel].map(Arc::strong_count), [2, 2]);
+    drop((request, listener));
+
+    let (_server_qp, parameter) = queue_pair(&server, TO_READY);
+    server.accept(parameter).unwrap();
+    expect(
+        &client.channel,
+        if fabric.is_iwarp() { EventType::Established } else { EventType::ConnectResponse },
+    );
+    client.id.establish().unwrap();
+    assert!(Arc::ptr_eq(&expect(&channel, EventType::Established).cm_id().unwrap(), &server));
+}
+
+fn a_listener_moves_with_its_queued_request(fabric: Fabric) {
+    let (End { id, channel: old }, client) = End::listener_and_client(fabric);
+    let (_qp, parameter) = queue_pair(&client.id, TO_INIT);
+    client.id.connect(parameter).unwrap();
+    assert!(is_readable(&old, PATIENCE));
+    let new = EventChannel::new().unwrap();
+    id.migrate(&new).unwrap();
+    drop(old);
+
+    let request = expect(&new, EventType::ConnectRequest);
+    assert!(Arc::ptr_eq(&request.listener_id().unwrap(), &id));
+    request.cm_id().unwrap().reject(b"moved").unwrap();
+    assert_carries(&expect(&client.channel, EventType::Rejected), b"moved");
+}
+
+fn the_listed_context_is_that_of_the_ids(fabric: Fabric) {
+    let listed = get_devices().unwrap();
+    let End { id, .. } = End::new(PortSpace::Tcp);
+    id.bind_addr(fabric.v4(0)).unwrap();
+    let context = id.get_device_context().unwrap();
+    assert_eq!(listed.iter().filter(|listed| Arc::ptr_eq(listed, &context)).count(), 1);
 }
 
 fn depths_and_retries_reach_the_peer(fabric: Fabric) {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::{fmt, io};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use ucma::internal::ProcessLocal;
 use ucma::internal::abi::Mode;
 use ucma::{cm, internal};
 
@@ -32,8 +33,7 @@ pub enum PortSpace {
 pub struct EventChannel {
     /// Opened as librdmacm opens it, so the descriptor's own `O_NONBLOCK` decides whether a fetch
     /// waits, however the program sets it.
-    inner: cm::EventChannel,
-    ids: Mutex<HashMap<cm::Key, Weak<Identifier>>>,
+    pub(super) inner: cm::EventChannel,
 }
 
 // As in sideway. No code of the user's runs while the channel's state is half changed.
@@ -44,7 +44,7 @@ impl EventChannel {
     /// Opens a channel whose fetches block.
     pub fn new() -> Result<Arc<EventChannel>, CreateEventChannelError> {
         let inner = internal::open_channel(Mode::Blocking).map_err(CreateEventChannelError::new)?;
-        Ok(Arc::new(Self { inner, ids: Mutex::default() }))
+        Ok(Arc::new(Self { inner }))
     }
 
     /// Creates an id, which keeps the channel alive.
@@ -91,7 +91,7 @@ impl EventChannel {
     fn route(self: &Arc<Self>, event: cm::Event) -> Option<Event> {
         // The kernel's own kind: `cm` renames the "established" that an iWARP client gets.
         let event_type = EventType::known(event.raw_kind())?;
-        let owner = self.ids().get(&event.key())?.upgrade()?;
+        let owner = ids().get(&event.key())?.upgrade()?;
         let (status, private_data) = (event.status(), event.private_data().into());
         let (id, listener) = match event.into_request() {
             Some(request) => (self.list(internal::into_identifier(request)), Some(owner)),
@@ -103,21 +103,18 @@ impl EventChannel {
     fn list(self: &Arc<Self>, inner: cm::Identifier) -> Arc<Identifier> {
         let key = inner.key();
         let id = Arc::new(Identifier::new(inner, Arc::clone(self)));
-        self.ids().insert(key, Arc::downgrade(&id));
+        ids().insert(key, Arc::downgrade(&id));
         id
     }
-
-    pub(super) fn unlist(&self, key: cm::Key) {
-        // In a forked child, the lock may be held by a thread that is not there.
-        if !internal::is_inherited(&self.inner) {
-            self.ids().remove(&key);
-        }
-    }
-
-    fn ids(&self) -> MutexGuard<'_, HashMap<cm::Key, Weak<Identifier>>> {
-        ucma::internal::lock(&self.ids)
-    }
 }
+
+/// The ids of all channels, so that an event finds its id even while that migrates.
+pub(super) fn ids() -> MutexGuard<'static, Ids> {
+    static IDS: ProcessLocal<Mutex<Ids>> = ProcessLocal::new();
+    internal::lock(IDS.get())
+}
+
+type Ids = HashMap<cm::Key, Weak<Identifier>>;
 
 impl AsRawFd for EventChannel {
     fn as_raw_fd(&self) -> RawFd {
@@ -157,6 +154,6 @@ mod tests {
             assert_eq!(event.map(|event| event.event_type()), expected);
         }
         drop(id);
-        assert!(channel.ids().is_empty());
+        assert!(ids().is_empty());
     }
 }

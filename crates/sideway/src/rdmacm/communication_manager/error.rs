@@ -94,6 +94,7 @@ explained_errors! {
     CreateIdentifierError(CreateIdentifierErrorKind) "create an id";
     ResolveRouteError(ResolveRouteErrorKind) "resolve the route";
     ListenError(ListenErrorKind) "listen";
+    MigrateError(MigrateErrorKind) "move the id to another channel";
     ConnectError(ConnectErrorKind) "connect";
     AcceptError(AcceptErrorKind) "accept";
     RejectError(RejectErrorKind) "reject";
@@ -105,6 +106,7 @@ explained_errors! {
 errors! {
     GetEventError(GetEventErrorKind) "fetch an event";
     AcknowledgeEventError(AcknowledgeEventErrorKind) "acknowledge an event";
+    GetDevicesError(GetDevicesErrorKind) "list the devices";
 }
 
 kind!(
@@ -114,6 +116,7 @@ kind!(
     NoEvent = "none is queued"
 );
 kind!(AcknowledgeEventError, AcknowledgeEventErrorKind);
+kind!(GetDevicesError, GetDevicesErrorKind);
 
 macro_rules! address_errors {
     ($($error:ident($kind:ident) $operation:literal { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {$(

@@ -29,7 +29,7 @@
 //! }
 //! ```
 //!
-//! Items that sideway 0.4.3 lacks are marked "An addition".
+//! Items that sideway 0.4.3 lacks are marked "An addition". They include those of its main branch.
 
 mod channel;
 mod error;
@@ -37,8 +37,20 @@ mod event;
 mod identifier;
 mod parameter;
 
+use std::sync::Arc;
+
 pub use channel::{EventChannel, PortSpace};
 pub use error::*;
 pub use event::{Event, EventType};
 pub use identifier::Identifier;
 pub use parameter::ConnectionParameter;
+
+use crate::devices;
+use crate::ibverbs::device_context::DeviceContext;
+
+/// The context of each device: the same `Arc` that its ids get. An addition.
+///
+/// A device that cannot be opened is left out. If that leaves none, the error says why.
+pub fn get_devices() -> Result<Vec<Arc<DeviceContext>>, GetDevicesError> {
+    devices::all().map_err(|error| GetDevicesErrorKind::from(error).into())
+}

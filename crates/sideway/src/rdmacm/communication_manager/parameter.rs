@@ -21,6 +21,13 @@ impl Default for ConnectionParameter {
     }
 }
 
+/// Its private data, so that [`reject`](super::Identifier::reject) takes it as sideway's main branch does.
+impl AsRef<[u8]> for ConnectionParameter {
+    fn as_ref(&self) -> &[u8] {
+        &self.private_data
+    }
+}
+
 impl ConnectionParameter {
     /// All zeros: no RDMA reads and no retries.
     pub fn new() -> Self {
