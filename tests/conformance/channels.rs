@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use testkit::{Fabric, PATIENCE, Resources, on_both, on_roce, open_descriptors};
+use testkit::{Fabric, PATIENCE, Resources, kernel_version, on_both, on_roce, open_descriptors};
 use ucma::ErrorKind;
 use ucma::cm::{EventChannel, EventKind, Events, Identifier, Params, PortSpace, Service};
 use ucma::internal::abi::{Device, Mode};
@@ -228,15 +228,12 @@ fn migration_carries_queued_events_in_order(fabric: Fabric) {
 }
 
 fn the_newest_commands_work_or_say_unsupported(fabric: Fabric) {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let version: Vec<u32> = release.split('.').take(2).map(|number| number.parse().unwrap()).collect();
-
     let channel = channel();
     let id = channel.create_id(PortSpace::InfiniBand).unwrap();
     id.bind(fabric.v4(0)).unwrap();
     let long_name = "x".repeat(64);
     assert_fails(id.resolve_service(Service::Name(&long_name)), ErrorKind::TooLarge, &["64", "63"]);
-    if version >= vec![6, 18] {
+    if kernel_version() >= (6, 18) {
         id.write_event(-5, 42).unwrap();
         let event = expect(&channel, EventKind::User);
         return assert_eq!((event.status(), event.user_argument()), (-5, Some(42)));

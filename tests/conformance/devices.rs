@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use std::thread;
 
 use testkit::{
-    Fabric, Hidden, KernelLog, PATIENCE, Resources, ScratchDevice, eventually, hiding, in_guest, on_both,
-    on_roce, open_descriptors, rerun, role, run, shell,
+    Fabric, Hidden, KernelLog, PATIENCE, Resources, ScratchDevice, eventually, hiding, in_guest,
+    kernel_version, on_both, on_roce, open_descriptors, rerun, role, run, shell,
 };
 use ucma::ErrorKind;
 use ucma::cm::{EventKind, Params, PortSpace};
@@ -18,7 +18,8 @@ use crate::support::*;
 on_both!(guest: a_device_is_removed_under_live_connections_and_comes_back);
 on_roce!(guest: devices_may_share_a_guid, a_request_on_a_removed_device_is_gone);
 on_both!(guest: a_refusal_of_an_id_that_is_ready_does_not_blame_its_state);
-in_guest!(a_hidden_device_does_not_spoil_the_others, a_bonds_failover_changes_the_address);
+on_roce!(guest: a_bonds_failover_changes_the_address);
+in_guest!(a_hidden_device_does_not_spoil_the_others);
 
 fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
     let mut log = KernelLog::mark();
@@ -60,7 +61,10 @@ fn a_device_is_removed_under_live_connections_and_comes_back(fabric: Fabric) {
         for mut pair in pairs {
             let client = &mut pair.client;
             assert_fails(client.id.disconnect(&mut client.queues), ErrorKind::DeviceRemoved, &["removed"]);
-            assert!(complete(client.queues.qp.receive_cq()).is_flushed());
+            // Later versions of Soft-RoCE do not wait for their users; see `backports`.
+            if fabric.is_iwarp() || kernel_version() <= (6, 12) {
+                assert!(complete(client.queues.qp.receive_cq()).is_flushed());
+            }
         }
         // Ids alone hold up nothing.
         removal.join().unwrap();
@@ -149,7 +153,7 @@ fn a_hidden_device_does_not_spoil_the_others() {
     run(&mut hiding(&[without_provider], &rerun("no provider for rxe0; install"))).assert_success();
 }
 
-fn a_bonds_failover_changes_the_address() {
+fn a_bonds_failover_changes_the_address(_: Fabric) {
     let _bond = Change::new(
         "modprobe bonding max_bonds=0
          ip -batch - <<END

@@ -2,6 +2,7 @@
 //! says which test covers what.
 
 mod addressing;
+mod backports;
 mod channels;
 mod data_path;
 mod datagrams;

@@ -1,5 +1,6 @@
 //! Compiling the C programs that stand at the other end of tests.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -10,7 +11,12 @@ use crate::process::Run;
 
 /// The C compiler, with the project's warnings.
 pub fn compiler() -> Command {
-    let mut command = Command::new(env::var_os("CC").unwrap_or_else(|| "cc".into()));
+    with_warnings(env::var_os("CC").unwrap_or_else(|| "cc".into()))
+}
+
+/// Another C compiler, with the same.
+pub fn with_warnings(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     command.args(["-O2", "-g", "-Wall", "-Wextra"]);
     command
 }
@@ -18,12 +24,22 @@ pub fn compiler() -> Command {
 /// Makes a program `NAME` in `output` of each `NAME.c` in `sources`, and a library `NAME.so` of each
 /// `preload/NAME.c`. A folder that does not exist has none.
 pub fn build_folder(sources: &Path, output: &Path) -> Result<()> {
-    build_each(sources, output, "", &[])?;
-    build_each(&sources.join("preload"), output, "so", &["-shared", "-fPIC"])
+    build_folder_with(&compiler, sources, output)
+}
+
+pub fn build_folder_with(compiler: &dyn Fn() -> Command, sources: &Path, output: &Path) -> Result<()> {
+    build_each(compiler, sources, output, "", &[])?;
+    build_each(compiler, &sources.join("preload"), output, "so", &["-shared", "-fPIC"])
 }
 
 /// Skips what is newer than its source and the headers beside that.
-fn build_each(sources: &Path, output: &Path, extension: &str, flags: &[&str]) -> Result<()> {
+fn build_each(
+    compiler: &dyn Fn() -> Command,
+    sources: &Path,
+    output: &Path,
+    extension: &str,
+    flags: &[&str],
+) -> Result<()> {
     if !sources.is_dir() {
         return Ok(());
     }

@@ -1,5 +1,6 @@
 //! The project's own commands, run as `cargo xtask COMMAND`. See `docs/contributing.md`.
 
+mod archive;
 mod bench;
 mod bindings;
 mod cargo;
@@ -16,6 +17,7 @@ mod release;
 mod released;
 mod stress;
 mod test;
+mod tools;
 
 use std::process::ExitCode;
 

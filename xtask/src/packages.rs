@@ -1,13 +1,13 @@
-//! Installing and downloading the distribution's packages.
+//! Installing the distribution's packages.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
 use anyhow::{Context, Result};
 
-use crate::paths::{self, Scratch};
+use crate::archive::Archive;
+use crate::paths;
 use crate::process::Run;
 
 /// What the library's data path loads at run time.
@@ -48,7 +48,7 @@ pub fn is_obstructed(package: &str) -> Result<bool> {
     if !have_apt() || missing(&[package])?.is_empty() {
         return Ok(false);
     }
-    let is_known = || search(&format!("^{package}$")).map(|found| !found.is_empty());
+    let is_known = || Archive::System.search(&format!("^{package}$")).map(|found| !found.is_empty());
     // A fresh machine has no lists.
     let is_known = is_known()? || {
         let _lock = paths::lock("packages")?;
@@ -88,35 +88,4 @@ fn apt_get_as_root() -> Command {
     command.args(["-o", "Dpkg::Use-Pty=0"]);
     command.env("PATH", paths::search_path()).stdout(std::io::stderr());
     command
-}
-
-/// The packages whose names match the regular expression `pattern`.
-pub fn search(pattern: &str) -> Result<Vec<String>> {
-    let found = Command::new("apt-cache").args(["search", "--names-only", pattern]).read()?;
-    Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
-}
-
-/// The direct dependencies of `package`.
-pub fn dependencies(package: &str) -> Result<Vec<String>> {
-    let listing = Command::new("apt-cache").args(["depends", package]).env("LC_ALL", "C").read()?;
-    let names =
-        listing.lines().filter_map(|line| line.trim_start_matches([' ', '|']).strip_prefix("Depends: "));
-    Ok(names.map(String::from).collect())
-}
-
-/// Downloads `packages` and unpacks them into `root`, without installing anything.
-pub fn unpack(packages: &[String], root: &Path) -> Result<()> {
-    let downloads = Scratch::new()?;
-    let download =
-        || Command::new("apt-get").arg("download").args(packages).current_dir(downloads.path()).read();
-    // Mirrors drop superseded versions, which stale lists still name.
-    download().or_else(|_| {
-        update();
-        download()
-    })?;
-    fs::create_dir_all(root)?;
-    for archive in fs::read_dir(downloads.path())? {
-        Command::new("dpkg-deb").arg("--extract").arg(archive?.path()).arg(root).run()?;
-    }
-    Ok(())
 }

@@ -13,8 +13,8 @@ mod programs;
 mod resources;
 mod wait;
 
-use std::env;
 use std::hash::{BuildHasher, RandomState};
+use std::{env, fs};
 
 pub use allocator::{Allocations, CountingAllocator};
 pub use child::{Child, Output, run, shell};
@@ -33,6 +33,13 @@ pub fn rng() -> Rng {
     let seed = chosen.unwrap_or_else(|| RandomState::new().hash_one(()));
     eprintln!("UCMA_SEED={seed}");
     Rng::with_seed(seed)
+}
+
+/// The first two numbers of the running kernel's release.
+pub fn kernel_version() -> (u32, u32) {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").expect("/proc is mounted");
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().expect("a version"));
+    (numbers.next().expect("a major version"), numbers.next().expect("a minor version"))
 }
 
 /// Fails unless this is the guest, where a test may change devices and the network.

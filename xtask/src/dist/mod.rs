@@ -32,18 +32,8 @@ pub fn build() -> Result<PathBuf> {
     let _building = BUILDING.lock().unwrap();
     let dist = paths::build()?.with_file_name("dist");
     let (lib, sources) = (dist.join("lib"), paths::workspace().join(CRATE));
-    let mut rustc = cargo::command("rustc");
-    rustc.args(["--package", PACKAGE, "--lib", "--crate-type=staticlib", "--profile=c-library"]);
-    let artifacts = cargo::build(&mut rustc)?;
-    let (archive, exports) = (cargo::find(&artifacts, "rdmacm")?, sources.join("exports.map"));
-
+    build_library(cargo::command("rustc"), cc::compiler(), &dist)?;
     fs::create_dir_all(lib.join("pkgconfig"))?;
-    let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
-    if modified(&lib.join(SONAME)) <= modified(archive).max(modified(&exports)) {
-        link(archive, &exports, &lib)?;
-    }
-    let _ = fs::remove_file(lib.join("librdmacm.so"));
-    symlink(SONAME, lib.join("librdmacm.so"))?;
     fs::copy(sources.join("packaging/librdmacm.pc"), lib.join("pkgconfig/librdmacm.pc"))?;
     if Command::new("dpkg-deb").arg("--version").read().is_ok() {
         debian::package(&dist, &sources.join("packaging"))?;
@@ -53,11 +43,28 @@ pub fn build() -> Result<PathBuf> {
     Ok(dist)
 }
 
+/// Makes only the library in `dist`, with a `cargo rustc` and a C compiler for any one target.
+pub fn build_library(mut rustc: Command, compiler: Command, dist: &Path) -> Result<()> {
+    rustc.args(["--package", PACKAGE, "--lib", "--crate-type=staticlib", "--profile=c-library"]);
+    let artifacts = cargo::build(&mut rustc)?;
+    let archive = cargo::find(&artifacts, "rdmacm")?;
+    let exports = paths::workspace().join(CRATE).join("exports.map");
+
+    let lib = dist.join("lib");
+    fs::create_dir_all(&lib)?;
+    let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
+    if modified(&lib.join(SONAME)) <= modified(archive).max(modified(&exports)) {
+        link(compiler, archive, &exports, &lib)?;
+    }
+    let _ = fs::remove_file(lib.join("librdmacm.so"));
+    Ok(symlink(SONAME, lib.join("librdmacm.so"))?)
+}
+
 /// rustc cannot version the symbols of a `cdylib`, so the C compiler links a static library.
-fn link(archive: &Path, exports: &Path, lib: &Path) -> Result<()> {
+fn link(mut compiler: Command, archive: &Path, exports: &Path, lib: &Path) -> Result<()> {
     // Under another name first: running programs have the old file mapped.
     let partial = lib.join("partial");
-    cc::compiler()
+    compiler
         .args(["-shared", "-o"])
         .arg(&partial)
         .arg(format!("-Wl,-soname,{SONAME},--version-script={}", exports.display()))

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::Kernel;
+use crate::archive::Archive;
 use crate::packages;
 use crate::paths::{self, Scratch};
 use crate::process::Run;
@@ -32,14 +33,15 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn prepare(kernel: &Kernel, iwarp: bool) -> Result<Self> {
+    /// `usr` is a mount command for `init.sh`, which gives the guest another `/usr`.
+    pub fn prepare(kernel: &Kernel, iwarp: bool, usr: &str) -> Result<Self> {
         let root = kernel.root()?;
         let mut hasher = DefaultHasher::new();
         let files = modules(kernel, &root, iwarp)?;
-        (SCRIPTS, &files).hash(&mut hasher);
+        (SCRIPTS, &files, usr).hash(&mut hasher);
         let name = format!("{}-{:016x}", kernel.release, hasher.finish());
         let initrd = paths::cached(&format!("initrd-{name}"), |initrd| {
-            pack(&files, initrd).context("cannot make the guest's boot image")
+            pack(kernel, &files, usr, initrd).context("cannot make the guest's boot image")
         })?;
         Ok(Self { name, kernel: root.join(format!("boot/vmlinuz-{}", kernel.release)), root, initrd })
     }
@@ -64,13 +66,15 @@ fn modules(kernel: &Kernel, root: &Path, iwarp: bool) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn pack(modules: &[PathBuf], initrd: &Path) -> Result<()> {
+fn pack(kernel: &Kernel, modules: &[PathBuf], usr: &str, initrd: &Path) -> Result<()> {
     let scratch = Scratch::new()?;
     let tree = scratch.path();
     for folder in ["bin", "host", "modules"] {
         fs::create_dir(tree.join(folder))?;
     }
-    fs::copy(busybox()?, tree.join("bin/busybox"))?;
+    let archive = if kernel.archive == Archive::Arm64 { Archive::Arm64 } else { Archive::System };
+    fs::copy(busybox(archive)?, tree.join("bin/busybox"))?;
+    fs::write(tree.join("mount-usr"), usr)?;
     for (name, text) in SCRIPTS {
         fs::write(tree.join(name), text)?;
         fs::set_permissions(tree.join(name), Permissions::from_mode(0o755))?;
@@ -86,15 +90,21 @@ fn pack(modules: &[PathBuf], initrd: &Path) -> Result<()> {
         let plain = File::create(tree.join(format!("modules/{position:03}.ko")))?;
         Command::new(reader).arg(module).stdout(plain).run()?;
     }
-    let archive = "find . | bin/busybox cpio -o -H newc";
-    Command::new("sh").args(["-c", archive]).current_dir(tree).stdout(File::create(initrd)?).read()?;
+    Command::new("sh")
+        .args(["-c", r#"find . | "$0" cpio -o -H newc"#])
+        .arg(busybox(Archive::System)?)
+        .current_dir(tree)
+        .stdout(File::create(initrd)?)
+        .read()?;
     Ok(())
 }
 
 /// A static busybox. Installing Debian's would displace the dynamic one, so it is only unpacked.
-fn busybox() -> Result<PathBuf> {
+fn busybox(archive: Archive) -> Result<PathBuf> {
     let root = match packages::have_apt() {
-        true => paths::cached("busybox", |root| packages::unpack(&["busybox-static".into()], root))?,
+        true => paths::cached(&archive.cache_name("busybox"), |root| {
+            archive.unpack(&["busybox-static".into()], root)
+        })?,
         false => "/".into(),
     };
     let mut places = ["bin", "usr/bin", "sbin", "usr/sbin"].iter().map(|bin| root.join(bin).join("busybox"));

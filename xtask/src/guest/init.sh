@@ -12,6 +12,7 @@ mount_host() {
   mount -t sysfs sys /host/sys
   mount -t devtmpfs dev /host/dev
   mount -t tmpfs run /host/run
+  . /mount-usr
 }
 
 for module in /modules/*; do insmod "$module"; done
@@ -26,6 +27,7 @@ done
 
 # Up to here every run is the same, so the host may save the guest and resume it for each job.
 # QEMU saves no guest that has a folder mounted, and the host's files will have changed anyway.
+[ ! -s /mount-usr ] || umount /host/usr
 umount /host/proc /host/sys /host/dev /host/run /host
 stty -echo
 echo "waiting for a job"

@@ -7,6 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::archive::Archive;
 use crate::packages;
 use crate::paths::{self, Scratch};
 use crate::process::{Run, step};
@@ -21,18 +22,34 @@ pub struct Kernel {
     pub release: String,
     /// Empty for the kernel that this machine runs.
     packages: Vec<String>,
+    pub(super) archive: Archive,
 }
 
 impl Kernel {
     /// The distribution's kernels, oldest first. Without apt, the one that this machine runs.
     pub fn all() -> Result<Vec<Self>> {
+        Self::of(Archive::System)
+    }
+
+    /// The newest kernel in `archive`.
+    pub(super) fn newest(archive: Archive) -> Result<Self> {
+        ensure!(
+            archive == Archive::System || packages::have_apt(),
+            "this guest needs a machine that runs Debian"
+        );
+        Self::of(archive)?.pop().context("the list of kernels is empty")
+    }
+
+    fn of(archive: Archive) -> Result<Vec<Self>> {
         let catalogue = match packages::have_apt() {
-            true => paths::cached(CATALOGUE, |file| Ok(fs::write(file, catalogue()?)?))?,
+            true => paths::cached(&archive.cache_name(CATALOGUE), |file| {
+                Ok(fs::write(file, catalogue(archive)?)?)
+            })?,
             false => "/proc/sys/kernel/osrelease".into(),
         };
         let parse = |line: &str| {
             let mut words = line.split(' ').map(String::from);
-            Some(Self { release: words.next()?, packages: words.collect() })
+            Some(Self { release: words.next()?, packages: words.collect(), archive })
         };
         let mut kernels: Vec<_> = fs::read_to_string(catalogue)?.lines().filter_map(parse).collect();
         kernels.sort_by_key(Self::version);
@@ -68,9 +85,15 @@ impl Kernel {
         }
         paths::cached(&format!("linux-{}", self.release), |root| {
             step(&format!("Downloading Linux {}", self.release), || {
-                download(&self.packages, root)?;
+                download(self.archive, &self.packages, root)?;
                 if !root.join("lib").exists() {
                     symlink("usr/lib", root.join("lib"))?;
+                }
+                // Recent packages leave it to their install scripts to fill /boot.
+                let image = root.join(format!("boot/vmlinuz-{}", self.release));
+                if !image.exists() {
+                    fs::create_dir_all(root.join("boot"))?;
+                    symlink(format!("../lib/modules/{}/vmlinuz", self.release), image)?;
                 }
                 let mut depmod = Command::new("depmod");
                 depmod.env("PATH", paths::search_path()).arg("-b").arg(root).arg(&self.release).run()
@@ -84,7 +107,7 @@ impl Kernel {
         paths::cached(&format!("siw-mended-{}.ko", self.release), |module| {
             let headers = format!("linux-headers-{}", self.release);
             let source = format!("linux-source-{}", self.series());
-            let needed = packages::dependencies(&headers)?;
+            let needed = self.archive.dependencies(&headers)?;
             let named = |prefixes: &'static [&str]| {
                 needed.iter().filter(move |name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
             };
@@ -97,7 +120,7 @@ impl Kernel {
 
             let root = Scratch::new()?;
             step(&format!("Building Soft-iWARP for Linux {}", self.release), || {
-                download(&wanted, root.path())?;
+                download(self.archive, &wanted, root.path())?;
                 fs::copy(compile_siw(&root.path().join("usr/src"), &headers, &source)?, module)?;
                 Ok(())
             })
@@ -105,10 +128,10 @@ impl Kernel {
     }
 }
 
-fn download(wanted: &[String], root: &Path) -> Result<()> {
-    packages::unpack(wanted, root).or_else(|error| {
+fn download(archive: Archive, wanted: &[String], root: &Path) -> Result<()> {
+    archive.unpack(wanted, root).or_else(|error| {
         // The release may have been withdrawn since it was listed.
-        let _ = fs::remove_file(paths::cache()?.join(CATALOGUE));
+        let _ = fs::remove_file(paths::cache()?.join(archive.cache_name(CATALOGUE)));
         Err(error.context("cannot download the kernel's packages; the next run will look for newer ones"))
     })
 }
@@ -145,29 +168,29 @@ fn mend_accept(file: &Path) -> Result<()> {
 }
 
 /// Follows the metapackages that stand for the current release of each series.
-fn catalogue() -> Result<String> {
+fn catalogue(archive: Archive) -> Result<String> {
     // Debian's default and its later series, then Ubuntu's default.
-    const METAPACKAGES: &str = r"^linux-image-(amd64|[0-9]+\.[0-9]+-amd64|generic)$";
-    packages::update();
+    let metapackages = format!(r"^linux-image-(([0-9]+\.[0-9]+-)?{}|generic)$", archive.architecture());
+    archive.update()?;
     let mut lines = String::new();
-    for metapackage in packages::search(METAPACKAGES)? {
+    for metapackage in archive.search(&metapackages)? {
         // The search also matches what a package provides.
         if metapackage.matches('-').count() > 3 {
             continue;
         }
-        let direct = packages::dependencies(&metapackage)?;
+        let direct = archive.dependencies(&metapackage)?;
         let Some(release) = direct.iter().find_map(|name| name.strip_prefix("linux-image-")) else {
             continue;
         };
         if !release.starts_with(|first: char| first.is_ascii_digit()) {
             continue;
         }
-        // Ubuntu splits a kernel into its image, `linux-modules` and `linux-modules-extra`.
-        let mut parts = packages::dependencies(&format!("linux-image-{release}"))?;
+        // Ubuntu and recent Debian split a kernel into several packages.
+        let mut parts = archive.dependencies(&format!("linux-image-{release}"))?;
         parts.extend(direct.iter().cloned());
         parts.retain(|name| name.starts_with("linux-") && name.ends_with(release));
         lines += &format!("{release} {}\n", parts.join(" "));
     }
-    ensure!(!lines.is_empty(), "apt knows no kernel package that matches {METAPACKAGES}");
+    ensure!(!lines.is_empty(), "apt knows no kernel package that matches {metapackages}");
     Ok(lines)
 }

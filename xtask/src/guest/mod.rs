@@ -5,6 +5,7 @@ mod image;
 mod job;
 mod kernel;
 mod qemu;
+mod variant;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -19,6 +20,8 @@ use self::image::Image;
 use self::job::{Job, Limit};
 pub use self::kernel::Kernel;
 use self::qemu::{Engine, Hardware, Snapshot};
+pub use self::variant::{Variant, arm64_root};
+use crate::process::quote;
 use crate::{packages, paths};
 
 /// The IPv4 address of `rxe0`.
@@ -44,6 +47,9 @@ pub struct Options {
     /// The kernel series, such as 6.1 [default: the newest]
     #[arg(long, value_name = "SERIES")]
     pub kernel: Option<String>,
+    /// Differ from this machine
+    #[arg(long, conflicts_with_all = ["kernel", "count"])]
+    pub variant: Option<Variant>,
     /// Use one CPU whose clock counts instructions, so that timings repeat
     #[arg(long, conflicts_with = "cpus")]
     pub count: bool,
@@ -70,6 +76,41 @@ pub struct Options {
     pub limit_is_on_silence: bool,
 }
 
+impl Options {
+    pub fn has_iwarp(&self) -> bool {
+        !self.without_iwarp && !matches!(self.variant, Some(Variant::Backports | Variant::Arm64))
+    }
+
+    /// Such as `Linux 6.12 on arm64`.
+    pub fn title(&self) -> Result<String> {
+        let linux = format!("Linux {}", self.find_kernel()?.series());
+        Ok(match self.variant {
+            None | Some(Variant::Backports) => linux,
+            Some(Variant::RdmaCore) => format!("{linux} and rdma-core {}", variant::RDMA_CORE),
+            Some(Variant::Arm64) => format!("{linux} on arm64"),
+        })
+    }
+
+    fn find_kernel(&self) -> Result<Kernel> {
+        match self.variant {
+            Some(variant) => Kernel::newest(variant.archive()),
+            None => Kernel::find(self.kernel.as_deref()),
+        }
+    }
+
+    /// The command by which `init.sh` changes `/usr`. The machine's files are under `/host` there.
+    fn usr_mount(&self) -> Result<String> {
+        Ok(match self.variant {
+            None | Some(Variant::Backports) => String::new(),
+            Some(Variant::RdmaCore) => {
+                let layer = quote(variant::rdma_core_layer()?);
+                format!("mount -t overlay -o lowerdir=/host{layer}:/host/usr usr /host/usr")
+            }
+            Some(Variant::Arm64) => format!("mount --bind /host{}/usr /host/usr", quote(arm64_root()?)),
+        })
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self::parse_from(["guest"])
@@ -89,7 +130,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 #[derive(Debug)]
 pub struct Guest {
     options: Options,
-    kernel: Kernel,
     image: Image,
     snapshot: Snapshot,
 }
@@ -99,17 +139,16 @@ impl Guest {
     pub fn prepare(options: Options) -> Result<Self> {
         ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs, and only on x86-64");
         packages::install(&[PACKAGES, packages::VERBS].concat())?;
-        let emulator = Emulator::prepare()?;
-        let kernel = Kernel::find(options.kernel.as_deref())?;
-        let image = Image::prepare(&kernel, !options.without_iwarp)?;
+        let emulator = Emulator::prepare(options.variant == Some(Variant::Arm64))?;
+        let image = Image::prepare(&options.find_kernel()?, options.has_iwarp(), &options.usr_mount()?)?;
         let mut hardware = Hardware { engine: Engine::Kvm, cpus: options.cpus, memory_mib: options.memory };
         if options.count {
             hardware = Hardware { engine: Engine::Counting, cpus: 1, ..hardware };
-        } else if !qemu::kvm_works(&emulator, &image, hardware)? {
+        } else if emulator.is_arm64 || !qemu::kvm_works(&emulator, &image, hardware)? {
             hardware.engine = Engine::Emulation;
         }
         let snapshot = Snapshot::prepare(&emulator, &image, hardware)?;
-        Ok(Self { options, kernel, image, snapshot })
+        Ok(Self { options, image, snapshot })
     }
 
     /// Runs `command` with its arguments, variables and folder, prints its output as it comes, and
@@ -121,12 +160,6 @@ impl Guest {
         let qemu = self.snapshot.resume(&self.image, job.path(), &out)?;
         let limit = if self.options.limit_is_on_silence { Limit::Silence } else { Limit::Total };
         job.follow(qemu, limit(Duration::from_secs(self.options.limit)))
-    }
-}
-
-impl fmt::Display for Guest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Linux {}", self.kernel.series())
     }
 }
 

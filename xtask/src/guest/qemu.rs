@@ -50,7 +50,8 @@ impl Hardware {
     fn command(self, emulator: &Emulator, image: &Image, job: &Path, out: &Path) -> Command {
         let mut qemu = emulator.command();
         qemu.args(match self.engine {
-            Engine::Kvm => &["-accel", "kvm", "-cpu", "host"][..],
+            _ if emulator.is_arm64 => &["-accel", "tcg", "-machine", "virt", "-cpu", "neoverse-n1"][..],
+            Engine::Kvm => &["-accel", "kvm", "-cpu", "host"],
             Engine::Emulation => &["-accel", "tcg", "-cpu", EMULATED_CPU],
             // With `sleep=off` the clock would leap by minutes whenever the guest waits for a file.
             Engine::Counting => &["-accel", "tcg", "-cpu", EMULATED_CPU, "-icount", "shift=0,sleep=on"],
@@ -60,7 +61,8 @@ impl Hardware {
         qemu.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(&image.initrd);
         // QEMU translates a library anew for each address that it is loaded at, which doubles a short test's time.
         let addresses = if self.engine == Engine::Emulation { " norandmaps" } else { "" };
-        qemu.args(["-append", &format!("console=ttyS0 {KERNEL_OPTIONS}{addresses}")]);
+        let console = if emulator.is_arm64 { "ttyAMA0" } else { "ttyS0" };
+        qemu.args(["-append", &format!("console={console} {KERNEL_OPTIONS}{addresses}")]);
         for (tag, folder, access) in
             [("host", Path::new("/"), ",readonly=on"), ("job", job, ""), ("out", out, "")]
         {

@@ -5,9 +5,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 
-use super::tools;
 use crate::process::Run;
-use crate::{cargo, dist, paths};
+use crate::{cargo, dist, paths, tools};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -2,13 +2,13 @@
 
 pub mod api;
 pub mod installs;
-mod tools;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 
 use crate::process::Run;
+use crate::tools;
 
 /// `cargo xtask msrv`.
 pub fn check_minimum_rust() -> Result<ExitCode> {

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every test, each where it can run.
 
 mod build;
+mod cross;
 mod legs;
 mod places;
 mod plan;
@@ -17,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::build::Suite;
 pub use self::build::install_packages;
-use self::legs::Leg;
+use self::legs::{Leg, Matrix};
 use self::runner::{Settings, Test};
 use self::tally::Tally;
 use crate::devices::{self, Device};
@@ -45,6 +46,11 @@ pub struct Args {
     /// Also repeat, on the older kernels, the tests that a kernel can affect
     #[arg(long, conflicts_with = "kernel")]
     all_kernels: bool,
+    /// Run on what this machine is not: all legs, or those named
+    #[arg(long, value_name = "LEG", num_args = 0.., require_equals = true, value_delimiter = ',')]
+    #[arg(default_missing_value = "backports,rdma-core,arm64,ppc64le")]
+    #[arg(conflicts_with_all = ["kernel", "all_kernels"])]
+    matrix: Vec<Matrix>,
     /// How many guests, and how many deviceless tests, run at once [default: 3 for every 2 CPUs, up to 8]
     #[arg(short, long)]
     jobs: Option<NonZero<usize>>,
@@ -70,6 +76,9 @@ impl Args {
     }
 
     fn legs(&self) -> Result<Vec<Leg>> {
+        if !self.matrix.is_empty() {
+            return Ok(self.matrix.iter().filter_map(|part| part.leg()).collect());
+        }
         let mut legs = vec![Leg::Main(Kernel::find(self.kernel.as_deref())?)];
         if self.all_kernels {
             legs.extend(Kernel::all()?.into_iter().rev().skip(1).map(Leg::OlderKernel));
@@ -91,38 +100,40 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     install_packages()?;
-    let wants_guest = args.guest || args.all_kernels || args.kernel.is_some();
+    let wants_guest = args.guest || args.all_kernels || args.kernel.is_some() || !args.matrix.is_empty();
     let devices = if wants_guest { Vec::new() } else { devices::usable() };
     if let Some(series) = &args.kernel {
         Kernel::find(Some(series))?;
     }
+    let mut tally = Tally::default();
+    if args.matrix.contains(&Matrix::Ppc64le) {
+        tally.record_check("cargo check for ppc64le", cross::check_ppc64le());
+        if args.legs()?.is_empty() {
+            return Ok(tally.report());
+        }
+    }
+
     let (mut suite, ()) = parallel::both(|| build::build(args), || prepare_ahead(args, devices.is_empty()))?;
     let matched = !suite.deviceless.is_empty() || !suite.on_device.is_empty();
-    let mut tally = Tally::default();
     for tests in [&mut suite.deviceless, &mut suite.on_device] {
         tally.set_aside(tests, "are slow (add --long)", |test| test.is_in("long") && !args.long);
     }
-    provide_release(&mut suite, &mut tally)?;
-
+    if !args.matrix.contains(&Matrix::Backports) {
+        let reason = "need a recent kernel (add --matrix=backports)";
+        tally.set_aside(&mut suite.on_device, reason, |test| test.is_in("backports"));
+    }
     let tally = Mutex::new(tally);
-    let without_device = || {
-        let settings = Settings { valgrind: false, ..args.settings };
-        places::run_here("no device", suite.deviceless.clone(), settings, &[], args.jobs(), &tally)?;
-        // Even to list doctests is to compile them, so a filter reaches them only as a last resort.
-        if suite.has_doctests && (args.filters.is_empty() || !matched) {
-            run_doctests(args, &tally)?;
-        }
-        Ok(())
-    };
-    let with_device = || match devices.as_slice() {
-        _ if suite.on_device.is_empty() => Ok(()),
-        [] => {
-            let runs = parallel::each(args.legs()?, |leg| leg.prepare(args, &suite, &tally))?;
-            places::run_in_guests(args, &runs, &tally)
-        }
-        devices => run_on_devices(args, suite.on_device.clone(), devices, &tally),
-    };
-    parallel::both(without_device, with_device)?;
+    if args.matrix.is_empty() {
+        provide_release(&mut suite, &tally)?;
+        let with_device = || match devices.as_slice() {
+            _ if suite.on_device.is_empty() => Ok(()),
+            [] => run_legs(args, &suite, &tally),
+            devices => run_on_devices(args, suite.on_device.clone(), devices, &tally),
+        };
+        parallel::both(|| run_without_device(args, &suite, matched, &tally), with_device)?;
+    } else {
+        run_legs(args, &suite, &tally)?;
+    }
 
     let tally = tally.into_inner()?;
     ensure!(
@@ -131,6 +142,21 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         args.filters.join(" ")
     );
     Ok(tally.report())
+}
+
+fn run_without_device(args: &Args, suite: &Suite, matched: bool, tally: &Mutex<Tally>) -> Result<()> {
+    let settings = Settings { valgrind: false, ..args.settings };
+    places::run_here("no device", suite.deviceless.clone(), settings, &[], args.jobs(), tally)?;
+    // Even to list doctests is to compile them, so a filter reaches them only as a last resort.
+    if suite.has_doctests && (args.filters.is_empty() || !matched) {
+        run_doctests(args, tally)?;
+    }
+    Ok(())
+}
+
+fn run_legs(args: &Args, suite: &Suite, tally: &Mutex<Tally>) -> Result<()> {
+    let runs = parallel::each(args.legs()?, |leg| leg.prepare(args, suite, tally))?;
+    places::run_in_guests(args, &runs.into_iter().flatten().collect::<Vec<_>>(), tally)
 }
 
 /// Does beside the build what a full run is sure to need after it. Most of that uses one CPU or none.
@@ -145,7 +171,7 @@ fn prepare_ahead(args: &Args, uses_guest: bool) -> Result<()> {
 }
 
 /// Builds the peers of the tests in modules named `released`.
-fn provide_release(suite: &mut Suite, tally: &mut Tally) -> Result<()> {
+fn provide_release(suite: &mut Suite, tally: &Mutex<Tally>) -> Result<()> {
     let needs_it = |test: &Test| test.is_in("released");
     if !suite.on_device.iter().any(needs_it) {
         return Ok(());
@@ -154,7 +180,7 @@ fn provide_release(suite: &mut Suite, tally: &mut Tally) -> Result<()> {
         Ok(tree) => released::build_programs(&tree)?,
         Err(error) => {
             eprintln!("warning: {error:#}");
-            tally.set_aside(&mut suite.on_device, "need the project's git history", needs_it);
+            tally.lock().unwrap().set_aside(&mut suite.on_device, "need the project's git history", needs_it);
         }
     }
     Ok(())

@@ -57,6 +57,7 @@ impl GuestRun {
     ) -> Result<Self> {
         let longest = tests.iter().map(|test| args.settings.limit(test)).max().unwrap_or_default();
         let folder = Scratch::new()?;
+        let place = options.title()?;
         let guest = Guest::prepare(guest::Options {
             // The watchdog is in the guest. This only catches a kernel that has frozen.
             limit: longest.as_secs() + 60,
@@ -65,7 +66,6 @@ impl GuestRun {
             out: Some(folder.path().into()),
             ..options
         })?;
-        let place = guest.to_string();
         runner.args(["run-tests", guest::OUT, &place, "--timeout", &args.settings.timeout.to_string()]);
         runner.args(args.settings.show_output.then_some("--show-output"));
         runner.args(args.settings.valgrind.then_some("--valgrind"));

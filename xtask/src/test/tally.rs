@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
+use anyhow::Result;
+
 use super::plan::Plan;
 use super::runner::Test;
 
@@ -41,6 +43,17 @@ impl Tally {
             let failed = plan.tests.len() - passed;
             let word = if failed == 0 { "ok" } else { "FAILED" };
             self.results.push(format!("test result: {word}. {passed} passed; {failed} failed; {place}"));
+        }
+    }
+
+    /// Counts something that is not a test function as one test.
+    pub fn record_check(&mut self, name: &str, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => {
+                self.passed += 1;
+                self.results.push(format!("test result: ok. 1 passed; 0 failed; {name}"));
+            }
+            Err(error) => self.failures.push(format!("{name}: {error:#}")),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Programs that no distribution package provides. They come from rustup, conda-forge or crates.io.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -13,12 +13,22 @@ const MINIMUM_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 
 /// A cargo command of the minimum Rust version, which builds in [`oldest_target`].
 pub fn oldest_cargo(subcommand: &str) -> Result<Command> {
-    let bin = oldest_toolchain()?;
+    cargo_of(&oldest_toolchain(None)?, subcommand)
+}
+
+/// The same, for the target `triple`.
+pub fn cross_cargo(subcommand: &str, triple: &str) -> Result<Command> {
+    let mut command = cargo_of(&oldest_toolchain(Some(triple))?, subcommand)?;
+    command.args(["--locked", "--target", triple]);
+    Ok(command)
+}
+
+fn cargo_of(bin: &Path, subcommand: &str) -> Result<Command> {
     let mut command = Command::new(bin.join("cargo"));
     command.arg(subcommand).current_dir(paths::workspace()).env("CARGO_TARGET_DIR", oldest_target()?);
     command.env("RUSTC", bin.join("rustc")).env("RUSTDOC", bin.join("rustdoc"));
-    // Only procedural macros are ever run.
-    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
+    // Little of what it builds is ever run.
+    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "0");
     Ok(command)
 }
 
@@ -26,12 +36,16 @@ pub fn oldest_target() -> Result<PathBuf> {
     Ok(paths::build()?.with_file_name(format!("rust-{MINIMUM_RUST}")))
 }
 
-fn oldest_toolchain() -> Result<PathBuf> {
+fn oldest_toolchain(target: Option<&str>) -> Result<PathBuf> {
     if has("micromamba") {
-        return from_conda_forge(&format!("rust={MINIMUM_RUST}"));
+        let mut packages = vec![format!("rust={MINIMUM_RUST}")];
+        packages.extend(target.map(|triple| format!("rust-std-{triple}={MINIMUM_RUST}")));
+        return Ok(from_conda_forge(&packages)?.join("bin"));
     }
-    let install = ["toolchain", "install", "--profile=minimal", "--no-self-update", MINIMUM_RUST];
-    step(&format!("Installing Rust {MINIMUM_RUST}"), || Command::new("rustup").args(install).read())?;
+    let mut install = Command::new("rustup");
+    install.args(["toolchain", "install", "--profile=minimal", "--no-self-update", MINIMUM_RUST]);
+    install.args(target.map(|triple| format!("--target={triple}")));
+    step(&format!("Installing Rust {MINIMUM_RUST}"), || install.read())?;
     let cargo = Command::new("rustup").args(["which", "--toolchain", MINIMUM_RUST, "cargo"]).read()?;
     Ok(PathBuf::from(cargo.trim()).parent().context("rustup names no cargo")?.to_owned())
 }
@@ -41,7 +55,7 @@ pub fn cargo_deny() -> Result<Command> {
     let program = if has(NAME) {
         NAME.into()
     } else if has("micromamba") {
-        from_conda_forge(NAME)?.join(NAME)
+        from_conda_forge(&[NAME.into()])?.join("bin").join(NAME)
     } else {
         let install = |root: &_| cargo::command("install").args(["--locked", NAME, "--root"]).arg(root).run();
         paths::cached(NAME, install)?.join("bin").join(NAME)
@@ -55,16 +69,17 @@ fn has(program: &str) -> bool {
     Command::new(program).arg("--version").read().is_ok()
 }
 
-/// The folder of the package's programs. An environment cannot be moved, so a marker says that it is whole.
-fn from_conda_forge(package: &str) -> Result<PathBuf> {
-    let name = format!("conda-{}", package.replace('=', "-"));
+/// The root of an environment with `packages`. It cannot be moved, so a marker says that it is whole.
+pub fn from_conda_forge(packages: &[String]) -> Result<PathBuf> {
+    let name = format!("conda-{}", packages.join("-").replace('=', "-"));
     let prefix = paths::cache()?.join(&name);
     paths::cached(&format!("{name}.done"), |marker| {
         let _ = fs::remove_dir_all(&prefix);
+        let _lock = paths::lock("micromamba")?;
         let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--channel=conda-forge", package, "--prefix"]).arg(&prefix);
-        step(&format!("Installing {package} from conda-forge"), || create.read())?;
+        create.args(["create", "--yes", "--channel=conda-forge"]).args(packages).arg("--prefix").arg(&prefix);
+        step(&format!("Installing {} from conda-forge", packages.join(" and ")), || create.read())?;
         Ok(fs::write(marker, "")?)
     })?;
-    Ok(prefix.join("bin"))
+    Ok(prefix)
 }
