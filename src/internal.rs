@@ -1,5 +1,6 @@
 //! All that this project's other crates reach beyond the public API. It may change in any release.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::Result;
@@ -13,7 +14,7 @@ pub use crate::net::rsocket::fuzz as fuzz_stream;
 pub use crate::net::stream::unstable as stream;
 pub use crate::process::{Epoch, ProcessLocal};
 pub use crate::sync::{LockHook, lock, set_lock_hook};
-use crate::ucma_abi::{Command, Errno, EventReply, Exchange, GetEvent, Kernel, Mode, RouteReply};
+use crate::ucma_abi::{Command, Errno, EventReply, Exchange, Frame, GetEvent, Kernel, Mode, RouteReply};
 #[cfg(feature = "verbs")]
 pub use crate::verbs::attributes::{address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw};
 
@@ -79,6 +80,33 @@ pub fn deliver(channel: &EventChannel, raw: &EventReply) -> Option<Event> {
     Delivery::of(&channel.file, raw).map(|delivery| Event::new(raw, delivery))
 }
 
+/// An event for [`fetch_into`]. It owns nothing until it is delivered.
+pub const BLANK_EVENT: Event = Event::BLANK;
+
+/// [`fetch_raw`] without a copy of the reply. The event must go to [`deliver_in_place`].
+#[inline]
+pub fn fetch_into(channel: &EventChannel, event: &mut Event) -> Result<(), Errno> {
+    channel.file.kernel.execute(&mut Frame::new(GetEvent { response: 0 }).call(&mut event.raw))
+}
+
+/// Completes an event of [`fetch_into`]. Tells whether its id is still there.
+#[inline]
+pub fn deliver_in_place(channel: &EventChannel, event: &mut Event) -> bool {
+    event.deliver(&channel.file)
+}
+
+/// Takes the event's context out if it is a `T`.
+#[inline]
+pub fn take_context<T: Any + Send + Sync>(event: &mut Event) -> Option<Arc<T>> {
+    event.take_context()
+}
+
+/// Takes a connect request's new id out.
+#[inline]
+pub fn take_child(event: &mut Event) -> Option<Identifier> {
+    event.take_child()
+}
+
 /// The event as the kernel gave it.
 pub fn raw_event(event: &Event) -> &EventReply {
     &event.raw
@@ -105,8 +133,9 @@ pub fn migrate(id: &mut Identifier, channel: &EventChannel) -> Result<()> {
 }
 
 /// A fresh QUERY_ROUTE. What it learns is cached as if a getter had asked.
-pub fn query_route(id: &Identifier) -> Result<RouteReply> {
-    id.query_raw_route()
+#[inline]
+pub fn query_route<T>(id: &Identifier, read: impl FnOnce(&RouteReply) -> T) -> Result<T> {
+    id.query_route(read)
 }
 
 /// Sets an option by its numbers.

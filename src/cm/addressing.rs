@@ -128,9 +128,11 @@ impl Identifier {
         if done > 1 {
             self.learn_initial(&initial.reply);
         }
-        if done > 2 {
-            // A failure here only means that the next getter asks again.
-            let _ = self.learn_endpoints(&route.reply, true);
+        // A failure here only means that the next getter asks again.
+        if done > 2
+            && let Ok(endpoints) = self.decode_endpoints(&route.reply)
+        {
+            self.learn_endpoints(endpoints);
         }
         Ok(())
     }
@@ -139,7 +141,7 @@ impl Identifier {
     fn explain_bind(&self, error: Error, address: Address) -> Error {
         let error = error.with_local(address);
         // EACCES also stands for changed credentials, but then no command works.
-        if error.raw_os_error() == Some(libc::EACCES) && self.query_route(|_, _| ()).is_ok() {
+        if error.raw_os_error() == Some(libc::EACCES) && self.query_route(|_| ()).is_ok() {
             let cause = "a port below 1024 needs the capability CAP_NET_BIND_SERVICE";
             return error.because(ErrorKind::PermissionDenied, cause);
         }
@@ -212,7 +214,7 @@ impl Identifier {
     /// Starts to ask the subnet administrator who offers a service. The outcome is
     /// [`ServiceResolved`](super::EventKind::ServiceResolved) or [`ServiceError`](super::EventKind::ServiceError).
     ///
-    /// Older kernels give [`ErrorKind::Unsupported`], which is all that has been tested.
+    /// Older kernels give [`ErrorKind::Unsupported`], as do RoCE and iWARP.
     #[doc(alias = "rdma_resolve_addrinfo")]
     pub fn resolve_service(&self, service: Service<'_>) -> Result<()> {
         let mut ibs = IbService::new_zeroed();
@@ -229,7 +231,14 @@ impl Identifier {
                 );
             }
         }
-        self.execute_since_6_18(RESOLVE_SERVICE, |id| ResolveIbService { id, reserved: 0, ibs })
+        self.execute_since_6_18(RESOLVE_SERVICE, |id| ResolveIbService { id, reserved: 0, ibs }).map_err(
+            |error| match error.raw_os_error() {
+                Some(libc::EOPNOTSUPP) => {
+                    error.because(ErrorKind::Unsupported, "only InfiniBand has a subnet administrator to ask")
+                }
+                _ => error,
+            },
+        )
     }
 
     /// The first 16 addresses that [`resolve_service`](Self::resolve_service) found.
@@ -238,6 +247,7 @@ impl Identifier {
         let command = QueryIbService { response: 0, id: self.handle.number, option: query::IB_SERVICE };
         let reply = self.execute(SERVICES, command).map_err(|error| match error.raw_os_error() {
             Some(libc::ENOSYS) => diagnosis::kernel_too_old(error),
+            Some(libc::ENODATA) => self.wrong_state(SERVICES).with_errno(libc::ENODATA),
             _ => error,
         })?;
         let records = reply.recs.iter().take(reply.num_service_recs as usize);

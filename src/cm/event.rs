@@ -1,8 +1,8 @@
 //! Events: their kinds, how a raw one finds its id, and what it says.
 
 use std::any::Any;
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use zerocopy::FromZeros;
 
@@ -42,6 +42,24 @@ impl Event {
         Self { raw: *raw, delivery }
     }
 
+    /// An event about nothing, for the kernel to write to in place.
+    pub(crate) const BLANK: Self =
+        Self { raw: zerocopy::transmute!([0u8; size_of::<EventReply>()]), delivery: Delivery::NONE };
+
+    /// Matches what the kernel has written over a blank event to its id. Tells whether that id is still there.
+    #[inline]
+    pub(crate) fn deliver(&mut self, file: &Arc<ChannelFile>) -> bool {
+        let Some(delivery) = Delivery::of(file, &self.raw) else { return false };
+        // A blank event has nothing to drop.
+        mem::forget(mem::replace(&mut self.delivery, delivery));
+        true
+    }
+
+    /// A request's new id.
+    pub(crate) fn take_child(&mut self) -> Option<Identifier> {
+        self.delivery.child.take()
+    }
+
     /// The id that it happened to. For a connect request, that is the listener.
     pub fn key(&self) -> Key {
         self.delivery.key
@@ -72,9 +90,11 @@ impl Event {
         self.delivery.context.clone()?.downcast().ok()
     }
 
-    #[cfg(feature = "verbs")]
+    /// Takes the context out if it is a `T`.
+    #[inline]
     pub(crate) fn take_context<T: Any + Send + Sync>(&mut self) -> Option<Arc<T>> {
-        self.delivery.context.take()?.downcast().ok()
+        let context = self.delivery.context.take()?;
+        context.downcast().map_err(|other| self.delivery.context = Some(other)).ok()
     }
 
     /// What the peer sent with its request, response or rejection.
@@ -302,7 +322,19 @@ pub(crate) struct Delivery {
 }
 
 impl Delivery {
+    const NONE: Self = Self {
+        key: Key(0),
+        kind: EventKind::Unknown,
+        is_datagram: false,
+        is_for_child: false,
+        address: None,
+        device_index: None,
+        context: None,
+        child: None,
+    };
+
     /// `None` if the id, or the multicast join, is gone.
+    #[inline]
     pub fn of(file: &Arc<ChannelFile>, raw: &EventReply) -> Option<Self> {
         let mut kind = EventKind::from_raw(raw.event);
         let cookie = Key(raw.uid);
@@ -452,7 +484,7 @@ const WRITE: CallInfo = CallInfo { name: "write an event", needs: "an id of this
 impl Identifier {
     /// Queues a [`User`](EventKind::User) event for this id, behind those already queued.
     ///
-    /// Older kernels give [`ErrorKind::Unsupported`], which is all that has been tested.
+    /// Older kernels give [`ErrorKind::Unsupported`].
     #[doc(alias = "rdma_write_cm_event")]
     pub fn write_event(&self, status: i32, argument: u64) -> Result<()> {
         let (event, arg) = (EventKind::RAW_USER, argument);

@@ -43,6 +43,7 @@ impl ChannelFile {
         Ok(exchange.reply)
     }
 
+    #[inline]
     pub fn call(&self, mut call: Call<'_>) -> Result<(), Errno> {
         let outcome = self.kernel.execute(&mut call);
         trace!(command = call.name(), errno = outcome.err(), "command");

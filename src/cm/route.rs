@@ -11,7 +11,8 @@ use super::id::{CallInfo, Identifier};
 use super::queue_pair::QpType;
 use super::table::{Endpoints, Phase, Transitions};
 use crate::ucma_abi::{
-    PRIMARY_PATH, PathData, QueryAddr, QueryPath, RouteReply, decode_sockaddr, is_infiniband, option, query,
+    Exchange, PRIMARY_PATH, PathData, QueryAddr, QueryPath, QueryRoute, RouteReply, decode_sockaddr,
+    is_infiniband, option, query,
 };
 use crate::{Address, Result};
 
@@ -58,22 +59,34 @@ impl Identifier {
     }
 
     fn endpoint<T>(&self, pick: impl Fn(&Endpoints) -> T) -> Result<T> {
-        match self.update(|state| state.has_final_endpoints.then(|| pick(&state.endpoints))) {
-            Some(name) => Ok(name),
-            None => self.query_route(|_, endpoints| pick(endpoints)),
+        if let Some(known) = self.update(|state| state.has_final_endpoints.then(|| pick(&state.endpoints))) {
+            return Ok(known);
         }
+        let mut route = route_query(self.handle.number);
+        let (phase, _) = self.ask_route(&mut route)?;
+        let endpoints = self.decode_endpoints(&route.reply)?;
+        if phase >= Phase::AddressResolved {
+            self.learn_endpoints(endpoints);
+        }
+        Ok(pick(&endpoints))
     }
 
-    /// The kernel's own answer. What it tells is cached as if a getter had asked.
-    pub(crate) fn query_raw_route(&self) -> Result<RouteReply> {
-        self.query_route(|reply, _| *reply)
+    /// Lends the kernel's own answer. What it tells is kept as if a getter had asked.
+    #[inline]
+    pub(crate) fn query_route<T>(&self, read: impl FnOnce(&RouteReply) -> T) -> Result<T> {
+        let mut route = route_query(self.handle.number);
+        let (phase, is_known) = self.ask_route(&mut route)?;
+        if phase >= Phase::AddressResolved && !is_known {
+            self.learn_endpoints(self.decode_endpoints(&route.reply)?);
+        }
+        Ok(read(&route.reply))
     }
 
-    /// Asks the kernel. A request's first query also fetches all its queue pair attributes.
-    pub(super) fn query_route<T>(&self, read: impl FnOnce(&RouteReply, &Endpoints) -> T) -> Result<T> {
+    /// Returns the phase before the query, and whether the endpoints were known by then. A request's first
+    /// query also fetches all its queue pair attributes.
+    fn ask_route(&self, route: &mut Exchange<QueryRoute>) -> Result<(Phase, bool)> {
         let id = self.handle.number;
         let (phase, is_settled) = self.update(|state| (state.phase, state.has_final_endpoints));
-        let mut route = route_query(id);
         if phase == Phase::Requested && !is_settled && self.qp_type() != QpType::UnreliableDatagram {
             let mut transitions = Transitions::unanswered(id);
             let calls = &mut [
@@ -90,11 +103,17 @@ impl Identifier {
         } else {
             self.call(QUERY, route.call())?;
         }
-        Ok(read(&route.reply, &self.learn_endpoints(&route.reply, phase >= Phase::AddressResolved)?))
+        Ok((phase, is_settled))
     }
 
-    /// `is_final` must have held before the query: until then, resolving may change every name.
-    pub(super) fn learn_endpoints(&self, route: &RouteReply, is_final: bool) -> Result<Endpoints> {
+    /// They must come from a query made after the address was resolved: until then, all of them may change.
+    #[inline]
+    pub(super) fn learn_endpoints(&self, endpoints: Endpoints) {
+        self.update(|state| (state.endpoints, state.has_final_endpoints) = (endpoints, true));
+    }
+
+    #[inline]
+    pub(super) fn decode_endpoints(&self, route: &RouteReply) -> Result<Endpoints> {
         let (local, peer) = if is_infiniband(&route.src_addr) {
             let whole =
                 self.execute(QUERY, QueryAddr { response: 0, id: self.handle.number, option: query::ADDR })?;
@@ -104,11 +123,7 @@ impl Identifier {
         };
         let device = DevicePort::of_route(route);
         // Binding gives the peer's address a family and nothing else.
-        let endpoints = Endpoints { local, peer: peer.filter(|peer| !peer.is_unspecified()), device };
-        if is_final {
-            self.update(|state| (state.endpoints, state.has_final_endpoints) = (endpoints, true));
-        }
-        Ok(endpoints)
+        Ok(Endpoints { local, peer: peer.filter(|peer| !peer.is_unspecified()), device })
     }
 }
 

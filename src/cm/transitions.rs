@@ -18,7 +18,7 @@ impl Identifier {
         // The kernel gives a listener no queue pair attributes.
         let has_partition = if self.phase() == Phase::Listening {
             self.device()?;
-            self.query_route(|route, _| route.ib_route[0].pkey != 0)?
+            self.query_route(|route| route.ib_route[0].pkey != 0)?
         } else {
             self.initial()?.mask & mask::PKEY_INDEX != 0
         };

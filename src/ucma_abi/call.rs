@@ -30,13 +30,32 @@ pub struct Header {
     pub out: u16,
 }
 
+/// A command behind its header.
 #[repr(C)]
-struct Frame<C> {
+pub(crate) struct Frame<C> {
     header: Header,
     body: C,
 }
 
 impl<C: Command> Frame<C> {
+    #[inline]
+    pub fn new(body: C) -> Self {
+        let header = Header { cmd: C::CODE, r#in: size_of::<C>() as u16, out: size_of::<C::Reply>() as u16 };
+        Self { header, body }
+    }
+
+    #[inline]
+    pub fn call<'a>(&'a mut self, reply: &'a mut C::Reply) -> Call<'a> {
+        Call {
+            name: C::NAME,
+            message: self.as_mut_bytes(),
+            reply: reply.as_mut_bytes(),
+            payload: None,
+            pointer: C::POINTER,
+            linked_handle: None,
+        }
+    }
+
     fn as_mut_bytes(&mut self) -> &mut [u8] {
         const { assert!(offset_of!(Self, body) == size_of::<Header>()) };
         // SAFETY: the header and the body are adjacent, and each is plain bytes of which any value is valid.
@@ -53,8 +72,7 @@ pub struct Exchange<C: Command> {
 impl<C: Command> Exchange<C> {
     #[inline]
     pub fn new(body: C) -> Self {
-        let header = Header { cmd: C::CODE, r#in: size_of::<C>() as u16, out: size_of::<C::Reply>() as u16 };
-        Self { message: Frame { header, body }, reply: FromZeros::new_zeroed() }
+        Self { message: Frame::new(body), reply: FromZeros::new_zeroed() }
     }
 
     /// A request of zeros, for a large one that is filled in where it lies.
@@ -69,14 +87,7 @@ impl<C: Command> Exchange<C> {
 
     #[inline]
     pub fn call(&mut self) -> Call<'_> {
-        Call {
-            name: C::NAME,
-            message: self.message.as_mut_bytes(),
-            reply: self.reply.as_mut_bytes(),
-            payload: None,
-            pointer: C::POINTER,
-            linked_handle: None,
-        }
+        self.message.call(&mut self.reply)
     }
 }
 

@@ -12,6 +12,7 @@ mod kernel;
 mod layouts;
 mod sockaddr;
 
+pub(crate) use call::Frame;
 pub use call::{Call, Command, Errno, Exchange, Header};
 pub use commands::*;
 pub use device::{Device, Mode};

@@ -10,7 +10,6 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, io};
 
-use ucma::Address;
 use ucma::internal::Epoch;
 
 use crate::abi::{kind, rdma_event_channel};
@@ -38,7 +37,8 @@ pub struct HeldEvent {
     serial: Serial,
     kind: u32,
     thread: libc::pid_t,
-    pub group: Option<Address>,
+    /// The number of the multicast join whose context it carries.
+    pub join: Option<u32>,
     /// Where it was fetched; only for comparing.
     pub channel: *const rdma_event_channel,
 }
@@ -48,11 +48,11 @@ pub struct HeldEvent {
 pub struct Serial(u64);
 
 impl Unacknowledged {
-    pub fn add(&self, kind: u32, group: Option<Address>, channel: &rdma_event_channel) -> Serial {
+    pub fn add(&self, kind: u32, join: Option<u32>, channel: &rdma_event_channel) -> Serial {
         let mut list = lock(&self.list);
         let serial = Serial(list.next_serial);
         list.next_serial += 1;
-        list.events.push(HeldEvent { serial, kind, thread: thread_id(), group, channel });
+        list.events.push(HeldEvent { serial, kind, thread: thread_id(), join, channel });
         serial
     }
 

@@ -1,11 +1,12 @@
 //! Event channels.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
+use slab::Slab;
 use ucma::cm::{EventChannel, Identifier};
 use ucma::internal::{self, Epoch, ProcessLocal};
 
@@ -27,8 +28,7 @@ pub struct Channel {
 
 struct Open {
     descriptor: Arc<KernelChannel>,
-    /// By their addresses.
-    ids: BTreeMap<usize, Arc<dyn Member>>,
+    ids: Slab<Arc<dyn Member>>,
 }
 
 /// An id, as its channel sees it.
@@ -59,7 +59,7 @@ impl Channel {
         });
         let descriptor =
             Arc::new(KernelChannel { kernel, channel: Arc::clone(&channel), triggers: Mutex::default() });
-        *lock(&channel.open) = Some(Open { descriptor, ids: BTreeMap::new() });
+        *lock(&channel.open) = Some(Open { descriptor, ids: Slab::new() });
         Ok(channel)
     }
 
@@ -82,16 +82,13 @@ impl Channel {
         self.with(|open| Arc::clone(&open.descriptor))
     }
 
-    /// Makes `id` one of those that end when the channel closes.
-    pub fn register(&self, id: Arc<dyn Member>) -> Result<Arc<KernelChannel>> {
-        self.with(|open| {
-            open.ids.insert(Arc::as_ptr(&id).addr(), id);
-            Arc::clone(&open.descriptor)
-        })
+    /// Makes `id` one of those that end when the channel closes. The number is for [`Self::unregister`].
+    pub fn register(&self, id: Arc<dyn Member>) -> Result<(usize, Arc<KernelChannel>)> {
+        self.with(|open| (open.ids.insert(id), Arc::clone(&open.descriptor)))
     }
 
-    pub fn unregister(&self, id: &impl Member) {
-        let _ = self.with(|open| open.ids.remove(&ptr::from_ref(id).addr()));
+    pub fn unregister(&self, number: usize) {
+        let _ = self.with(|open| open.ids.try_remove(number));
     }
 
     /// Does what closing the descriptor does, even while readers keep that open: it ends the ids.
@@ -103,7 +100,7 @@ impl Channel {
             return;
         }
         let Some(Open { descriptor, ids }) = lock(&self.open).take() else { return };
-        ids.into_values().for_each(|id| id.lose_channel(self));
+        ids.into_iter().for_each(|(_, id)| id.lose_channel(self));
         // Only an event wakes a blocked reader, and each reader takes one.
         let readers = Arc::strong_count(&descriptor) - 1;
         let triggers = (0..readers).filter_map(|_| trigger::raise(&descriptor.kernel, None).ok()).collect();

@@ -120,7 +120,7 @@ unsafe extern "C" fn rdma_get_request(listener: *const Id, request: Out<*const I
                 Ok((state.channel.descriptor()?, state.qp_template.as_deref().copied()))
             })?;
             listener.keep_event(None);
-            let event = fetch::next(descriptor, caller, Holder::Library)?;
+            let event = fetch::next(descriptor, &mut caller.into(), Holder::Library)?;
             let (kind::CONNECT_REQUEST, Some(child)) = (event.public.event, event.child.clone()) else {
                 let failure = event.outcome().and(Err(INVALID));
                 listener.keep_event(Some(event));

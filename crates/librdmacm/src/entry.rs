@@ -65,6 +65,23 @@ pub fn status(body: impl FnOnce(Caller) -> Result<()>) -> c_int {
     returning(-1, |caller| body(caller).map(|()| 0))
 }
 
+/// [`status`], for a body that reaches no cancellation point before its first wait, or none at all. Turning
+/// cancellation off and on again would be a good part of what such a call costs.
+pub fn status_from_wait(body: impl FnOnce(&mut Waiter) -> Result<()>) -> c_int {
+    let mut waiter = Waiter(None);
+    let outcome = body(&mut waiter);
+    if let Some(caller) = waiter.0 {
+        set_cancel_state(caller.cancel_state);
+    }
+    outcome.map_or_else(
+        |errno| {
+            errno.set();
+            -1
+        },
+        |()| 0,
+    )
+}
+
 /// Runs the body of a function that returns nothing.
 pub fn void(body: impl FnOnce()) {
     returning((), |_| {
@@ -90,15 +107,39 @@ impl Caller {
     }
 }
 
+/// A [`Caller`] whose cancellation may still be as the program has it.
+pub struct Waiter(Option<Caller>);
+
+impl Waiter {
+    /// As [`Caller::cancellable`]. Cancellation is off afterwards.
+    pub fn cancellable<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        if let Some(caller) = self.0 {
+            set_cancel_state(caller.cancel_state);
+        }
+        let outcome = wait();
+        self.0 = Some(Caller { cancel_state: set_cancel_state(CANCEL_DISABLE) });
+        outcome
+    }
+}
+
+impl From<Caller> for Waiter {
+    fn from(caller: Caller) -> Self {
+        Self(Some(caller))
+    }
+}
+
 const CANCEL_DISABLE: c_int = 1;
 
 fn set_cancel_state(state: c_int) -> c_int {
     unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+        fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
     }
-    let mut previous = CANCEL_DISABLE;
-    pthread_setcancelstate(state, &mut previous);
-    previous
+    let mut previous = MaybeUninit::uninit();
+    // SAFETY: the state is one of the two valid ones, so the call succeeds and stores the previous.
+    unsafe {
+        pthread_setcancelstate(state, previous.as_mut_ptr());
+        previous.assume_init()
+    }
 }
 
 /// Lends `value` to `body` while the thread, rather than this frame, owns it. If the thread is
@@ -109,15 +150,16 @@ pub fn keeping<T: Any, R>(value: Arc<T>, body: impl FnOnce(&T) -> R) -> R {
     }
     let (pointer, mut value) = (Arc::as_ptr(&value), Some(value));
     // This fails in a thread's last destructors, where the frame has to remain the owner.
-    let depth = KEPT.try_with(|kept| {
+    let kept = KEPT.try_with(|kept| {
         let mut kept = kept.borrow_mut();
-        kept.extend(value.take().map(|value| value as Arc<dyn Any>));
-        kept.len() - 1
+        if let Some(value) = value.take() {
+            kept.push(value);
+        }
     });
     // SAFETY: the list or `value` holds a reference until after this call.
     let outcome = body(unsafe { &*pointer });
-    if let Ok(depth) = depth {
-        KEPT.with_borrow_mut(|kept| kept.truncate(depth));
+    if kept.is_ok() {
+        drop(KEPT.with_borrow_mut(Vec::pop));
     }
     outcome
 }

@@ -1,6 +1,8 @@
 //! Events as C sees them, and acknowledging them.
 
-use std::ffi::{c_char, c_int};
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
@@ -16,11 +18,17 @@ use crate::id::Id;
 #[repr(C)]
 pub struct Event {
     pub public: rdma_cm_event,
-    pub private_data: [u8; PRIVATE_DATA_SIZE],
+    private_data: MaybeUninit<[u8; PRIVATE_DATA_SIZE]>,
     /// For a connect request, the listener. Programs destroy the new id before they acknowledge.
     pub owner: Arc<Id>,
     pub child: Option<Arc<Id>>,
     pub serial: Option<Serial>,
+    /// The number of the multicast join that it is about.
+    pub join: Option<u32>,
+}
+
+thread_local! {
+    static SPARE: Cell<Option<Box<MaybeUninit<Event>>>> = const { Cell::new(None) };
 }
 
 /// Who is to acknowledge an event.
@@ -34,10 +42,39 @@ pub enum Holder {
 impl Event {
     pub fn new(owner: Arc<Id>, event: u32, status: c_int) -> Box<Self> {
         let public = rdma_cm_event { id: Arc::as_ptr(&owner).cast(), event, status, ..Zeroed::zeroed() };
+        let memory = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(Box::new_uninit);
         Box::write(
-            Box::new_uninit(),
-            Self { public, private_data: [0; PRIVATE_DATA_SIZE], owner, child: None, serial: None },
+            memory,
+            Self {
+                public,
+                private_data: MaybeUninit::uninit(),
+                owner,
+                child: None,
+                serial: None,
+                join: None,
+            },
         )
+    }
+
+    /// Drops the event, and keeps its memory for the thread's next.
+    fn recycle(self: Box<Self>) {
+        let event = Box::into_raw(self);
+        // SAFETY: the pointer is a box's, and what it leads to is dropped only here.
+        let memory = unsafe {
+            event.drop_in_place();
+            Box::from_raw(event.cast())
+        };
+        let _ = SPARE.try_with(|spare| spare.set(Some(memory)));
+    }
+
+    /// Keeps a copy of the peer's bytes, and returns where it is. Zeros follow it, as programs expect.
+    pub fn keep_private_data(&mut self, data: &[u8]) -> *const c_void {
+        if data.is_empty() {
+            return ptr::null();
+        }
+        let kept = self.private_data.write([0; PRIVATE_DATA_SIZE]);
+        kept[..data.len()].copy_from_slice(data);
+        kept.as_ptr().cast()
     }
 
     pub fn into_raw(self: Box<Self>) -> *mut rdma_cm_event {
@@ -86,7 +123,8 @@ impl Id {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    entry::status(|_| {
+    // This may free an id, but only a destroyed one, which has nothing left to close.
+    entry::status_from_wait(|_| {
         // SAFETY: the program hands back an event that it was given.
         let event = unsafe { Event::from_raw(event) }.ok_or(INVALID)?;
         if event.serial.is_none() {
@@ -96,6 +134,7 @@ unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
                 keeper.event.take();
             }
         }
+        event.recycle();
         Ok(())
     })
 }

@@ -13,7 +13,7 @@ use ucma::internal::Epoch;
 use crate::abi::{ibv_sa_path_rec, rdma_cm_id};
 use crate::acknowledgements::{HeldEvent, Unacknowledged};
 use crate::addrinfo::AddrInfoList;
-use crate::channel::{CLOSED, Channel, Member};
+use crate::channel::{CLOSED, Channel, KernelChannel, Member};
 use crate::device::{Device, Lease};
 use crate::entry::{Errno, INVALID, Result, lock};
 use crate::ibv::{self, Zeroed, ibv_qp_init_attr};
@@ -24,7 +24,7 @@ use crate::ibv::{self, Zeroed, ibv_qp_init_attr};
 pub struct Id {
     public: rdma_cm_id,
     /// What `route.path_rec` points to.
-    pub paths: Cell<[ibv_sa_path_rec; 2]>,
+    pub paths: [Cell<ibv_sa_path_rec>; 2],
     epoch: Epoch,
     this: Weak<Self>,
     /// The channel that a synchronous id owns, or null. A forked child can read it without the lock.
@@ -49,9 +49,12 @@ pub struct Locked {
 
 pub struct IdState {
     pub channel: Arc<Channel>,
+    /// The number under which `channel` knows the id.
+    pub registration: Option<usize>,
     pub device: Option<Lease>,
     pub handshake: Handshake,
     pub joins: Vec<Join>,
+    pub next_join: u32,
     /// The ids that carry this one's [synthetic events](crate::synthetic).
     pub triggers: Vec<Identifier>,
     pub lookup: Lookup,
@@ -61,6 +64,13 @@ pub struct IdState {
 }
 
 impl IdState {
+    /// Registers a new id with its channel.
+    pub fn register(&mut self, id: &Arc<Id>) -> Result<Arc<KernelChannel>> {
+        let (number, descriptor) = self.channel.register(Arc::clone(id) as _)?;
+        self.registration = Some(number);
+        Ok(descriptor)
+    }
+
     pub fn device(&self) -> Result<&Device> {
         self.device.as_deref().ok_or(INVALID)
     }
@@ -103,6 +113,8 @@ impl Handshake {
 
 /// A group that an id has asked to join.
 pub struct Join {
+    /// Unlike those of its id's other joins.
+    pub number: u32,
     pub group: Address,
     pub membership: Membership,
     pub context: *mut c_void,
@@ -138,9 +150,11 @@ impl Id {
         let channel = channel.map_or_else(Channel::open, Channel::share)?;
         let state = IdState {
             channel: Arc::clone(&channel),
+            registration: None,
             device: None,
             handshake: Handshake::default(),
             joins: Vec::new(),
+            next_join: 0,
             triggers: Vec::new(),
             lookup: Lookup::Idle,
             qp_template: None,
@@ -153,7 +167,7 @@ impl Id {
                 qp_type: qp_type.into(),
                 ..Zeroed::zeroed()
             },
-            paths: Cell::default(),
+            paths: Default::default(),
             epoch: Epoch::current(),
             this: this.clone(),
             own_channel: Cell::default(),

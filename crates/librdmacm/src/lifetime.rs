@@ -25,7 +25,7 @@ impl Id {
             .transpose()?;
         let id = Self::allocate(channel, context, ps, qp_type)?;
         let created = id.lock().and_then(|mut locked| {
-            let descriptor = locked.state.channel.register(Arc::clone(&id) as _)?;
+            let descriptor = locked.state.register(&id)?;
             let mut builder = descriptor.kernel.id_builder(space).context(Arc::clone(&id) as _);
             if let Some(qp_type) = chosen_type {
                 builder = builder.qp_type(qp_type);
@@ -53,11 +53,14 @@ impl Id {
         }
         let ended = (locked.kernel.take(), mem::take(&mut locked.state.triggers));
         let (channel, device) = (Arc::clone(&locked.state.channel), locked.state.device.take());
+        let registration = locked.state.registration.take();
         let has_leftover = !self.event.get().is_null();
         drop(locked);
         // Unlocked, because on iWARP this waits for the outcome of a connect.
         drop(ended);
-        channel.unregister(&**self);
+        if let Some(number) = registration {
+            channel.unregister(number);
+        }
         if has_leftover {
             self.keep_event(None);
         }

@@ -35,8 +35,8 @@ fn migrate(id: &Arc<Id>, target: Arc<Channel>, is_own: bool) -> Result<()> {
     let mut locked = id.lock()?;
     let Locked { kernel, state } = &mut *locked;
     let kernel = kernel.as_mut().ok_or(CLOSED)?;
-    let descriptor = target.register(Arc::clone(id) as _)?;
-    internal::migrate(kernel, &descriptor.kernel).inspect_err(|_| target.unregister(&**id))?;
+    let (number, descriptor) = target.register(Arc::clone(id) as _)?;
+    internal::migrate(kernel, &descriptor.kernel).inspect_err(|_| target.unregister(number))?;
     state.triggers.retain_mut(|trigger| trigger.migrate(&descriptor.kernel).is_ok());
 
     let was_synchronous = id.is_synchronous();
@@ -44,7 +44,9 @@ fn migrate(id: &Arc<Id>, target: Arc<Channel>, is_own: bool) -> Result<()> {
         !is_own && (state.handshake.stage != HandshakeStage::Requested || !state.triggers.is_empty());
     id.show_channel(&target, is_own);
     let source = mem::replace(&mut state.channel, target);
-    source.unregister(&**id);
+    if let Some(earlier) = state.registration.replace(number) {
+        source.unregister(earlier);
+    }
     drop(locked);
 
     if was_synchronous {

@@ -34,7 +34,9 @@ fn join(
 ) -> Result<()> {
     id.ok_or(INVALID)?.run(caller, |kernel, state| {
         kernel.join_multicast(group, membership)?;
-        state.joins.push(Join { group, membership, context, is_reported: false, attached: None });
+        let number = state.next_join;
+        state.next_join = number.wrapping_add(1);
+        state.joins.push(Join { number, group, membership, context, is_reported: false, attached: None });
         Ok(())
     })
 }
@@ -74,14 +76,15 @@ unsafe extern "C" fn rdma_leave_multicast(id: Option<&Id>, group: *const sockadd
     entry::status(|_| {
         // SAFETY: the address is null or whole.
         let (id, group) = (id.ok_or(INVALID)?, unsafe { read_address(group) }?);
-        id.with(|kernel, state| {
-            if let Some(at) = state.joins.iter().position(|join| join.group == group) {
-                state.joins.remove(at).detach(id);
-            }
-            Ok(kernel.leave_multicast(group)?)
+        let left = id.with(|kernel, state| {
+            let at = state.joins.iter().position(|join| join.group == group);
+            let mut join = at.map(|at| state.joins.remove(at));
+            join.iter_mut().for_each(|join| join.detach(id));
+            kernel.leave_multicast(group)?;
+            Ok(join.map(|join| join.number))
         })?;
         // The program may free the join's context next.
-        id.wait_for_acknowledgements("rdma_leave_multicast", |held| held.group == Some(group));
+        id.wait_for_acknowledgements("rdma_leave_multicast", |held| left.is_some() && held.join == left);
         Ok(())
     })
 }

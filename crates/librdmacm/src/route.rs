@@ -1,11 +1,12 @@
 //! The addresses, device and paths that programs read from an id's struct.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 
 use ucma::Address;
 use ucma::cm::Identifier;
 use ucma::internal::abi::{
-    PRIMARY_PATH, QueryAddr, SockaddrIb, SockaddrStorage, UserPathRec, decode_sockaddr, query,
+    PRIMARY_PATH, QueryAddr, RouteReply, SockaddrIb, SockaddrStorage, UserPathRec, decode_sockaddr, query,
 };
 use ucma::internal::{self, DeviceName};
 
@@ -16,14 +17,18 @@ use crate::id::{Id, IdState};
 
 /// Fills in everything with one query, where librdmacm makes up to three.
 pub fn refresh(id: &Id, kernel: &Identifier, state: &mut IdState) -> Result<()> {
-    let (reply, route) = (internal::query_route(kernel)?, &id.route);
+    internal::query_route(kernel, |reply| show(reply, id, kernel, state))?
+}
+
+fn show(reply: &RouteReply, id: &Id, kernel: &Identifier, state: &mut IdState) -> Result<()> {
+    let route = &id.route;
     if reply.src_addr.starts_with(&(AF_IB as u16).to_ne_bytes()) {
         let whole = internal::execute(kernel, |id| QueryAddr { response: 0, id, option: query::ADDR })?;
         route.addr.src_storage.set(whole.src_addr);
         route.addr.dst_storage.set(whole.dst_addr);
     } else {
-        route.addr.src_storage.set(padded(&reply.src_addr));
-        route.addr.dst_storage.set(padded(&reply.dst_addr));
+        store(&reply.src_addr, &route.addr.src_storage);
+        store(&reply.dst_addr, &route.addr.dst_storage);
     }
     if reply.port_num == 0 {
         return Ok(());
@@ -41,17 +46,19 @@ pub fn refresh(id: &Id, kernel: &Identifier, state: &mut IdState) -> Result<()> 
     let pkey = if has_partitions { pkey.get().to_be() } else { 0 };
     route.addr.addr.set(rdma_ib_addr { alignment: [], sgid, dgid, pkey });
     if reply.num_paths > 0 {
-        id.paths.set(reply.ib_route.each_ref().map(path));
-        route.path_rec.set(id.paths.as_ptr().cast());
+        for (shown, raw) in id.paths.iter().zip(&reply.ib_route).take(reply.num_paths as usize) {
+            shown.set(path(raw));
+        }
+        route.path_rec.set(id.paths.as_ptr().cast_mut().cast());
         route.num_paths.set(reply.num_paths.min(2) as c_int);
     }
     Ok(())
 }
 
-fn padded(sockaddr: &[u8]) -> SockaddrStorage {
-    let mut storage = [0; size_of::<SockaddrStorage>()];
-    storage[..sockaddr.len()].copy_from_slice(sockaddr);
-    storage
+/// No IP address is longer than this, so the rest of the storage keeps its zeros.
+fn store(sockaddr: &[u8; 28], storage: &Cell<SockaddrStorage>) {
+    // SAFETY: the storage is longer, and a cell lends no references.
+    unsafe { storage.as_ptr().cast::<[u8; 28]>().write(*sockaddr) }
 }
 
 /// The fields that do not come from the kernel have the values that librdmacm gives them.

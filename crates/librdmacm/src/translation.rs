@@ -14,15 +14,10 @@ use crate::queue_pair::Qp;
 use crate::synthetic::SyntheticEvent;
 use crate::{route, services};
 
-/// `None` for an event that the program is not to see. It takes the event only to adopt a request.
-pub fn translate(
-    fetched: &mut Option<cm::Event>,
-    channel: &Channel,
-    holder: Holder,
-) -> Result<Option<Box<Event>>> {
-    let Some(source) = fetched else { return Ok(None) };
-    let id = source.shared_context::<Id>();
-    let synthetic = id.is_none().then(|| source.context::<SyntheticEvent>()).flatten();
+/// `None` for an event that the program is not to see.
+pub fn translate(source: &mut cm::Event, channel: &Channel, holder: Holder) -> Result<Option<Box<Event>>> {
+    let id = internal::take_context::<Id>(source);
+    let synthetic = source.context::<SyntheticEvent>();
     let Some(id) = id.or_else(|| synthetic?.id.upgrade()) else { return Ok(None) };
     let mut event = Event::new(Arc::clone(&id), source.raw_kind(), source.status());
     let shown = id.with(|kernel, state| {
@@ -31,16 +26,17 @@ pub fn translate(
             None => apply(source, &id, kernel, state, &mut event),
         };
         if is_shown && holder == Holder::Program {
-            event.serial = Some(id.unacknowledged.add(event.public.event, source.group(), &channel.public));
+            event.serial = Some(id.unacknowledged.add(event.public.event, event.join, &channel.public));
         }
         Ok(is_shown)
     });
     if shown != Ok(true) {
         return Ok(None);
     }
-    let source = fetched.take_if(|source| source.kind() == EventKind::ConnectRequest);
-    let Some(request) = source.and_then(cm::Event::into_request) else { return Ok(Some(event)) };
-    match adopt(request, &id, channel) {
+    if source.kind() != EventKind::ConnectRequest {
+        return Ok(Some(event));
+    }
+    match adopt(source, &id, channel) {
         Ok(child) => {
             event.public.listen_id = event.public.id;
             event.public.id = Arc::as_ptr(&child).cast();
@@ -132,6 +128,7 @@ fn take_join(source: &cm::Event, id: &Id, state: &mut IdState, event: &mut Event
     let join =
         state.joins.iter_mut().filter(|join| join.group == group).min_by_key(|join| join.is_reported)?;
     join.is_reported = true;
+    event.join = Some(join.number);
     event.public.param.ud.private_data = join.context;
     Some(match (source.destination(), Qp::of(id), join.membership) {
         (Some(destination), Some(qp), Membership::Full) => {
@@ -153,8 +150,7 @@ fn take_services(source: &cm::Event, id: &Id, kernel: &Identifier, state: &mut I
 
 fn copy_parameters(source: &cm::Event, is_datagram: bool, event: &mut Event) {
     let (raw, data) = (internal::raw_event(source), source.private_data());
-    event.private_data[..data.len()].copy_from_slice(data);
-    let private_data = if data.is_empty() { std::ptr::null() } else { event.private_data.as_ptr().cast() };
+    let private_data = event.keep_private_data(data);
     let (param, private_data_len) = (&mut event.public.param, data.len() as u8);
     if source.raw_kind() == kind::USER {
         param.arg = raw.arg();
@@ -182,14 +178,15 @@ fn copy_parameters(source: &cm::Event, is_datagram: bool, event: &mut Event) {
 }
 
 /// Makes an id of a request that was fetched from `channel`.
-fn adopt(request: cm::Request, listener: &Id, channel: &Channel) -> Result<Arc<Id>> {
-    let (offer, mut kernel) = (request.peer_params(), internal::into_identifier(request));
+fn adopt(request: &mut cm::Event, listener: &Id, channel: &Channel) -> Result<Arc<Id>> {
+    let offer = request.peer_params().unwrap_or_default();
+    let mut kernel = internal::take_child(request).ok_or(INVALID)?;
     let (channel, context) = listener
         .lock()
         .map(|_locked| (Some(channel).filter(|_| !listener.is_synchronous()), listener.context.get()))?;
     let child = Id::allocate(channel, context, listener.ps.get(), listener.qp_type.get())?;
     let adopted = child.lock().and_then(|mut locked| {
-        let descriptor = locked.state.channel.register(Arc::clone(&child) as _)?;
+        let descriptor = locked.state.register(&child)?;
         internal::migrate(&mut kernel, &descriptor.kernel)?;
         locked.state.handshake = Handshake::requested(offer);
         route::refresh(&child, &kernel, &mut locked.state)?;

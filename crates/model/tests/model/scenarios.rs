@@ -276,7 +276,7 @@ fn device_removal(world: &World) {
     while client.channel.next_timeout(PATIENCE).unwrap().kind() != DeviceRemoved {}
     let is_removed = |error: ucma::Error| error.kind() == ErrorKind::DeviceRemoved;
     assert!(is_removed(client.id.connect(PaperQp::unique(), &Params::new()).unwrap_err()));
-    eventually("commands fail", || internal::query_route(unanswered.id()).is_err_and(is_removed));
+    eventually("commands fail", || internal::query_route(unanswered.id(), |_| ()).is_err_and(is_removed));
     assert!(is_removed(unanswered.accept_manual(1, &Params::new()).unwrap_err().into()));
     expect_nothing(&server.channel);
     expect_nothing(&channel);
