@@ -14,7 +14,8 @@ use crate::{cc, dist, packages, paths};
 
 /// The stock programs, headers and tools that tests use.
 const PACKAGES: &str = "gcc libc6-dev make iproute2 ibverbs-providers ibverbs-utils libibverbs-dev \
-    librdmacm-dev rdmacm-utils perftest qperf libfabric-bin strace valgrind cmake clang libclang-dev pkg-config";
+    librdmacm-dev rdmacm-utils perftest qperf libfabric-bin strace valgrind cmake clang libclang-dev pkg-config \
+    fio e2fsprogs";
 
 /// Installs what building and running the tests takes.
 pub fn install_packages() -> Result<()> {
