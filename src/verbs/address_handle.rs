@@ -1,5 +1,6 @@
 //! Paths for datagrams.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 
@@ -81,6 +82,11 @@ impl AddressHandle {
     /// The `struct ibv_ah *`, valid while this handle lives. Do not destroy it.
     pub fn as_raw(&self) -> *mut c_void {
         self.raw().cast()
+    }
+
+    /// A handle that only keeps it alive.
+    pub(super) fn share(&self) -> Arc<dyn Any + Send + Sync> {
+        self.0.clone()
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_ah {

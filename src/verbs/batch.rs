@@ -1,19 +1,21 @@
 //! Work that is posted together, and completes together.
 
+use std::mem::ManuallyDrop;
 use std::{fmt, ptr};
 
-use super::ledger::{self, Entry, Lease};
+use super::held::{Compound, Entry, Settled};
+use super::ledger::{self, Lease};
 use super::local::Memory;
-use super::request::{Request, Rules};
+use super::request::{Prepared, Request, Rules};
 use super::sys::{self, Zeroed};
-use super::{Completion, Opcode, QueuePair, Work, WorkError};
+use super::{Buffer, Completion, Opcode, Work, WorkError};
 use crate::{Error, ErrorKind, Result};
 
 const POST: &str = "post the batch";
 
 /// Work for one queue pair that takes one call to the device, and gives one completion.
 ///
-/// It moves into [`post_batch`](QueuePair::post_batch) with its buffers, and comes back in the completion.
+/// It moves into [`post_batch`](super::QueuePair::post_batch) with its buffers, and comes back in the completion.
 /// [`drain`](Self::drain) then says what happened to each piece of work, and leaves it ready for more.
 ///
 /// ```no_run
@@ -33,32 +35,29 @@ const POST: &str = "post the batch";
 /// }
 /// ```
 #[doc(alias = "doorbell", alias = "chain")]
-pub struct Batch(Box<Contents>);
+pub struct Batch(pub(super) Box<Contents>);
 
-struct Contents {
+pub(super) struct Contents {
     rules: Rules,
     queue: Lease,
-    /// Never grows, because the requests point into it.
-    items: Vec<Item>,
-    /// Copies of borrowed bytes, `max_inline` for each item. Made at first use.
+    /// One for each piece of work that it can hold. Each leads to the next, so they never move.
+    requests: Box<[Request]>,
+    entries: Vec<Entry>,
+    /// The second halves of split reads, by the index of their first.
+    halves: Vec<(usize, Box<Request>)>,
+    /// Copies of borrowed bytes, `max_inline` for each request. Made at first use.
     inline: Box<[u8]>,
-    capacity: usize,
-    /// How many more places of the queue its work may take. 0 from its post until it is drained.
-    room: isize,
+    /// How many entries it takes. Less for each split read, and 0 from its post until it is drained.
+    limit: usize,
     has_read: bool,
     /// `None` until it is posted.
     outcome: Option<Outcome>,
 }
 
-struct Item {
-    request: Request,
-    entry: Entry,
-}
-
 #[derive(Clone, Copy, Default)]
 struct Outcome {
     qp_number: u32,
-    /// This many items from the start are known to have succeeded, once the last has completed.
+    /// This many entries from the start are known to have succeeded, once the last has completed.
     succeeded: usize,
     /// The failure for which the rest was flushed.
     cause: Option<Failure>,
@@ -81,30 +80,20 @@ impl Batch {
     /// The most work in one batch.
     pub const MAX_CAPACITY: usize = ledger::MAX_CHAIN;
 
-    /// An empty batch for `capacity` pieces of work on `qp`, until that is reset.
-    ///
-    /// The capacity is at most the send depth. Keep it to half of that to have two batches in flight, or if you
-    /// also post [unsignalled](Work::unsignalled) work, which can hold the other half.
-    pub fn new(qp: &QueuePair, capacity: usize) -> Result<Self> {
-        const CREATE: &str = "create a batch";
-        let most = Self::MAX_CAPACITY.min(qp.send_depth() as usize);
-        if qp.is_datagram() {
-            return Err(Error::new(ErrorKind::Unsupported, CREATE, "datagrams are posted one at a time"));
-        }
-        if !(1..=most).contains(&capacity) {
-            let cause = format!("the capacity is {capacity}, and this queue pair allows 1 to {most}");
-            return Err(Error::new(ErrorKind::InvalidInput, CREATE, cause));
-        }
-        Ok(Self(Box::new(Contents {
-            rules: qp.rules,
-            queue: qp.send_lease,
-            items: Vec::with_capacity(capacity),
+    pub(super) fn empty(rules: Rules, queue: Lease, capacity: usize) -> Self {
+        let mut contents = Box::new(Contents {
+            rules,
+            queue,
+            requests: (0..capacity).map(|_| Request::zeroed()).collect(),
+            entries: Vec::with_capacity(capacity),
+            halves: Vec::new(),
             inline: Box::default(),
-            capacity,
-            room: capacity as isize,
+            limit: capacity,
             has_read: false,
             outcome: None,
-        })))
+        });
+        (0..capacity).for_each(|index| contents.requests[index].raw.next = contents.after(index));
+        Self(contents)
     }
 
     /// Checks `work` as a post would, and adds it. Borrowed bytes are copied.
@@ -112,48 +101,30 @@ impl Batch {
     /// Fails with [`ErrorKind::QueueFull`] if the batch [is full](Self::is_full).
     #[inline(always)]
     pub fn push(&mut self, work: Work<'_>) -> Result<(), WorkError> {
-        let contents = &mut *self.0;
-        if contents.room <= 0 {
-            return Err(WorkError::new(contents.no_room(), work.local.give_back()));
+        // Either way its memory is taken, and nothing is left to drop. A destructor would keep it out of registers.
+        let mut work = ManuallyDrop::new(work.signalled());
+        match self.0.push(&mut work) {
+            Ok(()) => Ok(()),
+            Err(error) => Err(WorkError::new(error, work.take_held())),
         }
-        let borrowed = if let Memory::Inline(bytes) = work.local { Some(bytes) } else { None };
-        let index = contents.items.len();
-        // SAFETY: each item takes room, so `index` is within the capacity. The item is counted only when both
-        // its fields are written, and until then owns nothing.
-        unsafe {
-            let item = contents.items.as_mut_ptr().add(index);
-            (&raw mut (*item).request).write(Request::empty());
-            let request = &mut (*item).request;
-            let entry = contents.rules.prepare(work.signalled(), contents.queue, request)?;
-            request.last().next =
-                item.add(1).wrapping_byte_add(std::mem::offset_of!(Item, request.raw)).cast();
-            contents.room -= entry.places as isize;
-            contents.has_read |= entry.opcode.fills();
-            (&raw mut (*item).entry).write(entry);
-            contents.items.set_len(index + 1);
-        }
-        if let Some(bytes) = borrowed {
-            contents.copy_inline(index, bytes);
-        }
-        Ok(())
     }
 
     /// How many pieces of work it has.
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.items.len()
+        self.0.entries.len()
     }
 
     /// Whether it has no work.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.items.is_empty()
+        self.0.entries.is_empty()
     }
 
     /// Whether it takes no more work. On iWARP a read of 32 bytes or fewer can count twice.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.0.room <= 0
+        self.len() >= self.0.limit
     }
 
     /// Empties it, and gives the outcome and the buffers of each piece of work, in order.
@@ -162,70 +133,153 @@ impl Batch {
     /// Work that was never posted counts as flushed too.
     #[inline]
     pub fn drain(&mut self) -> impl ExactSizeIterator<Item = Completion> + '_ {
-        let contents = &mut *self.0;
-        let outcome = contents.restart();
-        let items = contents.items.drain(..).enumerate();
-        items.map(move |(index, item)| Completion::of_work(&outcome.of(index), item.entry))
+        let outcome = self.0.restart();
+        let entries = self.0.entries.drain(..).enumerate();
+        entries.map(move |(index, Entry { token, opcode, len, mut held })| {
+            let raw = outcome.of(index);
+            if opcode.fills() {
+                held.set_filled(Completion::filled_len(&raw, opcode, len));
+            }
+            Completion::new(&raw, Settled { token, opcode, len, returned: held.give_back() })
+        })
     }
 
     /// Empties it, and drops any buffers.
-    #[inline]
     pub fn clear(&mut self) {
         self.0.restart();
-        self.0.items.clear();
+        self.0.entries.iter_mut().for_each(|entry| entry.held.clear());
+        // SAFETY: shortening a vector exposes nothing.
+        unsafe { self.0.entries.set_len(0) };
     }
 
-    /// If it can be posted to `qp`, the kind of its last work and the places that it takes.
-    pub(super) fn check_for(&self, qp: &QueuePair) -> Result<(Opcode, usize)> {
+    /// If it can be posted to `queue`, the kind of its last work and the places that it takes.
+    pub(super) fn check_for(&self, rules: &Rules, queue: Lease) -> Result<(Opcode, usize)> {
         let contents = &*self.0;
-        let (kind, cause) = match contents.items.last() {
+        let cause = match contents.entries.last() {
             _ if contents.outcome.is_some() => return Err(contents.no_room()),
-            _ if contents.queue != qp.send_lease || contents.rules.domain != qp.rules.domain => {
-                (ErrorKind::InvalidInput, "it was made for another queue pair, or before a reset")
+            _ if contents.queue != queue || contents.rules.domain != rules.domain => {
+                "it was made for another queue pair, or before a reset"
             }
-            None => (ErrorKind::InvalidInput, "it is empty"),
-            Some(last) => {
-                return Ok((last.entry.opcode, (contents.capacity as isize - contents.room) as usize));
-            }
+            None => "it is empty",
+            Some(last) => return Ok((last.opcode, self.len() + contents.halves.len())),
         };
-        Err(Error::new(kind, POST, cause))
+        Err(Error::new(ErrorKind::InvalidInput, POST, cause))
     }
 
-    /// Makes its requests one chain, whose last is signalled and has `id`, and gives the first.
+    /// Ends the chain at its last work, which is signalled and has `id`, and gives the first request.
     pub(super) fn chain(&mut self, id: u64, qp_number: u32) -> *mut sys::ibv_send_wr {
         let contents = &mut *self.0;
-        for (before_last, item) in contents.items.iter_mut().rev().enumerate() {
-            item.request.set_id(ledger::chain_id(id, before_last));
+        let len = contents.entries.len();
+        for (before_last, request) in contents.requests[..len].iter_mut().rev().enumerate() {
+            request.raw.wr_id = ledger::chain_id(id, before_last);
+        }
+        for (index, half) in &mut contents.halves {
+            half.raw.wr_id = contents.requests[*index].raw.wr_id;
         }
         // Soft-iWARP would complete a write ahead of an earlier read.
-        let must_wait = contents.has_read && contents.rules.is_iwarp;
-        if let Some(Item { request, entry }) = contents.items.last_mut() {
-            let fence = if must_wait && !entry.opcode.fills() { sys::IBV_SEND_FENCE } else { 0 };
-            request.last().send_flags |= sys::IBV_SEND_SIGNALED | fence;
-            request.last().next = ptr::null_mut();
-        }
-        contents.outcome = Some(Outcome { qp_number, succeeded: contents.items.len(), cause: None });
-        contents.room = 0;
-        contents.items.first_mut().map_or(ptr::null_mut(), |item| &raw mut item.request.raw)
+        let must_wait =
+            contents.has_read && contents.rules.is_iwarp && !contents.entries[len - 1].opcode.fills();
+        let last = contents.last_request();
+        last.send_flags |= sys::IBV_SEND_SIGNALED | if must_wait { sys::IBV_SEND_FENCE } else { 0 };
+        last.next = ptr::null_mut();
+        (contents.limit, contents.outcome) = (0, Some(Outcome { qp_number, succeeded: len, cause: None }));
+        &raw mut contents.requests[0].raw
     }
 
     /// Undoes [`chain`](Self::chain), for a batch that the device refused.
     pub(super) fn unchain(&mut self) {
         let contents = &mut *self.0;
-        let end = contents.items.as_mut_ptr_range().end;
-        if let Some(item) = contents.items.last_mut() {
-            item.request.last().send_flags &= !sys::IBV_SEND_SIGNALED;
-            item.request.last().next = end.wrapping_byte_add(std::mem::offset_of!(Item, request.raw)).cast();
+        contents.reopen();
+        (contents.limit, contents.outcome) = (contents.requests.len() - contents.halves.len(), None);
+    }
+}
+
+impl Contents {
+    /// After an error, `work` still has its memory.
+    #[inline(always)]
+    fn push(&mut self, work: &mut Work<'_>) -> Result<()> {
+        let index = self.entries.len();
+        if index >= self.limit {
+            return Err(self.no_room());
         }
-        let places: isize = contents.items.iter().map(|item| item.entry.places as isize).sum();
-        (contents.room, contents.outcome) = (contents.capacity as isize - places, None);
+        // SAFETY: the limit is never above the number of requests, which is the capacity of the entries.
+        let request = unsafe { self.requests.get_unchecked_mut(index) };
+        let Prepared { len, second_half } = self.rules.prepare(work, self.queue, request)?;
+        if let Memory::Inline(bytes) = work.local {
+            self.copy_inline(index, bytes);
+        }
+        if let Some(half) = second_half {
+            self.halves.push((index, half));
+            self.limit -= 1;
+        }
+        let opcode = work.action.opcode();
+        self.has_read |= opcode.fills();
+        let entry = Entry { token: work.token, opcode, len, held: work.take_held() };
+        // SAFETY: as above.
+        unsafe {
+            self.entries.as_mut_ptr().add(index).write(entry);
+            self.entries.set_len(index + 1);
+        }
+        Ok(())
     }
 
-    /// Records that the work `before_last` places from the end has failed. Failures must come in the device's
-    /// order. Gives `false` if there is no such work.
-    pub(super) fn note_failure(&mut self, before_last: usize, raw: &sys::ibv_wc) -> bool {
-        let index = self.len().checked_sub(before_last + 1);
-        let (Some(index), Some(outcome)) = (index, &mut self.0.outcome) else { return false };
+    #[cold]
+    fn no_room(&self) -> Error {
+        if self.outcome.is_some() {
+            return Error::new(ErrorKind::InvalidState, "reuse the batch", "it has finished; drain it first");
+        }
+        let cause = format!("it is full, at its capacity of {}", self.requests.len());
+        Error::new(ErrorKind::QueueFull, "add to the batch", cause)
+    }
+
+    fn copy_inline(&mut self, index: usize, bytes: &[u8]) {
+        let stride = self.rules.max_inline as usize;
+        if self.inline.is_empty() {
+            self.inline = vec![0; self.requests.len() * stride].into();
+        }
+        let copy = &mut self.inline[index * stride..][..bytes.len()];
+        copy.copy_from_slice(bytes);
+        self.requests[index].elements[0].addr = copy.as_ptr().expose_provenance() as u64;
+    }
+
+    /// The request that follows that of entry `index`.
+    fn after(&mut self, index: usize) -> *mut sys::ibv_send_wr {
+        self.requests.get_mut(index + 1).map_or(ptr::null_mut(), |request| &raw mut request.raw)
+    }
+
+    /// The end of the chain of a batch that is not empty.
+    fn last_request(&mut self) -> &mut sys::ibv_send_wr {
+        let last = self.entries.len() - 1;
+        match self.halves.last_mut() {
+            Some((index, half)) if *index == last => &mut half.raw,
+            _ => &mut self.requests[last].raw,
+        }
+    }
+
+    /// Lets the chain of a posted batch go on past its last work.
+    fn reopen(&mut self) {
+        let next = self.after(self.entries.len() - 1);
+        let last = self.last_request();
+        (last.next, last.send_flags) = (next, last.send_flags & !sys::IBV_SEND_SIGNALED);
+    }
+
+    /// Makes it ready for new work, once the entries are removed.
+    fn restart(&mut self) -> Outcome {
+        if self.outcome.is_some() {
+            self.reopen();
+        }
+        while let Some((index, _)) = self.halves.pop() {
+            self.requests[index].raw.next = self.after(index);
+        }
+        (self.limit, self.has_read) = (self.requests.len(), false);
+        self.outcome.take().unwrap_or_default()
+    }
+}
+
+impl Compound for Contents {
+    fn note_failure(&mut self, before_last: usize, raw: &sys::ibv_wc) -> bool {
+        let index = self.entries.len().checked_sub(before_last + 1);
+        let (Some(index), Some(outcome)) = (index, &mut self.outcome) else { return false };
         if outcome.cause.is_none() && raw.status != sys::IBV_WC_WR_FLUSH_ERR {
             outcome.cause = Some(Failure { index, status: raw.status, vendor_code: raw.vendor_err });
         }
@@ -234,50 +288,41 @@ impl Batch {
         true
     }
 
-    /// Takes note that its last work has completed. Gives the status, kind and length of the work that speaks
-    /// for all: the one that failed, or else the last.
-    pub(super) fn finish(&mut self) -> Option<(sys::ibv_wc, Opcode, u32)> {
-        let contents = &mut *self.0;
-        if contents.has_read {
-            contents.items.iter_mut().for_each(|item| item.entry.held.release_claims());
+    fn summary(&self) -> Option<(sys::ibv_wc, Opcode, u32)> {
+        let outcome = self.outcome?;
+        let index = outcome.cause.map_or(self.entries.len().checked_sub(1)?, |failure| failure.index);
+        let entry = self.entries.get(index)?;
+        Some((outcome.of(index), entry.opcode, outcome.cause.map_or(0, |_| entry.len)))
+    }
+
+    fn release(&mut self) {
+        // One that was refused keeps its claims, to be posted again.
+        if self.has_read && self.outcome.is_some() {
+            self.entries.iter_mut().for_each(|entry| entry.held.release());
         }
-        let outcome = contents.outcome?;
-        let index = outcome.cause.map_or(contents.items.len().checked_sub(1)?, |failure| failure.index);
-        let entry = &contents.items.get(index)?.entry;
-        Some((outcome.of(index), entry.opcode, entry.len))
+    }
+
+    fn into_buffers(self: Box<Self>) -> Vec<Buffer> {
+        Batch(self).drain().flat_map(|mut done| done.take_buffers()).collect()
     }
 }
 
-impl Contents {
-    /// Makes it ready for new work, once the items are removed.
-    #[inline]
-    fn restart(&mut self) -> Outcome {
-        (self.room, self.has_read) = (self.capacity as isize, false);
-        self.outcome.take().unwrap_or_default()
+impl Completion {
+    /// Takes the batch, if this is the completion of one.
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        self.returned.take_compound().map(Batch)
     }
+}
 
-    #[cold]
-    fn no_room(&self) -> Error {
-        if self.outcome.is_some() {
-            return Error::new(ErrorKind::InvalidState, "reuse the batch", "it has finished; drain it first");
-        }
-        let cause = format!("it is full, at its capacity of {}", self.capacity);
-        Error::new(ErrorKind::QueueFull, "add to the batch", cause)
-    }
-
-    fn copy_inline(&mut self, index: usize, bytes: &[u8]) {
-        let stride = self.rules.max_inline as usize;
-        if self.inline.is_empty() {
-            self.inline = vec![0; self.capacity * stride].into();
-        }
-        let copy = &mut self.inline[index * stride..][..bytes.len()];
-        copy.copy_from_slice(bytes);
-        self.items[index].request.set_inline_source(copy);
+impl WorkError {
+    /// Takes the batch that was refused, which can be posted again.
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        self.returned.take_compound().map(Batch)
     }
 }
 
 impl Outcome {
-    /// What the device would have reported of one item.
+    /// What the device would have reported of one entry.
     #[inline(always)]
     fn of(&self, index: usize) -> sys::ibv_wc {
         let (status, vendor_err) = match self.cause {
@@ -291,6 +336,15 @@ impl Outcome {
 
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch").field("len", &self.len()).field("capacity", &self.0.capacity).finish()
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("len", &self.entries.len())
+            .field("capacity", &self.requests.len())
+            .finish()
     }
 }

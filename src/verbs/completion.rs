@@ -2,103 +2,48 @@
 
 use std::fmt;
 
-use super::ledger::Entry;
-use super::local::{Held, Returned};
-use super::{Batch, Buffer, sys};
+use super::held::{Returned, Settled};
+use super::{Buffer, Opcode, sys};
 use crate::{Error, ErrorKind, Result};
 
 /// The bytes of routing header in front of every received datagram. Its receive needs room for them.
 pub const GRH_LEN: usize = 40;
 
-/// The kind of work that completed. Unlike C's, it is also valid when the work failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[doc(alias = "ibv_wc_opcode")]
-pub enum Opcode {
-    /// A send.
-    Send = 0,
-    /// An RDMA write.
-    Write = 1,
-    /// An RDMA read.
-    Read = 2,
-    /// An atomic compare and swap.
-    CompareSwap = 3,
-    /// An atomic fetch and add.
-    FetchAdd = 4,
-    /// A receive.
-    Receive = 128,
-    /// A receive that the peer's write with immediate data took. Its own memory is untouched.
-    ReceiveWrite = 129,
-}
-
-impl Opcode {
-    /// The value of `enum ibv_wc_opcode`.
-    pub fn as_raw(self) -> u32 {
-        self as u32
-    }
-
-    /// Whether the work came from a receive queue.
-    #[inline]
-    pub fn is_receive(self) -> bool {
-        matches!(self, Self::Receive | Self::ReceiveWrite)
-    }
-
-    /// Whether the device writes the work's local memory.
-    #[inline]
-    pub(super) fn fills(self) -> bool {
-        !matches!(self, Self::Send | Self::Write)
-    }
-
-    #[inline]
-    pub(super) fn operation(self) -> &'static str {
-        match self {
-            Self::Send => "send",
-            Self::Write => "write the peer's memory",
-            Self::Read => "read the peer's memory",
-            Self::CompareSwap | Self::FetchAdd => "change the peer's memory atomically",
-            Self::Receive | Self::ReceiveWrite => "receive",
-        }
-    }
-}
-
 /// Work that has finished, well or badly, with the [`Buffer`] that it was given.
 ///
-/// That of a [`Batch`] has the outcome and the kind of the work that failed, or else of the last.
+/// That of a [`Batch`](super::Batch) has the outcome and the kind of the work that failed, or else of the last.
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
+    /// Only its status, vendor's code and queue pair are defined, unless a receive has succeeded.
     pub(super) raw: sys::ibv_wc,
     token: u64,
+    /// As posted.
     opcode: Opcode,
-    /// The size of the work as posted.
     posted_len: u32,
-    returned: Returned,
+    pub(super) returned: Returned,
 }
 
 impl Completion {
-    /// For an entry of the ledger, which may be a batch.
     #[inline(always)]
-    pub(super) fn new(raw: &sys::ibv_wc, entry: Entry) -> Self {
-        let Held::Batch(mut batch) = entry.held else { return Self::of_work(raw, entry) };
-        let (raw, opcode, posted_len) = batch.finish().unwrap_or((*raw, entry.opcode, 0));
-        Self { raw, token: entry.token, opcode, posted_len, returned: Returned::Batch(batch) }
+    pub(super) fn new(raw: &sys::ibv_wc, Settled { token, opcode, len, returned }: Settled) -> Self {
+        Self { raw: *raw, token, opcode, posted_len: len, returned }
     }
 
+    /// How much the device wrote for work that fills its memory.
     #[inline(always)]
-    pub(super) fn of_work(raw: &sys::ibv_wc, entry: Entry) -> Self {
-        let Entry { token, mut opcode, len: posted_len, mut held, .. } = entry;
-        let mut raw = *raw;
-        // Of a failure, only the id, the status, the vendor's code and the queue pair are defined.
-        if raw.status != sys::IBV_WC_SUCCESS {
-            (raw.byte_len, raw.wc_flags, raw.src_qp) = (0, 0, 0);
-        } else if opcode != Opcode::Receive {
-            (raw.byte_len, raw.wc_flags, raw.src_qp) = (posted_len, 0, 0);
-        } else if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
-            opcode = Opcode::ReceiveWrite;
+    pub(super) fn filled_len(raw: &sys::ibv_wc, opcode: Opcode, posted_len: u32) -> u32 {
+        match opcode {
+            _ if raw.status != sys::IBV_WC_SUCCESS => 0,
+            Opcode::Receive if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM => 0,
+            Opcode::Receive => raw.byte_len,
+            _ => posted_len,
         }
-        if opcode.fills() {
-            held.set_filled(if opcode == Opcode::ReceiveWrite { 0 } else { raw.byte_len });
-        }
-        Self { raw, token, opcode, posted_len, returned: held.give_back() }
+    }
+
+    /// What the device says of a receive that has succeeded.
+    #[inline(always)]
+    fn received(&self) -> Option<&sys::ibv_wc> {
+        (self.opcode == Opcode::Receive && self.is_success()).then_some(&self.raw)
     }
 
     /// Whether the work succeeded and, if not, why. On a connection, one failure flushes all later work.
@@ -130,7 +75,10 @@ impl Completion {
     /// The kind of work.
     #[inline]
     pub fn opcode(&self) -> Opcode {
-        self.opcode
+        match self.received() {
+            Some(raw) if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM => Opcode::ReceiveWrite,
+            _ => self.opcode,
+        }
     }
 
     /// The token that the work was posted with.
@@ -142,15 +90,16 @@ impl Completion {
     /// The bytes moved, or 0 after a failure and for a batch. For a datagram it includes [`GRH_LEN`].
     #[inline]
     pub fn byte_len(&self) -> usize {
-        self.raw.byte_len as usize
+        let moved = if self.opcode == Opcode::Receive { self.raw.byte_len } else { self.posted_len };
+        if self.is_success() { moved as usize } else { 0 }
     }
 
     /// The immediate data that came with a message or a write.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
+        let raw = self.received().filter(|raw| raw.wc_flags & sys::IBV_WC_WITH_IMM != 0)?;
         // SAFETY: both arms of the union are a `u32`.
-        let value = unsafe { self.raw.__bindgen_anon_1.imm_data };
-        (self.raw.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(value))
+        Some(u32::from_be(unsafe { raw.__bindgen_anon_1.imm_data }))
     }
 
     /// The number of the local queue pair.
@@ -162,36 +111,30 @@ impl Completion {
     /// The number of the queue pair that sent a received datagram. It means nothing for other work.
     #[inline]
     pub fn source_qp_number(&self) -> u32 {
-        self.raw.src_qp
+        self.received().map_or(0, |raw| raw.src_qp)
     }
 
     /// The work's buffer. If the work fills it, its length is what arrived; otherwise it is unchanged.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
-        self.returned.buffer()
+        self.returned.buffer.as_ref()
     }
 
     /// Takes the buffer, and keeps the rest.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.returned.take_buffer()
+        self.returned.buffer.take()
     }
 
     /// Takes the buffer.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.returned.into_buffer()
+        self.returned.buffer
     }
 
     /// Takes all the buffers of the work, in order, as of a [list](super::Local::list).
     pub fn take_buffers(&mut self) -> Vec<Buffer> {
-        std::mem::take(&mut self.returned).into_buffers()
-    }
-
-    /// Takes the batch, if this is the completion of one.
-    #[inline]
-    pub fn take_batch(&mut self) -> Option<Batch> {
-        self.returned.take_batch()
+        self.returned.take_buffers()
     }
 }
 
@@ -254,7 +197,7 @@ fn explain(opcode: Opcode, len: u32, status: u32, vendor_code: u32) -> Error {
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
-            .field("opcode", &self.opcode)
+            .field("opcode", &self.opcode())
             .field("token", &self.token)
             .field("result", &self.result())
             .field("byte_len", &self.byte_len())

@@ -2,10 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use super::fast_lock::FastLock;
+use super::ops::Ops;
 use super::sys::{self, Handle, Zeroed};
-use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis, lock};
+use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis, ledger};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
 
@@ -29,7 +31,8 @@ struct Queue {
     channel: Option<CompletionChannel>,
     device: Device,
     /// Held from a fetch until the ledger knows of its failures, so that it learns of them in order.
-    fetching: Mutex<()>,
+    fetching: FastLock<()>,
+    ops: Ops,
 }
 
 impl CompletionQueue {
@@ -82,7 +85,14 @@ impl CompletionQueue {
         .map_err(|errno| if errno == libc::EIO && device.port(1).is_ok() { libc::ENOMEM } else { errno })
         .map_err(|errno| diagnosis::explain_pinning(CREATE, errno))?;
         let (channel, device) = (channel.cloned(), device.clone());
-        Ok(Self(Arc::new(Queue { raw, key, channel, device, fetching: Mutex::default() })))
+        Ok(Self(Arc::new(Queue {
+            raw,
+            key,
+            channel,
+            ops: device.ops(),
+            device,
+            fetching: FastLock::default(),
+        })))
     }
 
     /// Takes the oldest completion, if there is one.
@@ -91,8 +101,8 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut room = [sys::ibv_wc::zeroed()];
         while let [entry] = self.fetch(&mut room)? {
-            if let Some(completion) = self.settle(entry) {
-                return Ok(Some(completion));
+            if let Some(settled) = ledger::settle(entry) {
+                return Ok(Some(Completion::new(entry, settled)));
             }
         }
         Ok(None)
@@ -107,9 +117,9 @@ impl CompletionQueue {
             let wanted = BATCH.min(limit - count);
             let entries = self.fetch(&mut room[..wanted])?;
             // One by one, because a collection need not exhaust an iterator, and each must be settled.
-            for entry in entries {
-                if let Some(completion) = self.settle(entry) {
-                    completions.extend(std::iter::once(completion));
+            for entry in &mut *entries {
+                if let Some(settled) = ledger::settle(entry) {
+                    completions.extend(std::iter::once(Completion::new(entry, settled)));
                     count += 1;
                 }
             }
@@ -121,27 +131,18 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    fn fetch<'a>(&self, room: &'a mut [sys::ibv_wc]) -> Result<&'a [sys::ibv_wc]> {
+    fn fetch<'a>(&self, room: &'a mut [sys::ibv_wc]) -> Result<&'a mut [sys::ibv_wc]> {
         let broken =
             || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");
-        let poll = self.device().ops(POLL)?.poll_cq.ok_or_else(broken)?;
-        let _in_order = lock(&self.0.fetching);
+        self.0.ops.check(POLL)?;
+        let _in_order = self.0.fetching.lock();
         // SAFETY: the queue is alive, the function is its provider's, and `room` has that length.
-        let count = unsafe { poll(self.raw(), room.len() as c_int, room.as_mut_ptr()) };
-        let entries = room.get(..count.cast_unsigned() as usize).ok_or_else(broken)?;
-        for entry in entries {
-            if entry.status != sys::IBV_WC_SUCCESS {
-                self.device().ledger().note_failure(entry);
-            }
+        let count = unsafe { (self.0.ops.poll_cq)(self.raw(), room.len() as c_int, room.as_mut_ptr()) };
+        let entries = room.get_mut(..count.cast_unsigned() as usize).ok_or_else(broken)?;
+        if entries.iter().any(|entry| entry.status != sys::IBV_WC_SUCCESS) {
+            note_failures(entries);
         }
         Ok(entries)
-    }
-
-    /// Matches a completion to its work. Gives `None` if that is gone, or is not to be reported.
-    #[inline(always)]
-    fn settle(&self, raw: &sys::ibv_wc) -> Option<Completion> {
-        let entry = self.device().ledger().settle(raw.wr_id)?;
-        if entry.reported { Some(Completion::new(raw, entry)) } else { None }
     }
 
     /// Asks for one notification on the channel, when the next completion arrives.
@@ -166,10 +167,9 @@ impl CompletionQueue {
             let cause = "it has no channel; make it with `CompletionQueue::with_channel`";
             return Err(Error::new(ErrorKind::InvalidState, ARM, cause));
         }
-        let notify = self.device().ops(ARM)?.req_notify_cq;
+        self.0.ops.check(ARM)?;
         // SAFETY: the queue is alive, and the function is its provider's.
-        let code =
-            notify.map_or(libc::EOPNOTSUPP, |notify| unsafe { notify(self.raw(), solicited_only.into()) });
+        let code = unsafe { (self.0.ops.req_notify_cq)(self.raw(), solicited_only.into()) };
         sys::check(code).map_err(|errno| diagnosis::explain(ARM, errno))
     }
 
@@ -206,6 +206,11 @@ impl CompletionQueue {
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
         self.0.raw.as_ptr()
     }
+}
+
+#[cold]
+fn note_failures(entries: &[sys::ibv_wc]) {
+    entries.iter().filter(|entry| entry.status != sys::IBV_WC_SUCCESS).for_each(ledger::note_failure);
 }
 
 impl Drop for Queue {

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::discovery::{DeviceInfo, DeviceList, Listed, OPEN, text};
-use super::ledger::{Lease, Ledger};
+use super::ops::Ops;
 use super::provider::{Capabilities, soft_iwarp};
 use super::sys::{self, Handle, Library, Zeroed};
 use super::{diagnosis, lock, wait};
@@ -16,6 +16,9 @@ use crate::cm::{DevicePort, ReadDepths, Transport};
 use crate::driver::Driver;
 use crate::process::{Epoch, ProcessLocal};
 use crate::{Error, ErrorKind, Result};
+
+/// The deepest queue whose work the ledger can tell apart.
+pub(super) const MAX_DEPTH: u32 = 1 << 18;
 
 /// The entries are weak, because an open device can hold up `rdma link delete`.
 type OpenDevices = Vec<(DeviceInfo, Weak<Context>)>;
@@ -41,7 +44,6 @@ struct Context {
     capabilities: Capabilities,
     /// See [`soft_iwarp`].
     cover: Option<Handle<sys::ibv_cq>>,
-    ledger: Ledger,
 }
 
 /// The most that a device offers.
@@ -85,8 +87,8 @@ impl Limits {
         Self {
             ports: raw.phys_port_cnt,
             queue_pairs: count(raw.max_qp),
-            queue_depth: count(raw.max_qp_wr).min(Ledger::MAX_DEPTH),
-            shared_queue_depth: count(raw.max_srq_wr).min(Ledger::MAX_DEPTH),
+            queue_depth: count(raw.max_qp_wr).min(MAX_DEPTH),
+            shared_queue_depth: count(raw.max_srq_wr).min(MAX_DEPTH),
             completions: count(raw.max_cqe),
             completion_vectors: count(completion_vectors).max(1),
             ranges: count(raw.max_sge).max(1),
@@ -212,23 +214,10 @@ impl Device {
         (!self.0.epoch.is_inherited()).then_some(self.0.library)
     }
 
-    /// The provider's functions for the data path.
-    #[inline]
-    pub(super) fn ops(&self, operation: &'static str) -> Result<&sys::ibv_context_ops> {
-        self.library(operation)?;
+    /// The provider's functions for the data path. They are valid while the device is open.
+    pub(super) fn ops(&self) -> Ops {
         // SAFETY: the context lives as long as `self`, and its table is fixed once it is open.
-        Ok(unsafe { &(*self.raw()).ops })
-    }
-
-    #[inline]
-    pub(super) fn ledger(&self) -> &Ledger {
-        &self.0.ledger
-    }
-
-    /// The room left in a work queue. A forked child has none, and must not touch the lock.
-    #[inline]
-    pub(super) fn space(&self, lease: Lease) -> usize {
-        self.library_if_ours().map_or(0, |_| self.ledger().page(lease).space())
+        Ops::new(unsafe { &(*self.raw()).ops }, self.0.epoch)
     }
 
     /// Checks a size against a limit first, since the kernel would only say EINVAL.
@@ -265,7 +254,6 @@ impl Context {
             firmware: String::new(),
             capabilities: Capabilities::of(driver, listed.info.transport()),
             cover: None,
-            ledger: Ledger::default(),
         };
 
         let mut attributes = sys::ibv_device_attr::zeroed();

@@ -4,13 +4,18 @@
 //! its queue pair. From the top, it names the use of a slot, a page of the ledger (one per work queue), the
 //! lease of that page, and the slot. No lease is given twice, so a stale completion matches nothing.
 
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::{array, mem, ptr};
 
-use super::local::Held;
-use super::{AddressHandle, Buffer, Opcode, lock, sys};
+use super::device::MAX_DEPTH;
+use super::fast_lock::{FastLock, Guard};
+use super::held::{Boxed, Entry, Extra, Held, Returned, Settled, fill};
+use super::{Buffer, Completion, Opcode, lock, sys};
+use crate::process::ProcessLocal;
 use crate::{Error, ErrorKind, Result};
 
-const SLOT_BITS: u32 = 18;
+const SLOT_BITS: u32 = MAX_DEPTH.ilog2();
 const LEASE_BITS: u32 = 16;
 const PAGE_BITS: u32 = 20;
 const LEASE_SHIFT: u32 = SLOT_BITS;
@@ -31,80 +36,68 @@ pub fn chain_id(last: u64, before_last: usize) -> u64 {
     last.wrapping_sub((before_last as u64) << USE_SHIFT)
 }
 
-/// All posted work of one device.
-#[derive(Default)]
-pub struct Ledger {
-    /// Volume `n` holds 2ⁿ pages. Pages never move, so finding one takes no shared lock.
-    volumes: [OnceLock<Box<[PageLock]>>; PAGE_BITS as usize + 1],
-    spare: Mutex<Spare>,
-}
+/// Pages are made this many at a time, and are never moved or freed. So finding one takes no shared lock.
+const VOLUME_LEN: usize = 256;
+type Volume = [PageLock; VOLUME_LEN];
+static VOLUMES: [AtomicPtr<Volume>; (1 << PAGE_BITS) / VOLUME_LEN] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; (1 << PAGE_BITS) / VOLUME_LEN];
+
+/// Pages are numbered from 1, so that no id is 0. A forked child counts on, since its parent's may be locked.
+static LAST_PAGE: AtomicU32 = AtomicU32::new(0);
+static NO_PAGE: PageLock = PageLock::closed();
+static SPARE: ProcessLocal<Mutex<Spare>> = ProcessLocal::new();
 
 /// Aligned so that threads on different queues share no cache line.
-#[derive(Default)]
+#[derive(Debug)]
 #[repr(align(64))]
-struct PageLock(Mutex<Page>);
+struct PageLock(FastLock<Page>);
+
+impl PageLock {
+    const fn closed() -> Self {
+        Self(FastLock::new(Page::CLOSED))
+    }
+}
 
 #[derive(Default)]
 struct Spare {
     /// The next lease of each page that is not in use.
     leases: Vec<Lease>,
-    /// Pages are numbered from 1, so that no id is 0.
-    last_page: u64,
     /// Empty lists of slots, for the next pages. Even a short one is too large for malloc's fast path.
     lists: Vec<Vec<Slot>>,
 }
 
-/// The right to one page: the bits that all ids of one work queue share.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Lease(u64);
-
-impl Lease {
-    /// Page 0, which is never leased, and so is always full.
-    pub const NONE: Self = Self(0);
-
-    /// A number that no other queue of the device has while this lease lasts.
-    #[inline(always)]
-    pub fn page(self) -> u32 {
-        ((self.0 >> PAGE_SHIFT) & ones(PAGE_BITS)) as u32
-    }
+/// The right to one page, which records the posted work of one queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Lease {
+    /// The bits that all the queue's ids share.
+    bits: u64,
+    page: &'static PageLock,
 }
 
-/// One piece of posted work, or one batch.
-#[derive(Debug)]
-pub struct Entry {
-    pub token: u64,
-    pub opcode: Opcode,
-    /// The bytes that it moves, or has room for.
-    pub len: u32,
-    /// The requests that it has in the queue.
-    pub places: u16,
-    /// Whether its poster wants to hear of success.
-    pub reported: bool,
-    pub(super) held: Held,
-    pub _path: Option<AddressHandle>,
-}
-
-struct Slot {
-    /// The id of its entry, or of its next one.
+pub(super) struct Slot {
+    /// The id of its entry, or 0 while it is vacant.
     id: u64,
-    entry: Option<Entry>,
-    /// The id of the unsignalled work just before it, or 0.
-    follows: u64,
-    /// While it has no entry, the slot to use after it.
-    next_vacant: usize,
+    /// With an entry, the id of the unsignalled work just before that, or 0. Else the id to use after its own.
+    link: u64,
+    entry: Entry,
+    /// The requests that the entry has in the queue.
+    places: u16,
+    /// Whether the entry's completion is given to the caller.
+    is_reported: bool,
+    /// It is reported, takes one place, follows no unsignalled work, and holds nothing extra.
+    is_plain: bool,
 }
 
 /// The posted work of one queue.
-#[derive(Default)]
 pub struct Page {
-    lease: Lease,
+    lease_bits: u64,
     depth: usize,
     /// The places left in the queue. A read that is split can take it to -1.
     space: isize,
     /// Has capacity for `depth`. A slot is made at its first use, so a page opens in constant time.
     slots: Vec<Slot>,
-    /// The slot to use next, which may be the first that is not made yet.
-    first_vacant: usize,
+    /// It names a vacant slot, or the first that is not made yet.
+    next_id: u64,
     /// The id of the latest work if that was unsignalled, or 0.
     last_unsignalled: u64,
     unsignalled_run: usize,
@@ -114,77 +107,130 @@ pub struct Page {
     pub failed: bool,
 }
 
-impl Ledger {
-    pub const MAX_DEPTH: u32 = 1 << SLOT_BITS;
+/// What becomes of work that succeeds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// The device says nothing of it.
+    None,
+    /// The device reports it, only so that its place and those before it are freed.
+    Hidden,
+    Reported,
+}
+
+impl Lease {
+    /// A page that is never leased, and so is always full.
+    pub const NONE: Self = Self { bits: 0, page: &NO_PAGE };
 
     /// Opens a page with room for `depth` pieces of work. This is where all allocation happens.
-    pub fn lease(&self, operation: &'static str, depth: u32) -> Result<Lease> {
-        let (lease, list) = lock(&self.spare).take(operation)?;
-        self.open(lease, list, depth, None);
+    pub fn new(operation: &'static str, depth: u32) -> Result<Self> {
+        let (lease, list) = lock(SPARE.get()).take(operation)?;
+        lease.open(list, depth, None);
         Ok(lease)
     }
 
     /// Opens the pages of a queue pair. If they are `partners`, failed work on one finishes both.
-    pub fn lease_two(&self, operation: &'static str, depths: [u32; 2], partners: bool) -> Result<[Lease; 2]> {
-        let mut spare = lock(&self.spare);
+    pub fn two(operation: &'static str, depths: [u32; 2], partners: bool) -> Result<[Self; 2]> {
+        let mut spare = lock(SPARE.get());
         let (first, first_list) = spare.take(operation)?;
         let (second, second_list) = spare.take(operation).inspect_err(|_| spare.leases.push(first))?;
         drop(spare);
-        self.open(first, first_list, depths[0], partners.then_some(second));
-        self.open(second, second_list, depths[1], partners.then_some(first));
+        first.open(first_list, depths[0], partners.then_some(second));
+        second.open(second_list, depths[1], partners.then_some(first));
         Ok([first, second])
     }
 
-    fn open(&self, lease: Lease, mut slots: Vec<Slot>, depth: u32, partner: Option<Lease>) {
+    fn open(self, mut slots: Vec<Slot>, depth: u32, partner: Option<Self>) {
         let (depth, space) = (depth as usize, depth as isize);
         slots.reserve_exact(depth);
-        *self.page(lease) = Page { lease, depth, space, slots, partner, ..Page::default() };
+        *self.page() =
+            Page { lease_bits: self.bits, next_id: self.bits, depth, space, slots, partner, ..Page::CLOSED };
     }
 
-    /// Closes a page, and hands over the buffers that were still posted. The device must have let go of
+    /// Closes the page, and hands over the buffers that were still posted. The device must have let go of
     /// the queue.
-    pub fn release(&self, lease: Lease, mut take: impl FnMut(Buffer)) {
-        let mut slots = std::mem::take(&mut *self.page(lease)).slots;
-        for entry in slots.drain(..).filter_map(|slot| slot.entry) {
-            match entry.held {
-                Held::Nothing => {}
-                Held::Buffer(buffer) => take(buffer),
-                other => other.give_back().into_buffers().into_iter().for_each(&mut take),
+    pub fn release(self, mut take: impl FnMut(Buffer)) {
+        if self == Self::NONE {
+            return;
+        }
+        let mut slots = mem::replace(&mut *self.page(), Page::CLOSED).slots;
+        for mut returned in slots.drain(..).map(|slot| slot.entry.held.give_back()) {
+            match returned.buffer {
+                Some(buffer) => take(buffer),
+                None => returned.take_buffers().into_iter().for_each(&mut take),
             }
         }
-        lock(&self.spare).give_back(lease, slots);
+        lock(SPARE.get()).give_back(self, slots);
     }
 
     #[inline(always)]
-    pub fn page(&self, lease: Lease) -> MutexGuard<'_, Page> {
-        let number = lease.page() as usize + 1;
-        let first = 1 << number.ilog2();
-        let volume = self.volumes[number.ilog2() as usize]
-            .get_or_init(|| std::iter::repeat_with(PageLock::default).take(first).collect());
-        lock(&volume[number - first].0)
+    pub fn page(self) -> Guard<'static, Page> {
+        self.page.0.lock()
     }
 
-    /// Takes note of a failure, ahead of [`settle`](Self::settle). The failures of one completion queue must
-    /// come here in its order, while threads may settle in any.
-    #[cold]
-    pub fn note_failure(&self, raw: &sys::ibv_wc) {
-        let mut page = self.page(Lease(raw.wr_id));
-        let Some(partner) = page.note_failure(raw) else { return };
-        drop(page);
-        let mut page = self.page(partner);
-        page.failed |= page.lease == partner;
-    }
-
-    /// Takes the work that has completed under `id`, unless that is gone.
+    /// A number that no other queue has while this lease lasts.
     #[inline(always)]
-    pub fn settle(&self, id: u64) -> Option<Entry> {
-        let mut page = self.page(Lease(id));
-        let (entry, earlier) = page.vacate(id)?;
-        if earlier != 0 || !entry.reported {
-            page.settle_unsignalled(id, earlier);
-        }
-        Some(entry)
+    pub fn number(self) -> u32 {
+        page_number(self.bits) as u32
     }
+}
+
+impl PartialEq for Lease {
+    fn eq(&self, other: &Self) -> bool {
+        self.bits == other.bits
+    }
+}
+
+#[inline(always)]
+fn page_number(id: u64) -> usize {
+    ((id >> PAGE_SHIFT) & ones(PAGE_BITS)) as usize
+}
+
+#[inline(always)]
+fn slot_index(id: u64) -> usize {
+    (id & ones(SLOT_BITS)) as usize
+}
+
+#[inline(always)]
+fn find_page(number: usize) -> Option<&'static PageLock> {
+    // SAFETY: a published pointer is from a box that is never freed.
+    let volume = unsafe { VOLUMES[number / VOLUME_LEN].load(Ordering::Acquire).as_ref() }?;
+    Some(&volume[number % VOLUME_LEN])
+}
+
+/// Takes note of a failure, ahead of [`settle`]. The failures of one completion queue must come here in its order,
+/// while threads may settle in any.
+#[cold]
+pub fn note_failure(raw: &sys::ibv_wc) {
+    let partner = find_page(page_number(raw.wr_id)).and_then(|page| page.0.lock().note_failure(raw));
+    if let Some(partner) = partner {
+        let mut page = partner.page();
+        page.failed |= page.lease_bits == partner.bits;
+    }
+}
+
+/// Matches a completion to its work. Gives `None` if that is gone, or is not to be reported. For a
+/// batch, `raw` becomes the outcome of all of it.
+#[inline(always)]
+pub(super) fn settle(raw: &mut sys::ibv_wc) -> Option<Settled> {
+    let id = raw.wr_id;
+    let mut guard = find_page(page_number(id))?.0.lock();
+    let page = &mut *guard;
+    let mut slot = page.slots.get_mut(slot_index(id)).filter(|slot| slot.id == id)?;
+    slot.entry.held.region = None;
+    if slot.entry.opcode.fills() {
+        slot.entry.held.set_filled(Completion::filled_len(raw, slot.entry.opcode, slot.entry.len));
+    }
+    let compound = if slot.is_plain {
+        None
+    } else {
+        let compound = page.make_plain(raw);
+        slot = page.slots.get_mut(slot_index(id)).filter(|slot| slot.id == id)?;
+        compound
+    };
+    slot.vacate(&mut page.next_id);
+    page.space += 1;
+    let Entry { token, opcode, len, ref mut held } = slot.entry;
+    Some(Settled { token, opcode, len, returned: Returned { buffer: held.buffer.take(), compound } })
 }
 
 impl Spare {
@@ -192,24 +238,31 @@ impl Spare {
     const LONGEST_LIST: usize = 32;
 
     fn take(&mut self, operation: &'static str) -> Result<(Lease, Vec<Slot>)> {
-        let lease = match self.leases.pop() {
-            Some(lease) => lease,
-            None if self.last_page < ones(PAGE_BITS) => {
-                self.last_page += 1;
-                Lease(self.last_page << PAGE_SHIFT)
-            }
-            None => {
-                let cause = "the process has too many queues on this device";
-                return Err(Error::new(ErrorKind::ResourceExhausted, operation, cause));
-            }
+        let Some(lease) = self.leases.pop().or_else(|| self.add_page()) else {
+            return Err(Error::new(
+                ErrorKind::ResourceExhausted,
+                operation,
+                "the process has too many queues",
+            ));
         };
         Ok((lease, self.lists.pop().unwrap_or_default()))
     }
 
+    /// The lock around `self` keeps other threads away from the statics that this changes.
+    fn add_page(&mut self) -> Option<Lease> {
+        let number = LAST_PAGE.load(Ordering::Relaxed) + 1;
+        let volume = VOLUMES.get(number as usize / VOLUME_LEN)?;
+        if volume.load(Ordering::Relaxed).is_null() {
+            volume.store(Box::into_raw(Box::new(array::from_fn(|_| PageLock::closed()))), Ordering::Release);
+        }
+        LAST_PAGE.store(number, Ordering::Relaxed);
+        Some(Lease { bits: u64::from(number) << PAGE_SHIFT, page: find_page(number as usize)? })
+    }
+
     fn give_back(&mut self, lease: Lease, list: Vec<Slot>) {
         // A page that has used up its leases is retired.
-        if lease != Lease::NONE && (lease.0 >> LEASE_SHIFT) & ones(LEASE_BITS) < ones(LEASE_BITS) {
-            self.leases.push(Lease(lease.0 + (1 << LEASE_SHIFT)));
+        if (lease.bits >> LEASE_SHIFT) & ones(LEASE_BITS) < ones(LEASE_BITS) {
+            self.leases.push(Lease { bits: lease.bits + (1 << LEASE_SHIFT), ..lease });
         }
         if self.lists.len() < Self::MOST_LISTS && (1..=Self::LONGEST_LIST).contains(&list.capacity()) {
             self.lists.push(list);
@@ -217,124 +270,173 @@ impl Spare {
     }
 }
 
-impl Page {
-    pub fn depth(&self) -> usize {
-        self.depth
+impl Slot {
+    #[inline(always)]
+    pub fn fill(&mut self, Entry { token, opcode, len, held }: Entry) {
+        (self.entry.token, self.entry.opcode, self.entry.len) = (token, opcode, len);
+        self.is_plain &= held.extra.is_none();
+        fill(&mut self.entry.held.buffer, held.buffer);
+        fill(&mut self.entry.held.region, held.region);
+        fill(&mut self.entry.held.extra, held.extra);
     }
+
+    /// Puts it at the head of the vacant slots, under a new id. The caller takes what its entry holds.
+    #[inline(always)]
+    fn vacate(&mut self, next_id: &mut u64) {
+        self.link = mem::replace(next_id, self.id.wrapping_add(1 << USE_SHIFT));
+        self.id = 0;
+    }
+}
+
+impl Page {
+    const CLOSED: Self = Self {
+        lease_bits: 0,
+        depth: 0,
+        space: 0,
+        slots: Vec::new(),
+        next_id: 0,
+        last_unsignalled: 0,
+        unsignalled_run: 0,
+        partner: None,
+        failed: false,
+    };
 
     #[inline]
     pub fn space(&self) -> usize {
         self.space.max(0) as usize
     }
 
+    /// Checks that the queue takes new work that needs `places`.
     #[inline(always)]
-    pub fn has_space(&self, places: usize) -> bool {
-        self.space >= places as isize
+    pub fn admit(&self, operation: &'static str, places: usize) -> Result<()> {
+        if self.failed || self.space < places as isize {
+            Err(self.refusal(operation, places))
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, operation: &'static str, places: usize) -> Error {
+        if self.failed {
+            return Error::new(
+                ErrorKind::Disconnected,
+                operation,
+                "the queue pair was disconnected or has failed",
+            );
+        }
+        let cause = match self.space() {
+            0 => format!("the queue is full, at its depth of {}; poll for completions first", self.depth),
+            space => {
+                format!("it needs {places} places, and the queue has {space}; poll for completions first")
+            }
+        };
+        Error::new(ErrorKind::QueueFull, operation, cause)
     }
 
     /// The id that the next [`record`](Self::record) will use.
     #[inline(always)]
-    pub fn next_id(&mut self) -> u64 {
-        self.vacant_slot().id
+    pub fn next_id(&self) -> u64 {
+        self.next_id
     }
 
+    /// The signal for the next work. Some must have one unasked, lest the queue fill with work that nothing frees.
     #[inline(always)]
-    fn vacant_slot(&mut self) -> &mut Slot {
-        let index = self.first_vacant;
-        if index < self.slots.len() { &mut self.slots[index] } else { self.add_slot() }
+    pub fn signal(&self, is_wanted: bool) -> Signal {
+        match is_wanted {
+            true => Signal::Reported,
+            false if self.unsignalled_run >= self.depth / 2 => Signal::Hidden,
+            false => Signal::None,
+        }
     }
 
-    #[cold]
-    fn add_slot(&mut self) -> &mut Slot {
-        let index = self.slots.len();
-        self.slots.push(Slot {
-            id: self.lease.0 | index as u64,
-            entry: None,
-            follows: 0,
-            next_vacant: index + 1,
-        });
-        &mut self.slots[index]
-    }
-
-    /// Whether the next work must be signalled, lest the queue fill with work that nothing frees.
-    #[inline]
-    pub fn needs_signal(&self) -> bool {
-        self.unsignalled_run >= self.depth / 2
-    }
-
-    /// Enters the work that was posted under [`next_id`](Self::next_id). The queue must have had space.
+    /// Enters work that was admitted, and posted under [`next_id`](Self::next_id). The caller fills the slot.
     #[inline(always)]
-    pub fn record(&mut self, entry: Entry, signalled: bool) {
-        self.space -= entry.places as isize;
-        let follows = self.last_unsignalled;
-        let slot = self.vacant_slot();
-        // There is no entry to drop, which the compiler cannot know.
-        std::mem::forget(slot.entry.replace(entry));
-        slot.follows = follows;
-        let id = slot.id;
-        self.first_vacant = slot.next_vacant;
+    pub(super) fn record(&mut self, places: u16, signal: Signal) -> &mut Slot {
+        let (id, follows) = (self.next_id, self.last_unsignalled);
+        let index = slot_index(id);
+        let slot =
+            if index < self.slots.len() { &mut self.slots[index] } else { add_slot(&mut self.slots, id) };
+        self.next_id = mem::replace(&mut slot.link, follows);
+        self.space -= places as isize;
         (self.last_unsignalled, self.unsignalled_run) =
-            if signalled { (0, 0) } else { (id, self.unsignalled_run + 1) };
+            if signal == Signal::None { (id, self.unsignalled_run + 1) } else { (0, 0) };
+        (slot.id, slot.places, slot.is_reported) = (id, places, signal == Signal::Reported);
+        slot.is_plain = slot.is_reported && places == 1 && follows == 0;
+        slot
     }
 
-    /// Takes back a receive that was recorded and then refused.
-    pub(super) fn withdraw(&mut self, id: u64) -> Option<Held> {
-        self.vacate(id).map(|(entry, _)| entry.held)
-    }
-
-    /// Takes the work with that id, and gives the id of the unsignalled work before it.
-    #[inline(always)]
-    fn vacate(&mut self, id: u64) -> Option<(Entry, u64)> {
-        let index = (id & ones(SLOT_BITS)) as usize;
-        let slot = self.slots.get_mut(index).filter(|slot| slot.id == id)?;
-        let entry = slot.entry.take()?;
-        slot.id = id.wrapping_add(1 << USE_SHIFT);
-        slot.next_vacant = std::mem::replace(&mut self.first_vacant, index);
-        self.space += entry.places as isize;
-        Some((entry, slot.follows))
-    }
-
-    /// Sends and writes finish in order, so the unsignalled work from `earlier` back is done, now that `id` is.
+    /// Does all that settling `raw`'s work takes beyond the usual, and gives its list or batch. Work that is not
+    /// reported is gone afterwards.
     #[inline(never)]
-    fn settle_unsignalled(&mut self, id: u64, mut earlier: u64) {
+    fn make_plain(&mut self, raw: &mut sys::ibv_wc) -> Option<Boxed> {
+        let id = raw.wr_id;
         if self.last_unsignalled == id {
             (self.last_unsignalled, self.unsignalled_run) = (0, 0);
         }
-        // Work that has failed is left for its own completion, which another thread may hold.
-        while self.entry(earlier).is_some_and(|entry| !entry.reported)
-            && let Some((entry, before)) = self.vacate(earlier)
-        {
-            drop(entry.held.give_back());
-            earlier = before;
+        let slot = self.slots.get_mut(slot_index(id))?;
+        if !slot.is_reported {
+            self.settle_unsignalled(id);
+            return None;
         }
+        self.space += slot.places as isize - 1;
+        let (earlier, entry) = (slot.link, &mut slot.entry);
+        let compound = entry.held.extra.take().and_then(Extra::give_back);
+        if let Some(summary) = compound.as_ref().and_then(|compound| compound.summary()) {
+            (*raw, entry.opcode, entry.len) = summary;
+        }
+        self.settle_unsignalled(earlier);
+        compound
     }
 
-    #[inline(always)]
-    fn entry(&self, id: u64) -> Option<&Entry> {
-        self.slots.get((id & ones(SLOT_BITS)) as usize).filter(|slot| slot.id == id)?.entry.as_ref()
+    /// Takes the work with that id.
+    #[inline]
+    pub(super) fn take(&mut self, id: u64) -> Option<Entry> {
+        let slot = self.slots.get_mut(slot_index(id)).filter(|slot| slot.id == id)?;
+        slot.vacate(&mut self.next_id);
+        self.space += slot.places as isize;
+        Some(Entry { held: mem::take(&mut slot.entry.held), ..slot.entry })
+    }
+
+    /// Sends and writes finish in order, so a completion frees the unsignalled work before it, from `id` back.
+    fn settle_unsignalled(&mut self, mut id: u64) {
+        // Work that has failed is left for its own completion, which another thread may hold.
+        while let Some(slot) = self.slots.get_mut(slot_index(id))
+            && id != 0
+            && slot.id == id
+            && !slot.is_reported
+        {
+            id = slot.link;
+            slot.vacate(&mut self.next_id);
+            self.space += 1;
+            // Unsignalled work has no buffer.
+            slot.entry.held.region = None;
+            if slot.entry.held.extra.is_some() {
+                slot.entry.held.extra = None;
+            }
+        }
     }
 
     /// Gives the queue that has failed with this one.
     fn note_failure(&mut self, raw: &sys::ibv_wc) -> Option<Lease> {
-        let slot = self.slots.get_mut((raw.wr_id & ones(SLOT_BITS)) as usize)?;
-        let distance = slot.id.wrapping_sub(raw.wr_id);
-        let entry = slot.entry.as_mut().filter(|_| distance & ones(USE_SHIFT) == 0)?;
-        let is_ours = match &mut entry.held {
-            Held::Batch(batch) => batch.note_failure((distance >> USE_SHIFT) as usize, raw),
-            _ => distance == 0,
+        let slot = self.slots.get_mut(slot_index(raw.wr_id))?;
+        let distance = Some(slot.id.wrapping_sub(raw.wr_id)).filter(|it| it & ones(USE_SHIFT) == 0)?;
+        let is_ours = match slot.entry.held.compound() {
+            Some(compound) => compound.note_failure((distance >> USE_SHIFT) as usize, raw),
+            None => distance == 0,
         };
-        entry.reported |= is_ours;
+        slot.is_reported |= is_ours;
         let partner = self.partner.filter(|_| is_ours)?;
         self.failed = true;
         Some(partner)
     }
 }
 
-impl Entry {
-    #[inline(always)]
-    pub(super) fn receive(token: u64, len: u32, held: Held) -> Self {
-        Self { token, opcode: Opcode::Receive, len, places: 1, reported: true, held, _path: None }
-    }
+#[cold]
+fn add_slot(slots: &mut Vec<Slot>, id: u64) -> &mut Slot {
+    let entry = Entry { token: 0, opcode: Opcode::Send, len: 0, held: Held::default() };
+    slots.push(Slot { id: 0, link: id + 1, entry, places: 0, is_reported: false, is_plain: false });
+    &mut slots[slot_index(id)]
 }
 
 #[cfg(test)]
@@ -342,77 +444,68 @@ mod tests {
     use super::sys::Zeroed;
     use super::*;
 
-    fn post(ledger: &Ledger, lease: Lease, token: u64, signalled: bool) -> u64 {
-        let mut page = ledger.page(lease);
-        assert!(page.has_space(1));
-        let id = page.next_id();
-        let entry =
-            Entry { opcode: Opcode::Send, reported: signalled, ..Entry::receive(token, 0, Held::Nothing) };
-        page.record(entry, signalled);
+    fn post(lease: Lease, token: u64, signalled: bool) -> u64 {
+        let mut page = lease.page();
+        page.admit("test", 1).unwrap();
+        let (id, signal) = (page.next_id(), if signalled { Signal::Reported } else { Signal::None });
+        page.record(1, signal).fill(Entry { token, opcode: Opcode::Send, len: 0, held: Held::default() });
         id
     }
 
     /// What a poll does under the lock of its completion queue.
-    fn fetch(ledger: &Ledger, wr_id: u64, status: u32) {
+    fn fetch(wr_id: u64, status: u32) -> sys::ibv_wc {
+        let raw = sys::ibv_wc { wr_id, status, ..Zeroed::zeroed() };
         if status != sys::IBV_WC_SUCCESS {
-            ledger.note_failure(&sys::ibv_wc { wr_id, status, ..Zeroed::zeroed() });
+            note_failure(&raw);
         }
+        raw
     }
 
-    fn report(ledger: &Ledger, id: u64) -> Option<u64> {
-        ledger.settle(id).filter(|entry| entry.reported).map(|entry| entry.token)
-    }
-
-    fn settle(ledger: &Ledger, id: u64, status: u32) -> Option<u64> {
-        fetch(ledger, id, status);
-        report(ledger, id)
+    fn poll(id: u64, status: u32) -> Option<u64> {
+        settle(&mut fetch(id, status)).map(|settled| settled.token)
     }
 
     #[test]
     fn no_id_comes_back_however_often_a_page_is_leased() {
-        let ledger = Ledger::default();
         let mut seen = std::collections::HashSet::new();
         for _ in 0..ones(LEASE_BITS) + 10 {
-            let lease = ledger.lease("test", 1).unwrap();
-            assert!(seen.insert(post(&ledger, lease, 0, true)));
-            ledger.release(lease, drop);
+            let lease = Lease::new("test", 1).unwrap();
+            assert!(seen.insert(post(lease, 0, true)));
+            lease.release(drop);
         }
     }
 
     #[test]
     fn a_repeated_or_foreign_id_matches_nothing() {
-        let ledger = Ledger::default();
-        let lease = ledger.lease("test", 1).unwrap();
-        let first = post(&ledger, lease, 1, true);
-        assert_eq!(settle(&ledger, first, sys::IBV_WC_SUCCESS), Some(1));
-        let second = post(&ledger, lease, 2, true);
+        let lease = Lease::new("test", 1).unwrap();
+        let first = post(lease, 1, true);
+        assert_eq!(poll(first, sys::IBV_WC_SUCCESS), Some(1));
+        let second = post(lease, 2, true);
         for id in [first, 0, second + 1, u64::MAX] {
-            assert_eq!(settle(&ledger, id, sys::IBV_WC_SUCCESS), None);
+            assert_eq!(poll(id, sys::IBV_WC_SUCCESS), None);
         }
-        assert_eq!(settle(&ledger, second, sys::IBV_WC_SUCCESS), Some(2));
+        assert_eq!(poll(second, sys::IBV_WC_SUCCESS), Some(2));
     }
 
     #[test]
     fn a_completion_frees_only_the_unsignalled_work_just_before_it() {
-        let ledger = Ledger::default();
-        let lease = ledger.lease("test", 8).unwrap();
-        let ids = [true, false, false, true, false].map(|signalled| post(&ledger, lease, 7, signalled));
+        let lease = Lease::new("test", 8).unwrap();
+        let ids = [true, false, false, true, false].map(|signalled| post(lease, 7, signalled));
         // Soft-iWARP completes a write ahead of an earlier read.
-        assert_eq!(settle(&ledger, ids[3], sys::IBV_WC_SUCCESS), Some(7));
-        assert_eq!(ledger.page(lease).space(), 6);
-        assert_eq!(settle(&ledger, ids[0], sys::IBV_WC_SUCCESS), Some(7));
-        assert_eq!(settle(&ledger, ids[4], sys::IBV_WC_WR_FLUSH_ERR), Some(7));
-        assert_eq!(ledger.page(lease).space(), 8);
+        assert_eq!(poll(ids[3], sys::IBV_WC_SUCCESS), Some(7));
+        assert_eq!(lease.page().space(), 6);
+        assert_eq!(poll(ids[0], sys::IBV_WC_SUCCESS), Some(7));
+        assert_eq!(poll(ids[4], sys::IBV_WC_WR_FLUSH_ERR), Some(7));
+        assert_eq!(lease.page().space(), 8);
     }
 
     #[test]
     fn a_failure_survives_a_later_flush_that_another_thread_settles_first() {
-        let ledger = Ledger::default();
-        let lease = ledger.lease("test", 8).unwrap();
-        let (failed, flushed) = (post(&ledger, lease, 1, false), post(&ledger, lease, 2, true));
-        fetch(&ledger, failed, sys::IBV_WC_REM_ACCESS_ERR);
-        assert_eq!(settle(&ledger, flushed, sys::IBV_WC_WR_FLUSH_ERR), Some(2));
-        assert_eq!(report(&ledger, failed), Some(1));
-        assert_eq!(ledger.page(lease).space(), 8);
+        let lease = Lease::new("test", 8).unwrap();
+        let (failed, flushed) = (post(lease, 1, false), post(lease, 2, true));
+        let mut in_other_hands = fetch(failed, sys::IBV_WC_REM_ACCESS_ERR);
+        assert_eq!(poll(flushed, sys::IBV_WC_WR_FLUSH_ERR), Some(2));
+        assert_eq!(settle(&mut in_other_hands).map(|settled| settled.token), Some(1));
+        assert_eq!(lease.page().space(), 8);
     }
 }

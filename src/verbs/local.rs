@@ -1,10 +1,16 @@
-//! The local side of work, from before its post until it is given back.
+//! The local side of work.
 
-use std::ops::Range;
+use std::any::Any;
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
 
+use super::bounds::within;
+use super::held::{Compound, Extra, Held};
 use super::region::Claim;
 use super::registration::Registration;
-use super::{Batch, Buffer, Region, sys};
+use super::{Buffer, Region, sys};
+use crate::Result;
 
 /// The local side of some work. Each of these converts into one:
 ///
@@ -37,19 +43,15 @@ pub(super) enum Memory<'a> {
     List(Box<List>),
 }
 
-/// A scatter list. The post fills in the elements and the claims.
-#[derive(Debug, Default)]
+/// A scatter list. The post fills in all but the parts.
+#[derive(Default)]
 pub(super) struct List {
     /// None is a list itself.
     pub parts: Vec<Memory<'static>>,
-    pub elements: Vec<Element>,
+    pub elements: Vec<sys::ibv_sge>,
     pub claims: Vec<Claim>,
+    pub path: Option<Arc<dyn Any + Send + Sync>>,
 }
-
-/// One range, as the device reads it.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub(super) struct Element(pub sys::ibv_sge);
 
 /// Where memory is, as a device is told. Of a list, only the length counts.
 pub(super) struct Extent<'a> {
@@ -59,27 +61,15 @@ pub(super) struct Extent<'a> {
     pub registration: Option<&'a Registration>,
 }
 
-/// What the device uses while work is posted.
-#[derive(Debug)]
-pub(super) enum Held {
-    Nothing,
-    Buffer(Buffer),
-    /// A region that the work only reads.
-    Region(Region),
-    /// The part of a region that the work fills.
-    Claim(Claim),
-    List(Box<List>),
-    Batch(Batch),
-}
-
-/// What the poster gets back.
-#[derive(Debug, Default)]
-pub(super) enum Returned {
-    #[default]
-    Nothing,
-    Buffer(Buffer),
-    List(Box<List>),
-    Batch(Batch),
+impl Region {
+    /// A range of it, as the local side of some work. The work keeps the region alive.
+    ///
+    /// Work that fills it is refused while another queue's unfinished work will land there.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Local<'static>> {
+        let range = within("slice the region", range, self.len())?;
+        Ok(Local(Memory::Region(self.clone(), range)))
+    }
 }
 
 impl Local<'static> {
@@ -134,7 +124,7 @@ impl Memory<'_> {
         Extent { address: start.expose_provenance() as u64, len, key, registration }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_buffer(&self) -> bool {
         match self {
             Self::List(list) => list.parts.iter().any(|part| matches!(part, Memory::Buffer(_))),
@@ -142,16 +132,14 @@ impl Memory<'_> {
         }
     }
 
+    /// Moves what has to stay alive out of it, and adds `extra`, which a list has no need of.
     #[inline(always)]
-    pub fn give_back(self) -> Returned {
-        match self {
-            Self::Buffer(buffer) => Returned::Buffer(buffer),
-            Self::List(list) => List::give_back(list),
-            Self::Region(region, _) => {
-                drop(region);
-                Returned::Nothing
-            }
-            Self::None | Self::Inline(_) | Self::Raw { .. } => Returned::Nothing,
+    pub fn take(&mut self, extra: Option<Extra>) -> Held {
+        match std::mem::replace(self, Self::None) {
+            Self::Buffer(buffer) => Held { buffer: Some(buffer), region: None, extra },
+            Self::Region(region, _) => Held { buffer: None, region: Some(region), extra },
+            Self::List(list) => Held { buffer: None, region: None, extra: Some(Extra::Compound(list)) },
+            Self::None | Self::Inline(_) | Self::Raw { .. } => Held { buffer: None, region: None, extra },
         }
     }
 }
@@ -161,7 +149,9 @@ impl List {
     fn len(&self, fills: bool) -> usize {
         self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.extent(fills).len))
     }
+}
 
+impl Compound for List {
     fn set_filled(&mut self, len: u32) {
         let mut left = len as usize;
         for part in &mut self.parts {
@@ -173,109 +163,24 @@ impl List {
         }
     }
 
-    /// Lets go of the regions.
-    #[inline(never)]
-    fn give_back(mut list: Box<Self>) -> Returned {
-        list.claims.clear();
-        list.parts.retain(Memory::has_buffer);
-        Returned::List(list)
+    fn release(&mut self) {
+        self.claims.clear();
+        for part in &mut self.parts {
+            // Only its length is of use any more.
+            if let Memory::Region(_, range) = part {
+                *part = Memory::Raw { address: 0, len: range.len().try_into().unwrap_or(u32::MAX), key: 0 };
+            }
+        }
+    }
+
+    fn into_buffers(self: Box<Self>) -> Vec<Buffer> {
+        self.parts.into_iter().filter_map(|mut part| part.take(None).buffer).collect()
     }
 }
 
-impl Held {
-    /// Records how much the device wrote.
-    #[inline(always)]
-    pub fn set_filled(&mut self, len: u32) {
-        match self {
-            Self::Buffer(buffer) => buffer.set_filled(len),
-            Self::List(list) => list.set_filled(len),
-            _ => {}
-        }
-    }
-
-    /// Lets others write where the work has landed.
-    pub fn release_claims(&mut self) {
-        match self {
-            Self::Claim(_) => *self = Self::Nothing,
-            Self::List(list) => list.claims.clear(),
-            _ => {}
-        }
-    }
-
-    /// Lets go of any region.
-    #[inline(always)]
-    pub fn give_back(self) -> Returned {
-        match self {
-            Self::Nothing => Returned::Nothing,
-            Self::Buffer(buffer) => Returned::Buffer(buffer),
-            Self::Region(region) => {
-                drop(region);
-                Returned::Nothing
-            }
-            Self::Claim(claim) => {
-                drop(claim);
-                Returned::Nothing
-            }
-            Self::List(list) => List::give_back(list),
-            Self::Batch(batch) => Returned::Batch(batch),
-        }
-    }
-}
-
-impl Returned {
-    #[inline]
-    pub fn buffer(&self) -> Option<&Buffer> {
-        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
-    }
-
-    #[inline(always)]
-    pub fn into_buffer(self) -> Option<Buffer> {
-        match self {
-            Self::Nothing => None,
-            Self::Buffer(buffer) => Some(buffer),
-            Self::List(list) => {
-                drop(list);
-                None
-            }
-            Self::Batch(batch) => {
-                drop(batch);
-                None
-            }
-        }
-    }
-
-    #[inline]
-    pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.buffer()?;
-        std::mem::take(self).into_buffer()
-    }
-
-    /// Every buffer, in the order in which they were given.
-    pub fn into_buffers(self) -> Vec<Buffer> {
-        match self {
-            Self::Nothing => Vec::new(),
-            Self::Buffer(buffer) => vec![buffer],
-            Self::List(list) => {
-                list.parts.into_iter().filter_map(|part| part.give_back().into_buffer()).collect()
-            }
-            Self::Batch(mut batch) => batch.drain().flat_map(|mut done| done.take_buffers()).collect(),
-        }
-    }
-
-    pub fn take_batch(&mut self) -> Option<Batch> {
-        match std::mem::take(self) {
-            Self::Batch(batch) => Some(batch),
-            other => {
-                *self = other;
-                None
-            }
-        }
-    }
-}
-
-impl std::fmt::Debug for Element {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} bytes at {:#x}", self.0.length, self.0.addr)
+impl fmt::Debug for List {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.parts.fmt(f)
     }
 }
 

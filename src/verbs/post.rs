@@ -1,27 +1,21 @@
-//! Handing work to the device, and entering it in the ledger.
+//! Handing work to a queue pair, and entering it in the ledger.
 //!
 //! A queue's page of the ledger stays locked from before the post until the entry is made, so no poll can look
 //! for the entry too soon.
 
 use std::ffi::c_int;
-use std::sync::MutexGuard;
-use std::{array, ptr};
+use std::mem::ManuallyDrop;
+use std::ptr;
 
-use super::ledger::{Entry, Lease, Page};
-use super::local::{Held, Memory};
-use super::request::{Request, Rules};
+use super::fast_lock::Guard;
+use super::held::{Entry, Extra, Held};
+use super::ledger::{Lease, Page, Signal};
+use super::receive::ReceiveQueue;
+use super::request::{Prepared, Request, Rules, explain, explain_refusal};
 use super::sys::{self, Zeroed};
-use super::{Batch, Buffer, Device, Local, Opcode, QueuePair, Work, WorkError, diagnosis};
+use super::{Batch, Buffer, Local, Opcode, QueuePair, Work, WorkError};
 use crate::cm::QpState;
 use crate::{Error, ErrorKind, Result};
-
-const RECEIVE: &str = "receive";
-
-/// The most receives in one call to the provider.
-const RECEIVE_CHAIN: usize = 16;
-
-type PostSend =
-    unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_send_wr, *mut *mut sys::ibv_send_wr) -> c_int;
 
 impl QueuePair {
     /// Starts a send, a write, a read or an atomic operation.
@@ -31,25 +25,32 @@ impl QueuePair {
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post(&self, work: Work<'_>) -> Result<(), WorkError> {
-        let mut request = Request::empty();
-        let entry = self.rules.prepare(work, self.send_lease, &mut request)?;
-        let (post_send, mut page) = match self.admit_send(entry.opcode, 1) {
-            Ok(admitted) => admitted,
-            Err(error) => return Err(WorkError::new(error, entry.held.give_back())),
-        };
-        let signalled = entry.reported || page.needs_signal();
-        request.last().send_flags |= if signalled { sys::IBV_SEND_SIGNALED } else { 0 };
-        request.set_id(page.next_id());
-
-        let mut refused = ptr::null_mut();
-        // SAFETY: the request suits this queue pair. Inline bytes are copied during the call, and `entry` holds
-        // all else that it points to.
-        let code = unsafe { post_send(self.raw(), &mut request.raw, &mut refused) };
-        if let Err(errno) = sys::check(code) {
-            return Err(send_failed(page, entry, signalled, errno, Refusal::of(refused, &request.raw)));
+        // Either way its memory is taken, and nothing is left to drop. A destructor would keep it out of registers.
+        let mut work = ManuallyDrop::new(work);
+        match self.try_post(&mut work) {
+            Ok(queued) => queued.map_err(WorkError::of_queued_work),
+            Err(error) => Err(WorkError::new(error, work.take_held())),
         }
-        page.record(entry, signalled);
-        Ok(())
+    }
+
+    /// After the outer error `work` still has its memory. After the inner one, the ledger has.
+    #[inline(always)]
+    fn try_post(&self, work: &mut Work<'_>) -> Result<Result<()>> {
+        let opcode = work.action.opcode();
+        let mut request = Request::zeroed();
+        let Prepared { len, mut second_half } = self.rules.prepare(work, self.send_lease, &mut request)?;
+        let mut page = self.admit_send(opcode, 1)?;
+        let signal = page.signal(work.signalled);
+        request.raw.wr_id = page.next_id();
+        let (last, places) = second_half.as_mut().map_or((&mut request.raw, 1), |half| (&mut half.raw, 2));
+        last.wr_id = page.next_id();
+        last.send_flags |= if signal == Signal::None { 0 } else { sys::IBV_SEND_SIGNALED };
+
+        // SAFETY: the request suits this queue pair. Inline bytes are copied during the call, and all else that it
+        // points to is recorded below.
+        let outcome = unsafe { self.submit(&mut page, opcode, &mut request.raw) }?;
+        page.record(places, signal).fill(Entry { token: work.token, opcode, len, held: work.take_held() });
+        Ok(outcome)
     }
 
     /// Starts all the work of `batch`, with one call to the device.
@@ -59,40 +60,36 @@ impl QueuePair {
     /// [space](Self::send_space) as it has work. If it is refused, none has started, and the
     /// [error has it](WorkError::take_batch).
     pub fn post_batch(&self, token: u64, mut batch: Batch) -> Result<(), WorkError> {
-        let admitted = batch.check_for(self).and_then(|(opcode, places)| {
+        let hold = |batch: Batch| Held { extra: Some(Extra::Compound(batch.0)), ..Held::default() };
+        let mut start = || {
+            let (opcode, places) = batch.check_for(&self.rules, self.send_lease)?;
             // An iWARP queue has a place to spare, for the second half of a read.
-            let needed = places - usize::from(places > batch.len());
-            Ok((opcode, places, self.admit_send(opcode, needed)?))
-        });
-        let (opcode, places, (post_send, mut page)) = match admitted {
-            Ok(admitted) => admitted,
-            Err(error) => return Err(WorkError::new(error, Held::Batch(batch).give_back())),
+            let mut page = self.admit_send(opcode, places - usize::from(places > batch.len()))?;
+            let first = batch.chain(page.next_id(), self.number());
+            // SAFETY: the requests suit this queue pair. The batch holds all that they point to, and is recorded below.
+            let outcome =
+                unsafe { self.submit(&mut page, opcode, first) }.inspect_err(|_| batch.unchain())?;
+            Ok((page, opcode, places, outcome))
         };
-        let first = batch.chain(page.next_id(), self.number());
-
-        let mut refused = ptr::null_mut();
-        // SAFETY: the requests suit this queue pair, and the batch holds all that they point to.
-        let code = unsafe { post_send(self.raw(), first, &mut refused) };
-        let (outcome, refusal) = (sys::check(code), Refusal::of(refused, first));
-        if outcome.is_err() && refusal == Refusal::All {
-            batch.unchain();
+        match start() {
+            Ok((mut page, opcode, places, outcome)) => {
+                page.record(places as u16, Signal::Reported).fill(Entry {
+                    token,
+                    opcode,
+                    len: 0,
+                    held: hold(batch),
+                });
+                outcome.map_err(WorkError::of_queued_work)
+            }
+            Err(error) => Err(WorkError::new(error, hold(batch))),
         }
-        let (places, held) = (places as u16, Held::Batch(batch));
-        let entry = Entry { token, opcode, len: 0, places, reported: true, held, _path: None };
-        if let Err(errno) = outcome {
-            return Err(send_failed(page, entry, true, errno, refusal));
-        }
-        page.record(entry, true);
-        Ok(())
     }
 
-    /// The provider's function and the locked page, if the send queue takes work that needs `places`.
+    /// The locked page, if the send queue takes work that needs `places`.
     #[inline(always)]
-    fn admit_send(&self, opcode: Opcode, places: usize) -> Result<(PostSend, MutexGuard<'_, Page>)> {
+    fn admit_send(&self, opcode: Opcode, places: usize) -> Result<Guard<'static, Page>> {
         let operation = opcode.operation();
-        let device = self.device();
-        let post_send =
-            device.ops(operation)?.post_send.ok_or_else(|| explain(operation, libc::EOPNOTSUPP))?;
+        self.rules.ops.check(operation)?;
         if self.is_before(QpState::ReadyToSend) {
             return Err(Error::new(
                 ErrorKind::InvalidState,
@@ -100,9 +97,32 @@ impl QueuePair {
                 "the queue pair is not connected yet",
             ));
         }
-        let page = device.ledger().page(self.send_lease);
-        admit(&page, operation, places)?;
-        Ok((post_send, page))
+        let page = self.send_lease.page();
+        page.admit(operation, places)?;
+        Ok(page)
+    }
+
+    /// Calls the provider. After the inner error, work is in the queue all the same and may yet run.
+    ///
+    /// # Safety
+    /// The chain must suit the queue pair. Unless the outer error is given, `page` must come to hold its memory.
+    #[inline(always)]
+    unsafe fn submit(
+        &self,
+        page: &mut Page,
+        opcode: Opcode,
+        first: *mut sys::ibv_send_wr,
+    ) -> Result<Result<()>> {
+        let mut refused = ptr::null_mut();
+        // SAFETY: the queue pair is alive, and the caller answers for the chain.
+        let code = unsafe { (self.rules.ops.post_send)(self.raw(), first, &mut refused) };
+        let Err(errno) = sys::check(code) else { return Ok(Ok(())) };
+        match refused {
+            _ if refused == first => Err(explain_refusal(opcode.operation(), errno)),
+            // A failure that blames no request comes from the doorbell.
+            _ if refused.is_null() => Ok(Err(explain(opcode.operation(), errno))),
+            _ => Ok(Err(chain_was_cut(page, opcode, errno))),
+        }
     }
 
     /// Offers `memory` for one message from the peer. The completion repeats `token`.
@@ -123,159 +143,35 @@ impl QueuePair {
     }
 }
 
-/// How much of a chain a failed post left out of the queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Refusal {
-    All,
-    Part,
-    /// The failure blames no request, and so comes from the doorbell.
-    Nothing,
-}
-
-impl Refusal {
-    #[inline(always)]
-    fn of(refused: *const sys::ibv_send_wr, first: *const sys::ibv_send_wr) -> Self {
-        match refused {
-            _ if refused == first => Self::All,
-            _ if refused.is_null() => Self::Nothing,
-            _ => Self::Part,
-        }
-    }
-}
-
+/// The signalled end of the chain is missing, so nothing will ever free its places.
 #[cold]
-fn send_failed(
-    mut page: MutexGuard<'_, Page>,
-    entry: Entry,
-    signalled: bool,
-    errno: i32,
-    refusal: Refusal,
-) -> WorkError {
-    let operation = entry.opcode.operation();
-    if refusal == Refusal::All {
-        drop(page);
-        return WorkError::new(explain_refusal(operation, errno), entry.held.give_back());
-    }
-    // What is in the queue may yet run, so its memory cannot be given back.
-    page.record(entry, signalled);
-    if refusal == Refusal::Nothing {
-        return WorkError::of_queued_work(explain(operation, errno));
-    }
-    // The signalled end of the chain is missing, so nothing will ever free its places.
+fn chain_was_cut(page: &mut Page, opcode: Opcode, errno: i32) -> Error {
     page.failed = true;
     let cause =
         "the device took only part of the work; reset or destroy the queue pair to get its buffers back";
-    WorkError::of_queued_work(Error::os(operation, errno).because(ErrorKind::Disconnected, cause))
+    Error::os(opcode.operation(), errno).because(ErrorKind::Disconnected, cause)
 }
 
-/// A queue pair's own receive queue, or a shared one.
-pub(super) trait ReceiveQueue {
-    fn device(&self) -> &Device;
-
-    fn rules(&self) -> &Rules;
-
-    fn lease(&self) -> Lease;
-
-    /// Why it takes no receives now.
-    fn objection(&self) -> Option<&'static str>;
-
-    /// Calls the provider. Gives `None` if that has no such function.
+impl Batch {
+    /// An empty batch for `capacity` pieces of work on `qp`, until that is reset.
     ///
-    /// # Safety
-    /// The chain must suit the queue, and the ledger must come to hold the memory of all that is posted.
-    unsafe fn call(
-        &self,
-        ops: &sys::ibv_context_ops,
-        first: *mut sys::ibv_recv_wr,
-        refused: &mut *mut sys::ibv_recv_wr,
-    ) -> Option<c_int>;
-
-    #[inline(always)]
-    fn admit_receive(&self) -> Result<(&sys::ibv_context_ops, MutexGuard<'_, Page>)> {
-        let device = self.device();
-        let ops = device.ops(RECEIVE)?;
-        if let Some(cause) = self.objection() {
-            return Err(Error::new(ErrorKind::InvalidState, RECEIVE, cause));
+    /// The capacity is at most the send depth. Keep it to half of that to have two batches in flight, or if you
+    /// also post [unsignalled](Work::unsignalled) work, which can hold the other half.
+    pub fn new(qp: &QueuePair, capacity: usize) -> Result<Self> {
+        const CREATE: &str = "create a batch";
+        let most = Self::MAX_CAPACITY.min(qp.send_depth() as usize);
+        if qp.is_datagram() {
+            return Err(Error::new(ErrorKind::Unsupported, CREATE, "datagrams are posted one at a time"));
         }
-        let page = device.ledger().page(self.lease());
-        admit(&page, RECEIVE, 1)?;
-        Ok((ops, page))
-    }
-
-    #[inline(always)]
-    fn post_one_receive(&self, token: u64, memory: Memory<'_>) -> Result<(), WorkError> {
-        let (rules, mut element) = (self.rules(), sys::ibv_sge::zeroed());
-        let len = memory.extent(true).len;
-        let mut held = rules.hold(Opcode::Receive, memory, len, self.lease(), &mut element)?;
-        let (ops, mut page) = match self.admit_receive() {
-            Ok(admitted) => admitted,
-            Err(error) => return Err(WorkError::new(error, held.give_back())),
-        };
-        let (sg_list, num_sge) = rules.elements(Opcode::Receive, &mut held, &mut element, len as u32);
-        let mut request = sys::ibv_recv_wr { wr_id: page.next_id(), next: ptr::null_mut(), sg_list, num_sge };
-
-        // SAFETY: the request was checked, and its memory is recorded below.
-        let code = unsafe { self.call(ops, &mut request, &mut ptr::null_mut()) };
-        if let Err(errno) = sys::check(code.unwrap_or(libc::EOPNOTSUPP)) {
-            drop(page);
-            return Err(WorkError::new(explain_refusal(RECEIVE, errno), held.give_back()));
+        if !(1..=most).contains(&capacity) {
+            let cause = format!("the capacity is {capacity}, and this queue pair allows 1 to {most}");
+            return Err(Error::new(ErrorKind::InvalidInput, CREATE, cause));
         }
-        page.record(Entry::receive(token, len as u32, held), true);
-        Ok(())
-    }
-
-    fn post_receive_chains(&self, token: u64, buffers: &mut Vec<Buffer>) -> Result<()> {
-        buffers
-            .iter()
-            .try_for_each(|buffer| buffer.location().0.check_domain(RECEIVE, self.rules().domain))?;
-        // Reversed, so that taking the first and putting it back are both cheap.
-        buffers.reverse();
-        let mut outcome = Ok(());
-        while outcome.is_ok() && !buffers.is_empty() {
-            outcome = self.post_receive_chain(token, buffers);
-        }
-        buffers.reverse();
-        outcome
-    }
-
-    /// Posts at least one of `buffers`, from the last towards the first.
-    #[inline]
-    fn post_receive_chain(&self, token: u64, buffers: &mut Vec<Buffer>) -> Result<()> {
-        let (ops, mut page) = self.admit_receive()?;
-        let count = buffers.len().min(page.space()).min(RECEIVE_CHAIN);
-        let mut links: [(sys::ibv_recv_wr, sys::ibv_sge); RECEIVE_CHAIN] =
-            array::from_fn(|_| (Zeroed::zeroed(), Zeroed::zeroed()));
-        let (mut first, mut previous) = (ptr::null_mut(), None::<&mut sys::ibv_recv_wr>);
-        for ((request, element), buffer) in links.iter_mut().zip(buffers.drain(buffers.len() - count..).rev())
-        {
-            let (registration, start) = buffer.location();
-            let (addr, length) = (start.as_ptr().expose_provenance() as u64, buffer.capacity() as u32);
-            *element = sys::ibv_sge { addr, length, lkey: registration.local_key };
-            (request.wr_id, request.sg_list, request.num_sge) = (page.next_id(), element, 1);
-            page.record(Entry::receive(token, length, Held::Buffer(buffer)), true);
-            *previous.map_or(&mut first, |previous| &mut previous.next) = request;
-            previous = Some(request);
-        }
-
-        let mut refused = ptr::null_mut();
-        // SAFETY: the buffers are of the queue's domain, and in the ledger.
-        let code = unsafe { self.call(ops, first, &mut refused) };
-        let Err(errno) = sys::check(code.unwrap_or(libc::EOPNOTSUPP)) else { return Ok(()) };
-        let refused = if code.is_some() { refused } else { first };
-        let posted = links[..count].iter().take_while(|(request, _)| !ptr::eq(request, refused)).count();
-        for (request, _) in links[posted..count].iter().rev() {
-            buffers.extend(page.withdraw(request.wr_id).and_then(|held| held.give_back().into_buffer()));
-        }
-        Err(explain_refusal(RECEIVE, errno))
+        Ok(Self::empty(qp.rules, qp.send_lease, capacity))
     }
 }
 
 impl ReceiveQueue for QueuePair {
-    #[inline(always)]
-    fn device(&self) -> &Device {
-        self.protection_domain().device()
-    }
-
     #[inline(always)]
     fn rules(&self) -> &Rules {
         &self.rules
@@ -298,58 +194,8 @@ impl ReceiveQueue for QueuePair {
     }
 
     #[inline(always)]
-    unsafe fn call(
-        &self,
-        ops: &sys::ibv_context_ops,
-        first: *mut sys::ibv_recv_wr,
-        refused: &mut *mut sys::ibv_recv_wr,
-    ) -> Option<c_int> {
+    unsafe fn call(&self, first: *mut sys::ibv_recv_wr, refused: &mut *mut sys::ibv_recv_wr) -> c_int {
         // SAFETY: the queue pair is alive, and the caller answers for the chain.
-        Some(unsafe { ops.post_recv?(self.raw(), first, refused) })
-    }
-}
-
-/// Checks that `page` takes new work that needs `places`.
-#[inline(always)]
-fn admit(page: &Page, operation: &'static str, places: usize) -> Result<()> {
-    #[cold]
-    fn refuse(page: &Page, operation: &'static str, places: usize) -> Error {
-        if page.failed {
-            return Error::new(
-                ErrorKind::Disconnected,
-                operation,
-                "the queue pair was disconnected or has failed",
-            );
-        }
-        let (depth, space) = (page.depth(), page.space());
-        let cause = match space {
-            0 => format!("the queue is full, at its depth of {depth}; poll for completions first"),
-            _ => format!(
-                "the batch needs {places} places, and the queue has {space}; poll for completions first"
-            ),
-        };
-        Error::new(ErrorKind::QueueFull, operation, cause)
-    }
-    if page.failed || !page.has_space(places) { Err(refuse(page, operation, places)) } else { Ok(()) }
-}
-
-/// The meaning of an errno with which the provider itself turned a request down.
-#[cold]
-fn explain_refusal(operation: &'static str, errno: i32) -> Error {
-    match errno {
-        // From the kernel this would mean that the device is gone, but erdma says it of a failed queue pair.
-        libc::EIO => Error::os(operation, errno)
-            .because(ErrorKind::Disconnected, "the queue pair has failed, or its device was removed"),
-        _ => explain(operation, errno),
-    }
-}
-
-#[cold]
-fn explain(operation: &'static str, errno: i32) -> Error {
-    let error = diagnosis::explain(operation, errno);
-    match errno {
-        libc::ENOMEM => error.because(ErrorKind::QueueFull, "the queue is full; poll for completions first"),
-        libc::ENOTCONN => error.because(ErrorKind::Disconnected, "the queue pair is not connected"),
-        _ => error,
+        unsafe { (self.rules.ops.post_recv)(self.raw(), first, refused) }
     }
 }

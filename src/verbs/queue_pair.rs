@@ -15,7 +15,7 @@ use super::{
     Buffer, CompletionQueue, Device, ProtectionDomain, QueuePairBuilder, SharedReceiveQueue, attributes,
     diagnosis,
 };
-use crate::cm::{QpAttributes, QpState, Transport};
+use crate::cm::{QpAttributes, QpState};
 use crate::{Error, ErrorKind, Result};
 
 const MODIFY: &str = "modify the queue pair";
@@ -77,7 +77,7 @@ impl QueuePair {
     fn open_pages(&mut self, operation: &'static str) -> Result<()> {
         let depths = [self.settings.send_depth, self.settings.receive_depth];
         // A datagram that fails spoils no others.
-        let leases = self.device().ledger().lease_two(operation, depths, !self.is_datagram())?;
+        let leases = Lease::two(operation, depths, !self.is_datagram())?;
         [self.send_lease, self.receive_lease] = leases;
         Ok(())
     }
@@ -86,8 +86,7 @@ impl QueuePair {
     fn close_pages(&mut self) -> Vec<Buffer> {
         let mut buffers = Vec::new();
         for lease in [&mut self.send_lease, &mut self.receive_lease] {
-            let ledger = self.settings.pd.device().ledger();
-            ledger.release(mem::replace(lease, Lease::NONE), |buffer| buffers.push(buffer));
+            mem::replace(lease, Lease::NONE).release(|buffer| buffers.push(buffer));
         }
         buffers
     }
@@ -110,7 +109,7 @@ impl QueuePair {
             // Before the flush, so that no post can slip in behind it.
             Some(QpState::Error) => {
                 for lease in [self.send_lease, self.receive_lease] {
-                    self.device().ledger().page(lease).failed = true;
+                    lease.page().failed = true;
                 }
             }
             _ => {}
@@ -209,8 +208,9 @@ impl QueuePair {
     }
 
     /// How much more work can be [posted](Self::post) now. Polling makes room.
+    #[inline]
     pub fn send_space(&self) -> usize {
-        self.device().space(self.send_lease)
+        self.rules.space(self.send_lease)
     }
 
     pub(super) fn send_depth(&self) -> u32 {
@@ -219,7 +219,7 @@ impl QueuePair {
 
     /// How many more receives can be [posted](Self::post_receive) now. Polling makes room.
     pub fn receive_space(&self) -> usize {
-        self.device().space(self.receive_lease)
+        self.rules.space(self.receive_lease)
     }
 
     /// The most borrowed bytes that one send or write can carry.
@@ -282,7 +282,7 @@ impl QueuePair {
     /// Whether it is known not to have reached `state`. On iWARP the driver moves it, unseen.
     #[inline]
     pub(super) fn is_before(&self, state: QpState) -> bool {
-        self.last_state() < state.as_raw() && self.device().transport() != Transport::Iwarp
+        self.last_state() < state.as_raw() && !self.rules.is_iwarp
     }
 }
 

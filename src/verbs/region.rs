@@ -1,16 +1,15 @@
 //! Registered memory that is shared with peers.
 
 use std::ffi::c_void;
-use std::ops::{BitOr, Range, RangeBounds};
+use std::ops::{BitOr, Range};
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use super::bounds::within;
 use super::claims::{Claims, Holder};
-use super::ledger::Lease;
-use super::local::{Local, Memory};
-use super::registration::{REGISTER, Registration, within};
+use super::registration::{REGISTER, Registration};
 use super::{ProtectionDomain, RegisterError, RemoteRegion, sys};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
@@ -236,15 +235,6 @@ impl Region {
         Ok((range, self.registration().start.as_ptr().wrapping_add(offset)))
     }
 
-    /// A range of it, as the local side of some work. The work keeps the region alive.
-    ///
-    /// Work that fills it is refused while another queue's unfinished work will land there.
-    #[inline]
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Local<'static>> {
-        let range = within("slice the region", range, self.len())?;
-        Ok(Local(Memory::Region(self.clone(), range)))
-    }
-
     /// What a peer needs to reach it.
     pub fn remote(&self) -> RemoteRegion {
         RemoteRegion::new(
@@ -277,13 +267,12 @@ impl Region {
     }
 
     /// Claims a range of at most 2 GiB, for work on `queue` that will fill it.
-    pub(super) fn claim(self, operation: &'static str, range: Range<usize>, queue: Lease) -> Result<Claim> {
+    pub(super) fn claim(&self, operation: &'static str, range: Range<usize>, queue: u32) -> Result<Claim> {
         if self.is_inherited() {
             return Err(Error::inherited(operation));
         }
-        let queue = queue.page();
         self.0.claims.claim(&range, queue).map_err(|taken| in_use(operation, taken))?;
-        Ok(Claim { region: self, start: range.start, len: range.len() as u32, queue })
+        Ok(Claim { region: self.clone(), start: range.start, len: range.len() as u32, queue })
     }
 
     /// A forked child must not touch the lock of the claims.

@@ -5,7 +5,6 @@ use std::ffi::c_void;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::num::NonZero;
-use std::ops::{Bound, Range, RangeBounds};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
@@ -310,32 +309,4 @@ impl Drop for Mapping {
         // SAFETY: the pages are ours, and their registration is gone.
         unsafe { libc::munmap(self.start.as_ptr(), self.len) };
     }
-}
-
-/// Resolves `range` within `len` bytes.
-#[inline]
-pub fn within(operation: &'static str, range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => Some(start),
-        Bound::Excluded(&start) => start.checked_add(1),
-        Bound::Unbounded => Some(0),
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&end) => end.checked_add(1),
-        Bound::Excluded(&end) => Some(end),
-        Bound::Unbounded => Some(len),
-    };
-    match (start, end) {
-        (Some(start), Some(end)) if start <= end && end <= len => Ok(start..end),
-        _ => Err(out_of_bounds(operation, start.unwrap_or(usize::MAX)..end.unwrap_or(usize::MAX), len)),
-    }
-}
-
-#[cold]
-fn out_of_bounds(operation: &'static str, range: Range<usize>, len: usize) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        operation,
-        format!("the range {range:?} is not within its {len} bytes"),
-    )
 }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeBounds;
 
-use super::registration::within;
+use super::bounds::within;
 use crate::{Error, ErrorKind, Result};
 
 /// Where a peer's memory is, and the key to it. The peer's device checks every access.

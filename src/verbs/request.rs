@@ -4,11 +4,13 @@
 
 use std::ffi::c_int;
 
-use super::ledger::{Entry, Lease};
-use super::local::{Element, Extent, Held, List, Memory};
+use super::held::{Extra, fill};
+use super::ledger::Lease;
+use super::local::{Extent, List, Memory};
+use super::ops::Ops;
 use super::sys::{self, Zeroed};
 use super::work::Action;
-use super::{Buffer, Opcode, ProtectionDomain, RemoteRegion, Work, WorkError};
+use super::{Buffer, Opcode, ProtectionDomain, RemoteRegion, Work, diagnosis};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
 
@@ -16,7 +18,7 @@ const ATOMIC_LEN: usize = size_of::<u64>();
 
 /// Before Linux commit aac27aa8c5cf, Soft-iWARP garbles what it sends from one range of at most this many bytes
 /// that crosses a page boundary (`siw_try_1seg`).
-const LONGEST_GARBLED: u32 = 32;
+const LONGEST_GARBLED: usize = 32;
 const SMALLEST_PAGE: u64 = 4096;
 
 /// What a queue pair, or a shared receive queue, can take.
@@ -24,6 +26,7 @@ const SMALLEST_PAGE: u64 = 4096;
 pub struct Rules {
     /// The id of its protection domain.
     pub domain: usize,
+    pub ops: Ops,
     pub max_inline: u32,
     pub send_ranges: u32,
     pub receive_ranges: u32,
@@ -38,37 +41,29 @@ pub struct Rules {
 /// One piece of work for a send queue. Once filled it points into itself, and must not move.
 pub struct Request {
     pub raw: sys::ibv_send_wr,
-    elements: [sys::ibv_sge; 2],
-    /// The rest of a read that had to be split. It has the same id, and is next in the chain.
+    pub elements: [sys::ibv_sge; 2],
+}
+
+/// What comes with a filled request.
+pub(super) struct Prepared {
+    /// The bytes that it moves.
+    pub len: u32,
+    /// The rest of a read that had to be split. It is next in the chain, and is to get the same id.
     pub second_half: Option<Box<Request>>,
 }
 
+/// The local side of a request.
+pub(super) struct Place {
+    pub elements: *mut sys::ibv_sge,
+    pub count: c_int,
+    /// It is one range, and short enough to be garbled.
+    pub is_short: bool,
+}
+
+// SAFETY: it holds only integers and raw pointers.
+unsafe impl Zeroed for Request {}
+
 impl Request {
-    #[inline(always)]
-    pub fn empty() -> Self {
-        Self { raw: Zeroed::zeroed(), elements: [Zeroed::zeroed(); 2], second_half: None }
-    }
-
-    #[inline(always)]
-    pub fn set_id(&mut self, id: u64) {
-        self.raw.wr_id = id;
-        self.last().wr_id = id;
-    }
-
-    /// The end of its chain.
-    #[inline(always)]
-    pub fn last(&mut self) -> &mut sys::ibv_send_wr {
-        match &mut self.second_half {
-            Some(half) => &mut half.raw,
-            None => &mut self.raw,
-        }
-    }
-
-    /// Points it at `bytes`, a copy of its inline data.
-    pub fn set_inline_source(&mut self, bytes: &[u8]) {
-        self.elements[0].addr = bytes.as_ptr().expose_provenance() as u64;
-    }
-
     /// Two elements take another path through the driver than the one that garbles.
     #[cold]
     fn split_source(&mut self) {
@@ -78,16 +73,16 @@ impl Request {
         }
     }
 
-    /// The peer's driver sends the answer to a read, so only two reads avoid the fault.
+    /// The peer's driver sends the answer to a read, so only two reads avoid the fault. Gives the second.
     #[cold]
-    fn split_read(&mut self, source: RemoteRegion) {
-        let Some(head) = bytes_before_boundary(source.address(), self.elements[0].length) else { return };
+    fn split_read(&mut self, address: u64) -> Option<Box<Self>> {
+        let head = bytes_before_boundary(address, self.elements[0].length)?;
         self.elements = split(self.elements[0], head);
-        let half = Self { raw: self.raw, elements: [self.elements[1]; 2], second_half: None };
-        let half = self.second_half.insert(Box::new(half));
+        let mut half = Box::new(Self { raw: self.raw, elements: [self.elements[1]; 2] });
         half.raw.sg_list = half.elements.as_mut_ptr();
-        half.raw.wr.rdma.remote_addr = source.address().wrapping_add(head.into());
+        half.raw.wr.rdma.remote_addr = address.wrapping_add(head.into());
         self.raw.next = &raw mut half.raw;
+        Some(half)
     }
 }
 
@@ -109,6 +104,7 @@ impl Rules {
         let device = pd.device();
         Self {
             domain: pd.id(),
+            ops: device.ops(),
             max_inline: 0,
             send_ranges: 1,
             receive_ranges: 1,
@@ -121,90 +117,84 @@ impl Rules {
         }
     }
 
-    /// Fills an empty `request` with `work` for the send queue `queue`, and gives what the ledger must keep.
-    #[inline(always)]
-    pub fn prepare(&self, work: Work<'_>, queue: Lease, request: &mut Request) -> Result<Entry, WorkError> {
-        let described = self.describe(&work, &mut request.raw);
-        let Work { local, action, token, signalled, .. } = work;
-        let len = match described {
-            Ok(len) => len,
-            Err(error) => return Err(WorkError::new(error, local.give_back())),
-        };
-        let (opcode, is_inline) = (action.opcode(), matches!(local, Memory::Inline(_)));
-        let mut held = self.hold(opcode, local, len, queue, &mut request.elements[0])?;
-        let length = request.elements[0].length;
-        (request.raw.sg_list, request.raw.num_sge) =
-            self.elements(opcode, &mut held, request.elements.as_mut_ptr(), length);
-
-        if length <= LONGEST_GARBLED && request.raw.num_sge == 1 {
-            match action {
-                // Whatever this device is, the peer's may be Soft-iWARP.
-                Action::Read(source) if self.is_iwarp => request.split_read(source),
-                Action::Send | Action::Write(_) if self.garbles_short_sends && !is_inline => {
-                    request.split_source()
-                }
-                _ => {}
-            }
-        }
-        let path = if let Action::SendTo { path, .. } = action { Some(path.clone()) } else { None };
-        let places = if request.second_half.is_some() { 2 } else { 1 };
-        Ok(Entry { token, opcode, len: length, places, reported: signalled, held, _path: path })
+    /// The room left in a queue. A forked child has none, and must not touch the lock.
+    #[inline]
+    pub fn space(&self, queue: Lease) -> usize {
+        if self.ops.is_inherited() { 0 } else { queue.page().space() }
     }
 
-    /// Checks the first `len` bytes of `memory`, and takes charge of them. `element` gets their length, and
-    /// their place if they are one range.
+    /// Fills `request` with `work` for the send queue `queue`, but for its id and its successor.
     #[inline(always)]
-    pub fn hold(
+    pub(super) fn prepare(
+        &self,
+        work: &mut Work<'_>,
+        queue: Lease,
+        request: &mut Request,
+    ) -> Result<Prepared> {
+        let opcode = work.action.opcode();
+        let len = self.describe(work, &mut request.raw)?;
+        let place =
+            self.locate(opcode, &mut work.local, len, queue, &mut request.elements[0], &mut work.extra)?;
+        (request.raw.sg_list, request.raw.num_sge) = (place.elements, place.count);
+        let mut second_half = None;
+
+        let is_short = place.is_short;
+        let is_inline = matches!(work.local, Memory::Inline(_));
+        match (work.action, &mut work.local) {
+            // Whatever this device is, the peer's may be Soft-iWARP.
+            (Action::Read(source), _) if is_short && self.is_iwarp => {
+                second_half = request.split_read(source.address());
+            }
+            (Action::Send | Action::Write(_), _) if is_short && self.garbles_short_sends && !is_inline => {
+                request.split_source()
+            }
+            (Action::SendTo { path, .. }, Memory::List(list)) => list.path = Some(path.share()),
+            (Action::SendTo { path, .. }, _) => fill(&mut work.extra, Some(Extra::Path(path.share()))),
+            _ => {}
+        }
+        Ok(Prepared { len: len as u32, second_half })
+    }
+
+    /// Checks the first `len` bytes of `memory`, and says where they are. If they are one range, `single` is used.
+    /// If they are to be filled in a region, the empty `claim` is set.
+    #[inline(always)]
+    pub(super) fn locate(
         &self,
         opcode: Opcode,
-        memory: Memory<'_>,
+        memory: &mut Memory<'_>,
         len: usize,
         queue: Lease,
-        element: &mut sys::ibv_sge,
-    ) -> Result<Held, WorkError> {
+        single: &mut sys::ibv_sge,
+        claim: &mut Option<Extra>,
+    ) -> Result<Place> {
         let extent = memory.extent(opcode.fills());
-        *element = sys::ibv_sge { addr: extent.address, length: len as u32, lkey: extent.key };
-        if let Err(error) = self.check_memory(opcode, &memory, &extent, len) {
-            return Err(WorkError::new(error, memory.give_back()));
-        }
-        Ok(match memory {
-            Memory::None | Memory::Inline(_) | Memory::Raw { .. } => Held::Nothing,
-            Memory::Buffer(buffer) => Held::Buffer(buffer),
+        self.check_memory(opcode, memory, &extent, len)?;
+        *single = sys::ibv_sge { addr: extent.address, length: len as u32, lkey: extent.key };
+        match memory {
             Memory::Region(region, range) if opcode.fills() && len > 0 => {
-                let claim = region.claim(opcode.operation(), range.start..range.start + len, queue);
-                Held::Claim(claim.map_err(|error| WorkError::from_parts(error, None))?)
+                let filled = range.start..range.start + len;
+                fill(claim, Some(Extra::Claim(region.claim(opcode.operation(), filled, queue.number())?)));
             }
-            Memory::Region(region, _) => Held::Region(region),
-            Memory::List(mut list) => match self.describe_list(opcode, &mut list, len, queue) {
-                Ok(first) => {
-                    *element = sys::ibv_sge { length: len as u32, ..first };
-                    Held::List(list)
+            Memory::List(list) => match self.describe_list(opcode, list, len, queue)? {
+                [] => {}
+                [only] => *single = *only,
+                all => {
+                    return Ok(Place {
+                        elements: all.as_mut_ptr(),
+                        count: all.len() as c_int,
+                        is_short: false,
+                    });
                 }
-                Err(error) => return Err(WorkError::new(error, Memory::List(list).give_back())),
             },
-        })
-    }
-
-    /// The scatter list for what [`hold`](Self::hold) gave: its own, or else `single`, of `len` bytes.
-    #[inline(always)]
-    pub fn elements(
-        &self,
-        opcode: Opcode,
-        held: &mut Held,
-        single: *mut sys::ibv_sge,
-        len: u32,
-    ) -> (*mut sys::ibv_sge, c_int) {
-        match held {
-            Held::List(list) if list.elements.len() > 1 => {
-                (list.elements.as_mut_ptr().cast(), list.elements.len() as c_int)
-            }
-            // On InfiniBand an element of length 0 can mean 2 GiB. An iWARP read tells the peer the key of
-            // its sink, even if that is empty.
-            _ if len == 0 => {
-                (single, (self.needs_empty_element || (self.is_iwarp && opcode == Opcode::Read)).into())
-            }
-            _ => (single, 1),
+            _ => {}
         }
+        if len > LONGEST_GARBLED {
+            return Ok(Place { elements: single, count: 1, is_short: false });
+        }
+        // On InfiniBand an element of length 0 can mean 2 GiB. An iWARP read tells the peer the key of its sink,
+        // even if that is empty.
+        let has_element = len > 0 || self.needs_empty_element || (self.is_iwarp && opcode == Opcode::Read);
+        Ok(Place { elements: single, count: has_element.into(), is_short: true })
     }
 
     /// Checks `work`, fills in all but its local side, and gives the number of bytes that it moves.
@@ -245,12 +235,14 @@ impl Rules {
                 len = describe_atomic(request, len, target, expected, new)?;
             }
         }
-        if matches!(work.local, Memory::Inline(_)) && !opcode.fills() {
+        let is_inline = matches!(work.local, Memory::Inline(_)) && !opcode.fills();
+        if is_inline {
             fits(operation, len as u64, self.max_inline.into(), "the queue pair's inline size")?;
-            request.send_flags |= sys::IBV_SEND_INLINE;
         }
-        request.send_flags |= if work.solicited { sys::IBV_SEND_SOLICITED } else { 0 };
-        request.send_flags |= if work.fenced { sys::IBV_SEND_FENCE } else { 0 };
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        request.send_flags = flag(is_inline, sys::IBV_SEND_INLINE)
+            | flag(work.solicited, sys::IBV_SEND_SOLICITED)
+            | flag(work.fenced, sys::IBV_SEND_FENCE);
         request.__bindgen_anon_1.imm_data = work.immediate.unwrap_or(0).to_be();
         Ok(len)
     }
@@ -286,7 +278,7 @@ impl Rules {
 
     /// Checks `len` bytes of any work's local side, or of one part of a list.
     #[inline(always)]
-    pub fn check_memory(
+    fn check_memory(
         &self,
         opcode: Opcode,
         memory: &Memory<'_>,
@@ -321,15 +313,15 @@ impl Rules {
         Err(Error::new(kind, opcode.operation(), cause))
     }
 
-    /// Makes the elements and claims for the first `len` bytes of `list`, and gives the first element.
+    /// Makes the elements and claims for the first `len` bytes of `list`, and gives the elements.
     #[inline(never)]
-    fn describe_list(
+    fn describe_list<'a>(
         &self,
         opcode: Opcode,
-        list: &mut List,
+        list: &'a mut List,
         len: usize,
         queue: Lease,
-    ) -> Result<sys::ibv_sge> {
+    ) -> Result<&'a mut [sys::ibv_sge]> {
         let operation = opcode.operation();
         let mut left = len;
         for part in &list.parts {
@@ -344,15 +336,11 @@ impl Rules {
                 continue;
             }
             left -= used;
-            list.elements.push(Element(sys::ibv_sge {
-                addr: extent.address,
-                length: used as u32,
-                lkey: extent.key,
-            }));
+            list.elements.push(sys::ibv_sge { addr: extent.address, length: used as u32, lkey: extent.key });
             if let Memory::Region(region, range) = part
                 && opcode.fills()
             {
-                list.claims.push(region.clone().claim(operation, range.start..range.start + used, queue)?);
+                list.claims.push(region.claim(operation, range.start..range.start + used, queue.number())?);
             }
         }
 
@@ -368,11 +356,12 @@ impl Rules {
             let cause = format!("the list has {} ranges, and {limit} is {most}", list.elements.len());
             return Err(Error::new(ErrorKind::TooLarge, operation, cause));
         }
-        Ok(list.elements.first().map_or(Zeroed::zeroed(), |element| element.0))
+        Ok(&mut list.elements)
     }
 }
 
 /// Gives the length of the result.
+#[inline]
 fn describe_atomic(
     request: &mut sys::ibv_send_wr,
     room: usize,
@@ -399,4 +388,26 @@ fn fits(operation: &'static str, len: u64, room: u64, place: &str) -> Result<()>
         Error::new(ErrorKind::TooLarge, operation, format!("{len} bytes exceed the {room} of {place}"))
     }
     if len <= room { Ok(()) } else { Err(too_large(operation, len, room, place)) }
+}
+
+/// The meaning of an errno with which the provider itself turned a request down.
+#[cold]
+pub fn explain_refusal(operation: &'static str, errno: i32) -> Error {
+    match errno {
+        // From the kernel this would mean that the device is gone, but erdma says it of a failed queue pair.
+        libc::EIO => Error::os(operation, errno)
+            .because(ErrorKind::Disconnected, "the queue pair has failed, or its device was removed"),
+        _ => explain(operation, errno),
+    }
+}
+
+/// The meaning of an errno from a post.
+#[cold]
+pub fn explain(operation: &'static str, errno: i32) -> Error {
+    let error = diagnosis::explain(operation, errno);
+    match errno {
+        libc::ENOMEM => error.because(ErrorKind::QueueFull, "the queue is full; poll for completions first"),
+        libc::ENOTCONN => error.because(ErrorKind::Disconnected, "the queue pair is not connected"),
+        _ => error,
+    }
 }

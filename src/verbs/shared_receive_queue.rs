@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::ledger::Lease;
-use super::post::ReceiveQueue;
+use super::receive::ReceiveQueue;
 use super::request::Rules;
 use super::sys::{self, Handle, Zeroed};
-use super::{Buffer, Device, Local, ProtectionDomain, QueueKey, WorkError, diagnosis};
+use super::{Buffer, Local, ProtectionDomain, QueueKey, WorkError, diagnosis};
 use crate::Result;
 
 /// Receives that any of its queue pairs may take. Clones are handles to the same one.
@@ -43,7 +43,7 @@ impl SharedReceiveQueue {
         let device = pd.device();
         let library = device.library(CREATE)?;
         device.check_size(CREATE, "depth", depth, 1..=device.limits().shared_queue_depth)?;
-        let (key, lease) = (QueueKey::fresh(), device.ledger().lease(CREATE, depth)?);
+        let (key, lease) = (QueueKey::fresh(), Lease::new(CREATE, depth)?);
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: 1, srq_limit: 0 };
         // The padding must be zero too: libibverbs copies it into the mask of a longer struct.
         let mut init = MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
@@ -52,7 +52,7 @@ impl SharedReceiveQueue {
         (init.srq_context, init.attr) = (key.to_context(), attr);
         // SAFETY: the domain is alive, and the struct is the one that the call takes.
         let raw = Handle::new(unsafe { (library.ibv_create_srq)(pd.raw(), init) }).map_err(|errno| {
-            device.ledger().release(lease, drop);
+            lease.release(drop);
             diagnosis::explain_pinning(CREATE, errno)
         })?;
         Ok(Self(Arc::new(Queue { raw, key, depth, lease, rules: Rules::new(pd), pd: pd.clone() })))
@@ -87,7 +87,7 @@ impl SharedReceiveQueue {
 
     /// How many more receives can be posted now.
     pub fn space(&self) -> usize {
-        self.0.pd.device().space(self.0.lease)
+        self.0.rules.space(self.0.lease)
     }
 
     /// The key by which events name this queue.
@@ -111,10 +111,6 @@ impl SharedReceiveQueue {
 }
 
 impl ReceiveQueue for SharedReceiveQueue {
-    fn device(&self) -> &Device {
-        self.0.pd.device()
-    }
-
     fn rules(&self) -> &Rules {
         &self.0.rules
     }
@@ -127,14 +123,9 @@ impl ReceiveQueue for SharedReceiveQueue {
         None
     }
 
-    unsafe fn call(
-        &self,
-        ops: &sys::ibv_context_ops,
-        first: *mut sys::ibv_recv_wr,
-        refused: &mut *mut sys::ibv_recv_wr,
-    ) -> Option<c_int> {
+    unsafe fn call(&self, first: *mut sys::ibv_recv_wr, refused: &mut *mut sys::ibv_recv_wr) -> c_int {
         // SAFETY: the queue is alive, and the caller answers for the chain.
-        Some(unsafe { ops.post_srq_recv?(self.raw(), first, refused) })
+        unsafe { (self.0.rules.ops.post_srq_recv)(self.raw(), first, refused) }
     }
 }
 
@@ -145,7 +136,7 @@ impl Drop for Queue {
         // SAFETY: its queue pairs held it, and so are gone.
         if sys::Teardown::of(unsafe { (library.ibv_destroy_srq)(self.raw.as_ptr()) }) != sys::Teardown::Failed
         {
-            device.ledger().release(self.lease, drop);
+            self.lease.release(drop);
         }
     }
 }

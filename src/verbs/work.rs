@@ -1,5 +1,6 @@
 //! Descriptions of work for a device.
 
+use super::held::{Extra, Held};
 use super::local::Memory;
 use super::{AddressHandle, Buffer, Local, Opcode, RemoteRegion};
 
@@ -18,6 +19,8 @@ use super::{AddressHandle, Buffer, Local, Opcode, RemoteRegion};
 #[doc(alias = "ibv_send_wr")]
 pub struct Work<'a> {
     pub(super) local: Memory<'a>,
+    /// What the post has found that it must hold too.
+    pub(super) extra: Option<Extra>,
     pub(super) action: Action<'a>,
     pub(super) token: u64,
     pub(super) immediate: Option<u32>,
@@ -52,7 +55,16 @@ impl Action<'_> {
 impl<'a> Work<'a> {
     #[inline]
     fn new(Local(local): Local<'a>, action: Action<'a>) -> Self {
-        Self { local, action, token: 0, immediate: None, solicited: false, fenced: false, signalled: true }
+        Self {
+            local,
+            extra: None,
+            action,
+            token: 0,
+            immediate: None,
+            solicited: false,
+            fenced: false,
+            signalled: true,
+        }
     }
 
     /// Sends `message` to the connected peer, where it takes one posted receive.
@@ -174,6 +186,12 @@ impl<'a> Work<'a> {
         self.immediate.is_some()
     }
 
+    /// Leaves nothing to drop.
+    #[inline(always)]
+    pub(super) fn take_held(&mut self) -> Held {
+        self.local.take(self.extra.take())
+    }
+
     /// Whether it counts against the read depth.
     pub(crate) fn is_read_or_atomic(&self) -> bool {
         self.action.opcode().fills()
@@ -183,7 +201,7 @@ impl<'a> Work<'a> {
         if let Memory::Buffer(buffer) = &self.local { Some(buffer) } else { None }
     }
 
-    pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        self.local.give_back().into_buffer()
+    pub(crate) fn into_buffer(mut self) -> Option<Buffer> {
+        self.local.take(None).buffer
     }
 }

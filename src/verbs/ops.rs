@@ -1,0 +1,59 @@
+//! The provider's functions for posting and polling.
+
+use std::ffi::c_int;
+
+use super::sys;
+use crate::process::Epoch;
+use crate::{Error, Result};
+
+type Post<Queue, Request> = unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int;
+
+/// The data path of one device. Each queue has a copy, to spare every call the way there.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ops {
+    epoch: Epoch,
+    pub post_send: Post<sys::ibv_qp, sys::ibv_send_wr>,
+    pub post_recv: Post<sys::ibv_qp, sys::ibv_recv_wr>,
+    pub post_srq_recv: Post<sys::ibv_srq, sys::ibv_recv_wr>,
+    pub poll_cq: unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int,
+    pub req_notify_cq: unsafe extern "C" fn(*mut sys::ibv_cq, c_int) -> c_int,
+}
+
+impl Ops {
+    pub fn new(ops: &sys::ibv_context_ops, epoch: Epoch) -> Self {
+        Self {
+            epoch,
+            post_send: ops.post_send.unwrap_or(refuse_post),
+            post_recv: ops.post_recv.unwrap_or(refuse_post),
+            post_srq_recv: ops.post_srq_recv.unwrap_or(refuse_post),
+            poll_cq: ops.poll_cq.unwrap_or(refuse_poll),
+            req_notify_cq: ops.req_notify_cq.unwrap_or(refuse_notify),
+        }
+    }
+
+    /// Whether this is a forked child, which must neither call them nor touch a lock.
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.epoch.is_inherited()
+    }
+
+    #[inline(always)]
+    pub fn check(&self, operation: &'static str) -> Result<()> {
+        if self.is_inherited() { Err(Error::inherited(operation)) } else { Ok(()) }
+    }
+}
+
+// These stand in for what a provider lacks.
+unsafe extern "C" fn refuse_post<Q, R>(_: *mut Q, first: *mut R, refused: *mut *mut R) -> c_int {
+    // SAFETY: a post is given a place for this.
+    unsafe { refused.write(first) };
+    libc::EOPNOTSUPP
+}
+
+extern "C" fn refuse_poll(_: *mut sys::ibv_cq, _: c_int, _: *mut sys::ibv_wc) -> c_int {
+    -1
+}
+
+extern "C" fn refuse_notify(_: *mut sys::ibv_cq, _: c_int) -> c_int {
+    libc::EOPNOTSUPP
+}
