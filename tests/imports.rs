@@ -174,7 +174,6 @@ fn assert_one_way(folder: &str) {
         source.or_else(|_| fs::read_to_string(path.join("mod.rs"))).unwrap()
     });
     circular.retain(|import| !import.starts_with("net"));
-    circular.retain(|import| !import.starts_with("verbs"));
     assert!(circular.is_empty(), "these imports form circles:\n{}", circular.join("\n"));
 }
 

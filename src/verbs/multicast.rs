@@ -1,15 +1,9 @@
 //! Attaching a datagram queue pair to multicast groups.
 
-use std::mem;
-
+use super::queue_pair::DETACH;
 use super::{QueuePair, diagnosis, lock, sys};
 use crate::cm::Destination;
 use crate::{Error, ErrorKind, Result};
-
-const DETACH: &str = "detach from the multicast group";
-
-/// A multicast group's GID and LID.
-pub type Group = ([u8; 16], u16);
 
 impl QueuePair {
     /// Delivers the datagrams of a group that was joined to this queue pair too, until it is detached,
@@ -44,23 +38,5 @@ impl QueuePair {
         self.detach(group)?;
         groups.swap_remove(index);
         Ok(())
-    }
-
-    fn detach(&self, (gid, lid): Group) -> Result<()> {
-        let library = self.device().library(DETACH)?;
-        // SAFETY: the queue pair is alive, and the GID outlives the call.
-        sys::check(unsafe { (library.ibv_detach_mcast)(self.raw(), &sys::ibv_gid { raw: gid }, lid) })
-            .map_err(|errno| diagnosis::explain(DETACH, errno))
-    }
-
-    /// The kernel refuses to destroy an attached queue pair.
-    pub(super) fn detach_all(&mut self) {
-        if !self.is_datagram() {
-            return;
-        }
-        for group in mem::take(&mut *lock(&self.groups)) {
-            // This fails only when the device is gone, and the attachment with it.
-            let _ = self.detach(group);
-        }
     }
 }

@@ -6,19 +6,22 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::{fmt, mem};
 
 use super::ledger::Lease;
-use super::multicast::Group;
-use super::provider::Support;
+use super::provider::{INLINE_LIMITS, Support};
 use super::queue_pair_builder::CREATE;
 use super::request::Rules;
 use super::sys::{self, Handle, Zeroed};
 use super::{
     Buffer, CompletionQueue, Device, ProtectionDomain, QueuePairBuilder, SharedReceiveQueue, attributes,
-    diagnosis,
+    diagnosis, lock,
 };
 use crate::cm::{QpAttributes, QpState};
 use crate::{Error, ErrorKind, Result};
 
 const MODIFY: &str = "modify the queue pair";
+pub const DETACH: &str = "detach from the multicast group";
+
+/// A multicast group's GID and LID.
+pub type Group = ([u8; 16], u16);
 
 /// The bits of the attribute mask for which [`QpAttributes`] has fields.
 const KNOWN_ATTRIBUTES: u32 = ((sys::IBV_QP_DEST_QPN << 1) - 1)
@@ -56,8 +59,31 @@ pub struct QueuePair {
     settings: QueuePairBuilder,
 }
 
+impl QueuePairBuilder {
+    /// Makes the queue pair, in the [reset](crate::cm::QpState::Reset) state.
+    #[doc(alias = "ibv_create_qp", alias = "rdma_create_qp", alias = "rdma_create_qp_ex")]
+    pub fn build(&self) -> Result<QueuePair> {
+        let (raw, settings) = self.create()?;
+        QueuePair::adopt(raw, settings)
+    }
+
+    /// Makes the queue pair with as much inline data as is known to work, up to `wish`. It may be none.
+    pub(crate) fn build_with_inline_up_to(&self, wish: u32) -> Result<QueuePair> {
+        let wish = if self.pd.device().capabilities().inline == Support::Yes { wish } else { 0 };
+        let build = |len| self.clone().max_inline(len).build();
+        // Drivers disagree on the errno for too much, so any failure is worth a try with less.
+        let smaller = INLINE_LIMITS.into_iter().filter(|&limit| limit < wish);
+        smaller.fold(build(wish), |outcome, limit| outcome.or_else(|_| build(limit)))
+    }
+}
+
 impl QueuePair {
-    pub(super) fn adopt(raw: Handle<sys::ibv_qp>, settings: QueuePairBuilder) -> Result<Self> {
+    /// Begins a reliable, connected queue pair whose sends and receives both complete on `cq`.
+    pub fn builder(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder {
+        QueuePairBuilder::new(pd, cq)
+    }
+
+    fn adopt(raw: Handle<sys::ibv_qp>, settings: QueuePairBuilder) -> Result<Self> {
         let mut qp = Self {
             // SAFETY: the queue pair has just been made.
             number: unsafe { (*raw.as_ptr()).qp_num },
@@ -199,6 +225,24 @@ impl QueuePair {
             sys::Teardown::Failed => {}
         }
         Vec::new()
+    }
+
+    pub(super) fn detach(&self, (gid, lid): Group) -> Result<()> {
+        let library = self.device().library(DETACH)?;
+        // SAFETY: the queue pair is alive, and the GID outlives the call.
+        sys::check(unsafe { (library.ibv_detach_mcast)(self.raw(), &sys::ibv_gid { raw: gid }, lid) })
+            .map_err(|errno| diagnosis::explain(DETACH, errno))
+    }
+
+    /// The kernel refuses to destroy an attached queue pair.
+    fn detach_all(&mut self) {
+        if !self.is_datagram() {
+            return;
+        }
+        for group in mem::take(&mut *lock(&self.groups)) {
+            // This fails only when the device is gone, and the attachment with it.
+            let _ = self.detach(group);
+        }
     }
 
     /// The number by which peers and completions name it.

@@ -2,17 +2,17 @@
 
 use std::ptr;
 
-use super::provider::{INLINE_LIMITS, Support};
+use super::provider::Support;
 use super::request::Rules;
 use super::sys::{self, Handle};
-use super::{CompletionQueue, ProtectionDomain, QueuePair, SharedReceiveQueue, diagnosis};
+use super::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, diagnosis};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
 
 pub const CREATE: &str = "create a queue pair";
 const DEFAULT_DEPTH: u32 = 16;
 
-/// The settings of a [`QueuePair`]. One builder can build many.
+/// The settings of a [`QueuePair`](super::QueuePair). One builder can build many.
 #[derive(Clone, Debug)]
 #[must_use]
 #[doc(alias = "ibv_qp_init_attr")]
@@ -29,10 +29,9 @@ pub struct QueuePairBuilder {
     pub(super) is_datagram: bool,
 }
 
-impl QueuePair {
-    /// Begins a reliable, connected queue pair whose sends and receives both complete on `cq`.
-    pub fn builder(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder {
-        QueuePairBuilder {
+impl QueuePairBuilder {
+    pub(super) fn new(pd: &ProtectionDomain, cq: &CompletionQueue) -> Self {
+        Self {
             pd: pd.clone(),
             send_cq: cq.clone(),
             receive_cq: cq.clone(),
@@ -45,9 +44,7 @@ impl QueuePair {
             is_datagram: false,
         }
     }
-}
 
-impl QueuePairBuilder {
     /// Lets receives complete on a queue of their own.
     pub fn receive_cq(mut self, cq: &CompletionQueue) -> Self {
         self.receive_cq = cq.clone();
@@ -88,7 +85,7 @@ impl QueuePairBuilder {
 
     /// The most borrowed bytes that one send or write may carry. The default is 0.
     ///
-    /// Devices do not publish their limit. Beyond it most fail, and some [grant less](QueuePair::max_inline).
+    /// Devices do not publish their limit. Beyond it most fail, and some [grant less](super::QueuePair::max_inline).
     /// Both soft devices take 64.
     pub fn max_inline(mut self, len: u32) -> Self {
         self.max_inline = len;
@@ -102,9 +99,8 @@ impl QueuePairBuilder {
         self
     }
 
-    /// Makes the queue pair, in the [reset](crate::cm::QpState::Reset) state.
-    #[doc(alias = "ibv_create_qp", alias = "rdma_create_qp", alias = "rdma_create_qp_ex")]
-    pub fn build(&self) -> Result<QueuePair> {
+    /// Makes the device's object, and gives the settings that it was granted.
+    pub(super) fn create(&self) -> Result<(Handle<sys::ibv_qp>, Self)> {
         let library = self.pd.device().library(CREATE)?;
         let mut settings = self.clone();
         if self.shared.is_some() {
@@ -139,16 +135,7 @@ impl QueuePairBuilder {
         if self.pd.device().capabilities().inline == Support::No {
             settings.max_inline = 0;
         }
-        QueuePair::adopt(raw, settings)
-    }
-
-    /// Makes the queue pair with as much inline data as is known to work, up to `wish`. It may be none.
-    pub(crate) fn build_with_inline_up_to(&self, wish: u32) -> Result<QueuePair> {
-        let wish = if self.pd.device().capabilities().inline == Support::Yes { wish } else { 0 };
-        let build = |len| self.clone().max_inline(len).build();
-        // Drivers disagree on the errno for too much, so any failure is worth a try with less.
-        let smaller = INLINE_LIMITS.into_iter().filter(|&limit| limit < wish);
-        smaller.fold(build(wish), |outcome, limit| outcome.or_else(|_| build(limit)))
+        Ok((raw, settings))
     }
 
     pub(super) fn rules(&self) -> Rules {
