@@ -56,7 +56,7 @@ fn serve(address: &str) -> Result<()> {
 }
 
 fn store_all(connection: &Connection, table: &Mutex<Region>) -> Result<()> {
-    while let Ok(message) = connection.recv() {
+    while let Some(message) = connection.next_message()? {
         let slot = Slot::try_from(&*message)?;
         let (key, _) = decode(&slot).ok_or("a malformed entry")?;
         let table = table.lock().map_err(|_| "a writer panicked")?;

@@ -8,21 +8,14 @@ async fn main() -> ucma::Result<()> {
     let listener = Listener::bind(address).await?;
     println!("listening on {}", listener.local_addr());
     loop {
-        let incoming = listener.next().await?;
-        tokio::spawn(async move {
-            match incoming.accept().await {
-                Ok(connection) => eprintln!("{:?}", echo(&connection).await),
-                Err(failure) => eprintln!("{failure}"),
-            }
-        });
+        let connection = listener.accept().await?;
+        tokio::spawn(async move { echo(&connection).await.inspect_err(|error| eprintln!("{error}")) });
     }
 }
 
-async fn echo(connection: &Connection) -> ucma::Error {
-    loop {
-        let echoed = async { connection.send(&connection.recv().await?).await };
-        if let Err(end) = echoed.await {
-            return end;
-        }
+async fn echo(connection: &Connection) -> ucma::Result<()> {
+    while let Some(message) = connection.next_message().await? {
+        connection.send(&message).await?;
     }
+    connection.close().await
 }

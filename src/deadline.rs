@@ -27,6 +27,12 @@ impl Deadline {
     }
 }
 
+/// `now + delay`, for timers that need a time. A century stands for never.
+#[cfg(feature = "verbs")]
+pub(crate) fn later(now: Instant, delay: Duration) -> Instant {
+    now + delay.min(Duration::from_secs(100 * 365 * 24 * 60 * 60))
+}
+
 /// One `poll`. It may return early, after a signal or a day, so callers loop.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<(), i32> {
     const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);

@@ -228,6 +228,12 @@ impl Error {
         self
     }
 
+    /// What the message says after its colon.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn cause(&self) -> String {
+        self.0.cause.to_string()
+    }
+
     pub(crate) fn with_errno(mut self, errno: i32) -> Self {
         self.0.errno = Some(errno);
         self

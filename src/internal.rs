@@ -9,14 +9,15 @@ use crate::cm::event::Delivery;
 pub use crate::cm::table::Table;
 use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};
 #[cfg(all(fuzzing, feature = "verbs"))]
-pub use crate::net::rsocket::fuzz as fuzz_stream;
-#[cfg(feature = "verbs")]
-pub use crate::net::stream::unstable as stream;
+pub use crate::net::proto::{messages::fuzz as fuzz_messages, rsocket::fuzz as fuzz_stream};
 pub use crate::process::{Epoch, ProcessLocal};
 pub use crate::sync::{LockHook, lock, set_lock_hook};
 use crate::ucma_abi::{Command, Errno, EventReply, Exchange, Frame, GetEvent, Kernel, Mode, RouteReply};
 #[cfg(feature = "verbs")]
 pub use crate::verbs::attributes::{address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw};
+
+#[cfg(feature = "verbs")]
+pub mod stream;
 
 /// The types of libibverbs.
 #[cfg(feature = "verbs")]

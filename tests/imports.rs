@@ -168,12 +168,11 @@ fn circular_imports(source_of: impl Fn(&Segments) -> String) -> Vec<String> {
 
 fn assert_one_way(folder: &str) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
-    let mut circular = circular_imports(|module| {
+    let circular = circular_imports(|module| {
         let path = if module.is_empty() { root.join("lib") } else { root.join(module.join("/")) };
         let source = fs::read_to_string(path.with_extension("rs"));
         source.or_else(|_| fs::read_to_string(path.join("mod.rs"))).unwrap()
     });
-    circular.retain(|import| !import.starts_with("net"));
     assert!(circular.is_empty(), "these imports form circles:\n{}", circular.join("\n"));
 }
 

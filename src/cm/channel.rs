@@ -245,7 +245,7 @@ impl Events {
         Self { slots, read: 0, fetched: 0, source: None }
     }
 
-    fn has_unread(&self) -> bool {
+    pub(crate) fn has_unread(&self) -> bool {
         self.source.is_some()
     }
 

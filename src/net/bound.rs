@@ -2,30 +2,33 @@
 
 use std::sync::Arc;
 
-use super::Config;
-use super::runtime::{Driver, Mailbox};
+use super::config::Config;
+use super::reactor::{Reactor, Route};
 use crate::cm::Identifier;
 use crate::{Address, Result};
+
+/// How often a port that the kernel chose is chosen again. iWARP learns only later that TCP has it already.
+pub const PORT_TRIES: u32 = 32;
 
 /// Dropping it frees the port.
 #[derive(Debug)]
 pub struct Bound {
     pub(super) id: Identifier,
-    pub(super) mailbox: Arc<Mailbox>,
-    pub(super) driver: Driver,
+    pub(super) route: Arc<Route>,
+    pub(super) reactor: Reactor,
     pub(super) local: Address,
 }
 
 impl Bound {
     /// Of the config, only the port space, `reuse_address` and `only_v6` count here.
     pub fn new(address: Address, config: &Config) -> Result<Self> {
-        let mailbox = Arc::new(Mailbox::default());
-        let (driver, id) = Driver::create_id(|channel| {
-            config.id_builder(channel)?.context(Arc::clone(&mailbox) as _).create()
+        let route = Route::new();
+        let (reactor, id) = Reactor::create_id(|channel| {
+            config.id_builder(channel)?.context(Arc::clone(&route) as _).create()
         })?;
         config.set_bind_options(&id)?;
         id.bind(address)?;
-        Ok(Self { local: id.local_addr()?, id, mailbox, driver })
+        Ok(Self { local: id.local_addr()?, id, route, reactor })
     }
 
     /// Applies the config's `reuse_address` and `only_v6`, which a listen still takes into account.

@@ -1,18 +1,36 @@
 //! Settings of listeners and connections.
 
+use std::fmt;
 use std::time::Duration;
 
-use super::Pool;
-use super::rsocket::Settings;
+use super::pool::Pool;
+use super::proto::rsocket::Settings;
 use crate::cm::{
-    Ece, EventChannel, Identifier, IdentifierBuilder, Params, PathRecord, PortSpace, ReadDepths,
+    Ece, EventChannel, Identifier, IdentifierBuilder, Params, PathRecord, PortSpace, ReadDepths, Transport,
 };
 use crate::verbs::ProtectionDomain;
 use crate::{Address, Error, ErrorKind, Result};
 
 pub(super) const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(1);
 
-/// Settings for listening, connecting and accepting. The defaults suit messages of up to 4 KiB.
+const DEFAULT_RECEIVE_BUFFERS: (u32, usize) = (16, 4096);
+const DEFAULT_QUEUE_DEPTH: u32 = 16;
+const DEFAULT_MAX_MESSAGE_SIZE: usize = 1 << 30;
+const DEFAULT_MAX_UNREAD: usize = 4 << 20;
+
+/// What the two ends of a [`Connection`](super::Connection) speak.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// This crate's own, which two of its ends agree on in the handshake. It has flow control, messages of any
+    /// size, an orderly end and keep-alive.
+    Ucma,
+    /// Nothing but RDMA sends, for any other peer. A message must fit the receiver's buffer, on iWARP it must
+    /// find one posted, and a close looks the same as a crash.
+    Plain,
+}
+
+/// Settings for listening, connecting and accepting.
 ///
 /// ```
 /// use std::time::Duration;
@@ -20,7 +38,7 @@ pub(super) const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(1);
 ///
 /// let config = Config::new().receive_buffers(64, 64 * 1024).keep_alive(Duration::from_secs(5));
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Config {
     pub(super) connect_timeout: Duration,
@@ -28,11 +46,14 @@ pub struct Config {
     pub(super) io_timeout: Option<Duration>,
     pub(super) keep_alive: Option<Duration>,
     pub(super) busy_poll: Duration,
-    pub(super) receive_count: u32,
-    pub(super) receive_size: usize,
-    pub(super) queue_depth: u32,
+    pub(super) protocol: Option<Protocol>,
+    receive_buffers: Option<(u32, usize)>,
+    max_message_size: Option<usize>,
+    max_unread: Option<usize>,
+    pub(super) queue_depth: Option<u32>,
     pub(super) max_inline: u32,
     pub(super) stream: Settings,
+    has_read_depths: bool,
     pub(super) domains: Vec<ProtectionDomain>,
     pub(super) pool: Option<Pool>,
     pub(super) private_data: Vec<u8>,
@@ -57,11 +78,14 @@ impl Config {
             io_timeout: None,
             keep_alive: None,
             busy_poll: Duration::ZERO,
-            receive_count: 16,
-            receive_size: 4096,
-            queue_depth: 16,
+            protocol: None,
+            receive_buffers: None,
+            max_message_size: None,
+            max_unread: None,
+            queue_depth: None,
             max_inline: 64,
             stream: Settings::default(),
+            has_read_depths: false,
             domains: Vec::new(),
             pool: None,
             private_data: Vec::new(),
@@ -84,19 +108,22 @@ impl Config {
         Self { connect_timeout, ..self }
     }
 
-    /// The time for a close to flush and to get the peer's answer. The default is 5 s.
+    /// The time that a close, a drop or the process's exit has to deliver what was sent. The default is 5 s.
     pub fn close_timeout(self, close_timeout: Duration) -> Self {
         Self { close_timeout, ..self }
     }
 
-    /// The longest that a call on a connection waits before it fails with
+    /// The longest that a call on a connection or a stream waits without progress, before it fails with
     /// [`TimedOut`](crate::ErrorKind::TimedOut). The connection stays usable. By default there is no limit.
     pub fn io_timeout(self, timeout: Duration) -> Self {
         Self { io_timeout: Some(timeout), ..self }
     }
 
-    /// Probes an idle peer at this interval, with an empty RDMA operation that its program never sees, and
-    /// ends the connection if its host is gone, some seconds after the probe. Off by default.
+    /// Probes a silent peer at this interval, with an RDMA operation that its program never sees, and ends the
+    /// connection if its host is gone. That takes up to six intervals and some seconds. `Duration::MAX` turns it off.
+    ///
+    /// The default is 10 s. A [plain](Protocol::Plain) peer may forbid the operation, so it is probed only if
+    /// you call this.
     pub fn keep_alive(self, interval: Duration) -> Self {
         Self { keep_alive: Some(interval.max(SHORTEST_KEEP_ALIVE)), ..self }
     }
@@ -106,25 +133,48 @@ impl Config {
         Self { busy_poll, ..self }
     }
 
+    /// Insists on a protocol. By default it is [`Ucma`](Protocol::Ucma) if the peer agrees, and else
+    /// [`Plain`](Protocol::Plain).
+    ///
+    /// Agreeing takes room behind the [private data](Self::private_data), and [`receive_buffers`] at both ends.
+    /// If `Ucma` is not to be had, a connect fails and a listener rejects the client.
+    ///
+    /// [`receive_buffers`]: Self::receive_buffers
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        Self { protocol: Some(protocol), ..self }
+    }
+
     /// Keeps `count` receives of `size` bytes posted, from before the handshake on. The default is 16 of
     /// 4096 bytes. They are locked in memory.
     ///
-    /// `size` is the longest message that the peer may send. `count` is how many it may send ahead of your
-    /// reading: InfiniBand and RoCE then make it wait, but **iWARP ends the connection**.
+    /// A message that fits one is received with no copy. From a [plain](Protocol::Plain) peer every message must
+    /// fit, and on iWARP no more than `count` may come at once.
     ///
-    /// With a count of 0 you post buffers of your own, with `start_recv`.
+    /// With a count of 0 the connection is plain, and you post buffers of your own with `start_recv`.
     pub fn receive_buffers(self, count: u32, size: usize) -> Self {
-        Self { receive_count: count, receive_size: size, ..self }
+        Self { receive_buffers: Some((count, size)), ..self }
+    }
+
+    /// The longest message that the peer may send. Its `send` refuses a longer one, and the connection lives on.
+    /// The default is 1 GiB, and the most is 2 GiB.
+    pub fn max_message_size(self, len: usize) -> Self {
+        Self { max_message_size: Some(len), ..self }
+    }
+
+    /// How many bytes of messages may wait for `recv`, beyond the receive buffers, before the peer has to wait.
+    /// A message that `recv` is waiting for may be longer. The default is 4 MiB.
+    pub fn max_unread(self, len: usize) -> Self {
+        Self { max_unread: Some(len), ..self }
     }
 
     /// How many sends, writes and reads may be in flight, and how many receives that you post yourself.
-    /// The default is 16.
+    /// The default is 16. For a [`Stream`](super::Stream) it is 384, and at least 16.
     pub fn queue_depth(self, queue_depth: u32) -> Self {
-        Self { queue_depth, ..self }
+        Self { queue_depth: Some(queue_depth), ..self }
     }
 
-    /// Messages up to this size travel inside their request, which is faster. The default is 64; a device
-    /// that refuses the size gets 0.
+    /// Messages up to this size travel inside their request, which is faster. The default is 64, or as much
+    /// as the device allows.
     pub fn max_inline(self, max_inline: u32) -> Self {
         Self { max_inline, ..self }
     }
@@ -151,15 +201,17 @@ impl Config {
         Self { pool: Some(pool.clone()), ..self }
     }
 
-    /// Bytes for the peer to see during the handshake. [`Params::private_data`] gives the limits. A
-    /// `Stream` sends its own, and ignores this.
+    /// Bytes for the peer to see during the handshake. [`Params::private_data`] gives the limits.
+    ///
+    /// With more than 40 in a connect or 180 in an accept, or 223 on iWARP, the connection is
+    /// [plain](Protocol::Plain).
     pub fn private_data(self, data: impl Into<Vec<u8>>) -> Self {
         Self { private_data: data.into(), ..self }
     }
 
     /// See [`Params::read_depths`]. The default is 16 each.
     pub fn read_depths(self, depths: ReadDepths) -> Self {
-        Self { params: self.params.read_depths(depths), ..self }
+        Self { params: self.params.read_depths(depths), has_read_depths: true, ..self }
     }
 
     /// See [`Params::retry_count`]. A server lowers its own end to this. The default here is 6, because
@@ -239,6 +291,72 @@ impl Config {
         Self { max_pending, ..self }
     }
 
+    pub(crate) fn for_sockets(self, stream: Settings) -> Self {
+        Self {
+            stream,
+            max_inline: stream.inline,
+            keep_alive: self.keep_alive.or(Some(Duration::MAX)),
+            ..self
+        }
+    }
+
+    pub(super) fn receive_count(&self) -> u32 {
+        self.receive_buffers.unwrap_or(DEFAULT_RECEIVE_BUFFERS).0
+    }
+
+    pub(super) fn receive_size(&self) -> usize {
+        self.receive_buffers.unwrap_or(DEFAULT_RECEIVE_BUFFERS).1.max(1)
+    }
+
+    pub(super) fn message_limit(&self) -> usize {
+        self.max_message_size.unwrap_or(DEFAULT_MAX_MESSAGE_SIZE)
+    }
+
+    pub(super) fn unread_limit(&self) -> usize {
+        self.max_unread.unwrap_or(DEFAULT_MAX_UNREAD)
+    }
+
+    pub(super) fn send_depth(&self) -> u32 {
+        self.queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH).max(1)
+    }
+
+    /// Whether a size was chosen that a device may not allow.
+    pub(super) fn has_sizes(&self) -> bool {
+        self.queue_depth.is_some() || self.receive_buffers.is_some()
+    }
+
+    /// Refuses private data that no answer of this bound id could carry.
+    pub(super) fn check_answer(&self, id: &Identifier) -> Result<()> {
+        const ON_INFINIBAND: usize = 196;
+        const ON_IWARP: usize = 251;
+        let len = self.private_data.len();
+        let is_infiniband = || id.transport().is_ok_and(|transport| transport == Transport::InfiniBand);
+        let limit = if len > ON_INFINIBAND && is_infiniband() { ON_INFINIBAND } else { ON_IWARP };
+        if len <= limit {
+            return Ok(());
+        }
+        let cause = format!("the private data is {len} bytes, and the limit is {limit}");
+        Err(Error::new(ErrorKind::TooLarge, "use the settings", cause).with_errno(libc::EINVAL))
+    }
+
+    /// Whether a connection offers the crate's protocol, or answers an offer.
+    pub(super) fn negotiates(&self) -> bool {
+        self.protocol != Some(Protocol::Plain) && self.receive_count() > 0
+    }
+
+    /// The name of a setting that was made, and that only a `Connection` has.
+    pub(super) fn message_setting(&self) -> Option<&'static str> {
+        let settings = [
+            ("protocol", self.protocol.is_some()),
+            ("receive_buffers", self.receive_buffers.is_some()),
+            ("max_message_size", self.max_message_size.is_some()),
+            ("max_unread", self.max_unread.is_some()),
+            ("private_data", !self.private_data.is_empty()),
+            ("read_depths", self.has_read_depths),
+        ];
+        settings.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
+    }
+
     pub(super) fn id_builder<'a>(&self, channel: &'a EventChannel) -> Result<IdentifierBuilder<'a>> {
         if matches!(self.port_space, PortSpace::Udp | PortSpace::IpOverIb) {
             let cause = format!("port space {:?} has datagrams, not connections", self.port_space);
@@ -263,6 +381,39 @@ impl Config {
     pub(super) fn set_path_options(&self, id: &Identifier) -> Result<()> {
         self.type_of_service.map_or(Ok(()), |value| id.set_type_of_service(value))?;
         self.ack_timeout.map_or(Ok(()), |exponent| id.set_ack_timeout(exponent))
+    }
+}
+
+/// Private data can be a secret, so only its length is shown.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("connect_timeout", &self.connect_timeout)
+            .field("close_timeout", &self.close_timeout)
+            .field("io_timeout", &self.io_timeout)
+            .field("keep_alive", &self.keep_alive)
+            .field("busy_poll", &self.busy_poll)
+            .field("protocol", &self.protocol)
+            .field("receive_buffers", &self.receive_buffers)
+            .field("max_message_size", &self.max_message_size)
+            .field("max_unread", &self.max_unread)
+            .field("queue_depth", &self.queue_depth)
+            .field("max_inline", &self.max_inline)
+            .field("stream", &self.stream)
+            .field("domains", &self.domains)
+            .field("pool", &self.pool)
+            .field("private_data_len", &self.private_data.len())
+            .field("params", &self.params)
+            .field("port_space", &self.port_space)
+            .field("local_addr", &self.local_addr)
+            .field("path", &self.path)
+            .field("type_of_service", &self.type_of_service)
+            .field("ack_timeout", &self.ack_timeout)
+            .field("reuse_address", &self.reuse_address)
+            .field("only_v6", &self.only_v6)
+            .field("backlog", &self.backlog)
+            .field("max_pending", &self.max_pending)
+            .finish()
     }
 }
 

@@ -1,18 +1,24 @@
 //! A client's handshake.
 
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Config;
-use super::bound::Bound;
-use super::link::{Endpoint, Facts, Link, Owner, Parts, Traffic};
-use super::runtime::{Disposal, Driver, Lane, Mailbox, Runtime, all_bounded, within};
+use futures_util::StreamExt;
+
+use super::bound::{Bound, PORT_TRIES};
+use super::config::Config;
+use super::conn::{Endpoint, Info, Owner, Parts, Traffic};
+use super::loopback;
+use super::proto::messages::Role;
+use super::reactor::{Executor, Offload, Reactor, Route, Runtime};
 use super::setup_times::{SetupStep, Stopwatch};
 use super::target::sealed::Sealed;
 use super::target::{Target, ToAddresses};
 use crate::cm::{EventChannel, EventKind, Identifier, Transport};
 use crate::deadline::Deadline;
+use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
 // The kernel can miss a neighbour's quick answer and then sleep until the timeout. So the timeouts
@@ -20,28 +26,16 @@ use crate::{Address, Error, ErrorKind, Result};
 const FIRST_RESOLVE: Duration = Duration::from_millis(250);
 const LAST_RESOLVE: Duration = Duration::from_secs(4);
 
+/// What a rejection on iWARP says in place of nothing, to show that the offer was understood.
+pub const WORDLESS_REJECTION: &[u8] = &[0];
+
 /// Tries each address of the target in turn, within one deadline.
 pub async fn connect<T: Traffic>(
     target: Result<Target>,
     config: &Config,
     runtime: Runtime,
 ) -> Result<Owner<T>> {
-    Dialler { config: &Arc::new(config.clone()), runtime, lane: runtime.lane() }.connect(target).await
-}
-
-/// Connects an id that has its local address already.
-pub async fn connect_from<T: Traffic>(
-    bound: Bound,
-    peer: Address,
-    config: &Config,
-    runtime: Runtime,
-) -> Result<Owner<T>> {
-    let Bound { id, mailbox, driver, .. } = bound;
-    let (deadline, watch) = (Deadline::after(config.connect_timeout), Stopwatch::start());
-    id.resolve_addr(None, peer, FIRST_RESOLVE)?;
-    let dialler = Dialler { config: &Arc::new(config.clone()), runtime, lane: runtime.lane() };
-    let handshake = pin!(dialler.handshake(id, peer, mailbox, driver.clone(), deadline, watch));
-    within(&driver, deadline, handshake).await.unwrap_or_else(|| Err(dialler.unanswered(peer)))
+    Dialler { config: Arc::new(config.clone()), runtime, is_parallel: false }.connect(target).await
 }
 
 /// Connects to all targets, `parallelism` at a time, with their queue pairs made on worker threads.
@@ -51,38 +45,95 @@ pub async fn connect_many<T: Traffic>(
     runtime: Runtime,
     parallelism: usize,
 ) -> Vec<Result<Owner<T>>> {
-    let dialler = Dialler { config: &Arc::new(config.clone()), runtime, lane: Lane::Quick };
-    all_bounded(targets.into_iter().map(|target| dialler.connect(target)), parallelism).await
+    let dialler = Dialler { config: Arc::new(config.clone()), runtime, is_parallel: true };
+    let connect = move |(index, target)| {
+        let dialler = dialler.clone();
+        async move { (index, dialler.connect(target).await) }
+    };
+    let connects = futures_util::stream::iter(targets.into_iter().enumerate()).map(connect);
+    let mut outcomes: Vec<_> = connects.buffer_unordered(parallelism.max(1)).collect().await;
+    outcomes.sort_unstable_by_key(|&(index, _)| index);
+    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+}
+
+pub fn targets(targets: impl IntoIterator<Item: ToAddresses>) -> Vec<Result<Target>> {
+    targets.into_iter().map(|target| target.to_target()).collect()
+}
+
+/// Starts to connect to that very address, and gives the rest of the job with the executor to run it on.
+pub fn begin<T: Traffic>(
+    from: Option<Bound>,
+    peer: Address,
+    config: &Config,
+) -> Result<(Executor, impl Future<Output = Result<Owner<T>>> + use<T>)> {
+    T::check(config, None)?;
+    let dialler =
+        Dialler { config: Arc::new(config.clone()), runtime: Runtime::Blocking, is_parallel: false };
+    let (deadline, watch) = (Deadline::after(config.connect_timeout), Stopwatch::start());
+    let (may_repeat, path) = (from.is_none(), Path { local: config.local_addr, peer });
+    let first = match from {
+        Some(Bound { id, route, reactor, .. }) => {
+            id.resolve_addr(None, peer, FIRST_RESOLVE).map(|()| Resolving { id, route, reactor })?
+        }
+        None => dialler.resolve(path)?,
+    };
+    let reactor = first.reactor.clone();
+    Ok((reactor.quick(), async move {
+        let connect = pin!(async {
+            match may_repeat {
+                true => dialler.persist(Some(first), path, deadline, &watch).await,
+                false => dialler.handshake(first, peer, deadline, watch.clone(), &mut None).await,
+            }
+        });
+        reactor.within(deadline, connect).await.unwrap_or_else(|| Err(dialler.unanswered(peer)))
+    }))
 }
 
 #[derive(Clone, Copy)]
-struct Dialler<'a> {
-    config: &'a Arc<Config>,
-    runtime: Runtime,
-    /// Where the queue pair is made and moved.
-    lane: Lane,
+struct Path {
+    local: Option<Address>,
+    peer: Address,
 }
 
-impl Dialler<'_> {
-    async fn connect<T: Traffic>(self, target: Result<Target>) -> Result<Owner<T>> {
+/// An id that is resolving its address.
+struct Resolving {
+    id: Identifier,
+    route: Arc<Route>,
+    reactor: Reactor,
+}
+
+#[derive(Clone)]
+struct Dialler {
+    config: Arc<Config>,
+    runtime: Runtime,
+    /// Whether queue pairs are made on workers, whatever the runtime.
+    is_parallel: bool,
+}
+
+impl Dialler {
+    async fn connect<T: Traffic>(&self, target: Result<Target>) -> Result<Owner<T>> {
         let target = target?;
+        T::check(&self.config, None)?;
         let mut watch = Stopwatch::start();
         let deadline = Deadline::after(self.config.connect_timeout);
-        let driver = Driver::current()?;
-        let addresses = within(&driver, deadline, pin!(target.resolve(Lane::Slow))).await;
-        let addresses = addresses.ok_or_else(|| self.timed_out("the name did not resolve"))??;
+        let reactor = Reactor::current()?;
+        let paths = reactor.within(deadline, pin!(self.look_up(target, &reactor))).await;
+        let paths = paths.ok_or_else(|| self.timed_out("the name did not resolve"))??;
         watch.finished(SetupStep::LookUp);
 
         let mut failure: Option<Error> = None;
-        for (tried, &address) in addresses.iter().enumerate() {
-            // An address that stays silent must leave time for the others.
-            let left = u32::try_from(addresses.len() - tried).unwrap_or(u32::MAX);
+        for (tried, &(path, is_stand_in)) in paths.iter().enumerate() {
+            // An address that stays silent must leave time for the others. This host's all lead to one listener.
+            let left = if is_stand_in { 1 } else { u32::try_from(paths.len() - tried).unwrap_or(u32::MAX) };
             let share = Deadline::after(deadline.remaining().map(|time| time / left));
-            let error = match within(&driver, share, pin!(self.persist(address, share, &watch))).await {
-                Some(Ok(link)) => return Ok(link),
+            let error = match reactor.within(share, pin!(self.persist(None, path, share, &watch))).await {
+                Some(Ok(connection)) => return Ok(connection),
                 Some(Err(error)) => error,
-                None => self.unanswered(address),
+                None => self.unanswered(path.peer),
             };
+            if is_stand_in && matches!(error.kind(), ErrorKind::Rejected | ErrorKind::TimedOut) {
+                return Err(error);
+            }
             // An address that RDMA cannot use at all says least about the peer.
             if failure
                 .as_ref()
@@ -94,121 +145,154 @@ impl Dialler<'_> {
         Err(failure.unwrap_or_else(|| self.timed_out("no address was tried")))
     }
 
-    fn timed_out(self, what: &str) -> Error {
+    /// What to try, and whether each stands in for a loopback address.
+    async fn look_up(&self, target: Target, reactor: &Reactor) -> Result<Vec<(Path, bool)>> {
+        let mut paths = Vec::new();
+        for peer in target.resolve(reactor.slow()).await? {
+            let stand_ins = match loopback::is_this_host(peer) {
+                true => self.executor(reactor).run(move || loopback::stand_ins(peer)).await?,
+                false => Vec::new(),
+            };
+            if stand_ins.is_empty() {
+                paths.push((Path { local: self.config.local_addr, peer }, false));
+            }
+            paths.extend(stand_ins.into_iter().map(|peer: SocketAddr| {
+                let mut local = peer;
+                local.set_port(self.config.local_addr.map_or(0, |local| local.port()));
+                (Path { local: Some(local.into()), peer: peer.into() }, true)
+            }));
+        }
+        Ok(paths)
+    }
+
+    fn executor(&self, reactor: &Reactor) -> Executor {
+        if self.is_parallel { reactor.quick() } else { reactor.executor(self.runtime) }
+    }
+
+    fn timed_out(&self, what: &str) -> Error {
         let cause = format!("timed out: {what} within {:?}", self.config.connect_timeout);
         Error::new(ErrorKind::TimedOut, "connect", cause).with_errno(libc::ETIMEDOUT)
     }
 
-    fn unanswered(self, peer: Address) -> Error {
+    fn unanswered(&self, peer: Address) -> Error {
         self.timed_out("the peer did not answer").with_peer(peer)
     }
 
-    /// The kernel gives up on a request by itself, on Soft-iWARP after only 10 s. Only our deadline counts.
+    /// Asks again after the failures that say nothing of whether the peer would have us.
     async fn persist<T: Traffic>(
-        self,
-        peer: Address,
+        &self,
+        mut first: Option<Resolving>,
+        path: Path,
         deadline: Deadline,
         watch: &Stopwatch,
     ) -> Result<Owner<T>> {
+        let mut port_tries = if path.local.is_none_or(|local| local.port() == 0) { PORT_TRIES } else { 1 };
+        let (mut dialler, mut rejection) = (self.clone(), None);
         loop {
             // A timeout that comes sooner is some other failure, and asking again would spin.
             let soonest = Deadline::after(Duration::from_secs(5));
-            match self.attempt(peer, deadline, watch.for_attempt()).await {
-                Err(error) if error.kind() == ErrorKind::TimedOut && soonest.has_passed() => {}
-                outcome => return outcome,
+            let (resolving, mut fallback) = (first.take().map_or_else(|| dialler.resolve(path), Ok)?, None);
+            let error = match dialler
+                .handshake(resolving, path.peer, deadline, watch.for_attempt(), &mut fallback)
+                .await
+            {
+                Ok(connection) => return Ok(connection),
+                Err(error) => error,
+            };
+            match (error.kind(), fallback) {
+                // The kernel gives up on a request by itself, on Soft-iWARP after only 10 s.
+                (ErrorKind::TimedOut, _) if soonest.has_passed() => {}
+                (ErrorKind::AddrInUse, _) if port_tries > 1 => port_tries -= 1,
+                (ErrorKind::Rejected, Some(_)) if error.private_data() == WORDLESS_REJECTION => {
+                    return Err(error.with_private_data(&[]));
+                }
+                // iWARP shows the length of the private data, and the server may object to what we added.
+                (ErrorKind::Rejected, Some(Some(config))) if error.private_data().is_empty() => {
+                    dialler.config = Arc::new(config);
+                    rejection = Some(error);
+                }
+                (ErrorKind::ConnectionRefused, _) => return Err(rejection.unwrap_or(error)),
+                _ => return Err(error),
             }
         }
     }
 
-    async fn attempt<T: Traffic>(
-        self,
-        peer: Address,
-        deadline: Deadline,
-        watch: Stopwatch,
-    ) -> Result<Owner<T>> {
-        let mailbox = Arc::new(Mailbox::default());
-        let (driver, id) = Driver::create_id(|channel| self.start_resolving(channel, &mailbox, peer))?;
-        self.handshake(id, peer, mailbox, driver, deadline, watch).await
+    fn resolve(&self, path: Path) -> Result<Resolving> {
+        let route = Route::new();
+        let create = |channel: &EventChannel| {
+            let builder = self.config.id_builder(channel)?.context(Arc::clone(&route) as _);
+            if !self.config.has_bind_options() {
+                return builder.resolve_addr(path.local, path.peer, FIRST_RESOLVE);
+            }
+            let id = builder.create()?;
+            self.config.set_bind_options(&id)?;
+            id.resolve_addr(path.local, path.peer, FIRST_RESOLVE).map(|()| id)
+        };
+        let (reactor, id) = Reactor::create_id(create)?;
+        Ok(Resolving { id, route, reactor })
     }
 
-    /// Takes over an id that is resolving its address.
+    /// If the request has a longer private data than the caller gave, `fallback` says so, with the settings for
+    /// one that has not.
     async fn handshake<T: Traffic>(
-        self,
-        id: Identifier,
+        &self,
+        Resolving { id, route, reactor }: Resolving,
         peer: Address,
-        mailbox: Arc<Mailbox>,
-        driver: Driver,
         deadline: Deadline,
         mut watch: Stopwatch,
+        fallback: &mut Option<Option<Config>>,
     ) -> Result<Owner<T>> {
-        let id = Disposal::new(id, self.lane);
-        finish_resolving(&id, peer, &mailbox).await?;
+        let id = Offload::new(id, self.executor(&reactor));
+        finish_resolving(&id, peer, &route).await?;
         watch.finished(SetupStep::ResolveAddress);
         self.config.set_path_options(&id)?;
         match &self.config.path {
             Some(path) => id.set_path(path)?,
             None => id.resolve_route(deadline.remaining().unwrap_or(Duration::MAX))?,
         }
-        mailbox.expect(EventKind::RouteResolved).await?;
+        route.expect(EventKind::RouteResolved).await?;
         watch.finished(SetupStep::ResolveRoute);
 
         // On iWARP, connecting and destroying a connecting id both wait for the peer.
         let is_iwarp = id.transport()? == Transport::Iwarp;
-        let lane = if is_iwarp { Lane::Slow } else { self.lane };
-        let config = Arc::clone(self.config);
-        let send = move || request::<T>(id.into_inner(), &config, lane, &mut watch).map(|sent| (sent, watch));
-        let (mut attempt, mut watch) = lane.run(send).await?;
+        let executor = if is_iwarp { reactor.slow() } else { self.executor(&reactor) };
+        let (config, for_drop) = (Arc::clone(&self.config), executor.clone());
+        let send = move || {
+            let (attempt, has_offer) = request::<T>(id.into_inner(), &config, &mut watch)?;
+            Ok::<_, Error>((Offload::new(attempt, for_drop), has_offer, watch))
+        };
+        let (mut attempt, has_offer, mut watch) = executor.run(send).await?;
+        *fallback = (is_iwarp && has_offer).then(|| T::without_offer(&self.config));
 
-        let response = mailbox.expect(EventKind::ConnectResponse).await?;
+        let response = route.expect(EventKind::ConnectResponse).await?;
         watch.finished(SetupStep::Handshake);
-        let id = &attempt.0.id;
-        let mut facts = Facts {
-            local: id.local_addr()?,
-            peer: id.peer_addr()?,
+        let (endpoint, traffic) = &mut **attempt;
+        let mut info = Info {
+            role: Role::Client,
+            local: endpoint.id.local_addr()?,
+            peer: endpoint.id.peer_addr()?,
             peer_private_data: response.private_data().into(),
             peer_params: response.peer_params().unwrap_or_default(),
             setup_times: None,
         };
-        let addressed = |error: Error| error.with_local(facts.local).with_peer(facts.peer);
-        let (endpoint, traffic) = &mut **attempt;
-        traffic.meet(&endpoint.queues.qp, self.config, &facts).map_err(addressed)?;
-        let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
-        let lane = if is_iwarp { Lane::Inline } else { lane };
-        let (endpoint, traffic) = *lane.run(establish).await?.into_inner();
-        watch.finished(SetupStep::Establish);
-        facts.setup_times = Some(watch.stop());
-        let parts = Parts {
-            endpoint,
-            traffic,
-            mailbox,
-            driver,
-            runtime: self.runtime,
-            config: Arc::clone(self.config),
-        };
-        Ok(Link::adopt(parts, facts, true))
-    }
+        let probe_plan =
+            traffic.meet(&mut info).and_then(|()| traffic.probe_plan(&endpoint.queues, &self.config, &info));
+        let probe_plan = probe_plan.map_err(|error| info.addressed(error))?;
 
-    fn start_resolving(
-        self,
-        channel: &EventChannel,
-        mailbox: &Arc<Mailbox>,
-        peer: Address,
-    ) -> Result<Identifier> {
-        let builder = self.config.id_builder(channel)?.context(Arc::clone(mailbox) as _);
-        if !self.config.has_bind_options() {
-            return builder.resolve_addr(self.config.local_addr, peer, FIRST_RESOLVE);
-        }
-        let id = builder.create()?;
-        self.config.set_bind_options(&id)?;
-        id.resolve_addr(self.config.local_addr, peer, FIRST_RESOLVE)?;
-        Ok(id)
+        let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
+        let executor = if is_iwarp { Executor::Inline } else { executor };
+        let (endpoint, traffic) = *executor.run(establish).await?.into_inner();
+        watch.finished(SetupStep::Establish);
+        info.setup_times = Some(watch.stop());
+        let (runtime, config) = (self.runtime, Arc::clone(&self.config));
+        Ok(Owner::new(Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config }))
     }
 }
 
-async fn finish_resolving(id: &Identifier, peer: Address, mailbox: &Mailbox) -> Result<()> {
+async fn finish_resolving(id: &Identifier, peer: Address, route: &Route) -> Result<()> {
     let mut timeout = FIRST_RESOLVE;
     loop {
-        match mailbox.expect(EventKind::AddressResolved).await {
+        match route.expect(EventKind::AddressResolved).await {
             Err(error) if error.raw_os_error() == Some(libc::ETIMEDOUT) && timeout < LAST_RESOLVE => {
                 timeout *= 2;
                 // The first try has bound the id.
@@ -219,20 +303,18 @@ async fn finish_resolving(id: &Identifier, peer: Address, mailbox: &Mailbox) -> 
     }
 }
 
-/// Makes the queues, posts the receives and sends the request. Boxed, since that goes from thread to thread.
+/// Makes the queues, posts the receives and sends the request. Tells whether that has more than the caller's
+/// private data. Boxed, since it goes from thread to thread.
 fn request<T: Traffic>(
     id: Identifier,
     config: &Config,
-    disposal: Lane,
     watch: &mut Stopwatch,
-) -> Result<Disposal<Box<(Endpoint, T)>>> {
-    let (traffic, queues, private_data) = T::equip(&id, config)?;
+) -> Result<(Box<(Endpoint, T)>, bool)> {
+    let device = Device::open(id.device()?)?;
+    T::check(config, Some(&device))?;
+    let (mut traffic, queues) = T::open(&id, &device, config)?;
+    let private_data = traffic.private_data(config, Role::Client, id.peer_addr()?)?;
     watch.finished(SetupStep::CreateQueues);
-    let private_data = T::request(id.peer_addr()?, private_data);
     id.connect(&queues.qp, &config.params.private_data(&private_data))?;
-    Ok(Disposal::new(Box::new((Endpoint::new(id, queues), traffic)), disposal))
-}
-
-pub fn targets(targets: impl IntoIterator<Item: ToAddresses>) -> Vec<Result<Target>> {
-    targets.into_iter().map(|target| target.to_target()).collect()
+    Ok((Box::new((Endpoint { id, queues }, traffic)), private_data != config.private_data))
 }

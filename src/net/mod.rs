@@ -6,7 +6,7 @@
 //! let listener = Listener::bind("192.0.2.1:7471")?;
 //! std::thread::spawn(move || -> ucma::Result<()> {
 //!     let connection = listener.accept()?;
-//!     while let Ok(message) = connection.recv() {
+//!     while let Some(message) = connection.next_message()? {
 //!         connection.send(&message)?;
 //!     }
 //!     Ok(())
@@ -18,35 +18,32 @@
 //! # Ok::<(), ucma::Error>(())
 //! ```
 //!
-//! While any of these exist, the process has one more thread, which takes the connection manager's events.
-//! Data never passes through it. A forked child can make listeners and connections of its own, but not use
+//! While any of these exist, the process has one more thread, which takes the connection manager's events,
+//! and receives for a connection that the program is not calling. A forked child can make listeners and connections of its own, but not use
 //! its parent's.
 
 mod blocking;
-mod bound;
-mod config;
+pub(crate) mod bound;
+pub(crate) mod config;
+pub(crate) mod conn;
 mod dial;
-mod link;
 mod listen;
-mod message;
+mod loopback;
 mod messages;
-mod operations;
 mod pool;
-mod probe;
+pub(crate) mod proto;
 mod queues;
-pub(crate) mod rsocket;
-mod runtime;
+pub(crate) mod reactor;
 mod setup_times;
 pub(crate) mod stream;
 mod target;
 #[cfg(feature = "tokio")]
 pub mod tokio;
-mod transfer;
 
 pub use blocking::{Connection, Incoming, Listener, Operation, RecvHalf, SendHalf};
 pub use blocking::{ReadHalf, Stream, StreamListener, WriteHalf};
-pub use config::Config;
-pub use message::Message;
+pub use config::{Config, Protocol};
+pub use messages::Message;
 pub use pool::Pool;
 pub use setup_times::{SetupStep, SetupTimes};
 pub use target::ToAddresses;

@@ -5,19 +5,24 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Config;
-use super::link::LAST_ACKNOWLEDGEMENTS;
-use super::messages::Messages;
-use super::queues::{Remains, Shape};
-use crate::cm::Identifier;
+use super::queues::{QueueSet, Shape};
+use super::reactor::{Reactor, Registration, Source};
+use crate::deadline::later;
 use crate::process::Epoch;
 use crate::sync::Mutex;
-use crate::verbs::{Device, ProtectionDomain, QueuePair};
+use crate::verbs::{Device, ProtectionDomain};
 use crate::{Error, Result};
+
+const USE: &str = "use the pool";
+
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// No event tells the holder of a queue pair that its device is being removed, so the pool looks this often.
+const SWEEP: Duration = Duration::from_secs(1);
 
 /// The queues and buffers of closed connections, kept for new ones. Clones are handles to the same pool.
 ///
-/// Creating those is most of the cost of a connection. Give the pool to [`Config::pool`]:
+/// Creating those is most of the cost of a connection. Give the pool to [`Config::pool`](super::Config::pool):
 ///
 /// ```no_run
 /// use ucma::net::{Config, Connection, Pool};
@@ -30,14 +35,12 @@ use crate::{Error, Result};
 /// # Ok::<(), ucma::Error>(())
 /// ```
 ///
-/// Nothing of one connection reaches the next: the queue pair is reset, its completions are discarded and
-/// its buffers are zeroed. It is kept only if both ends saw the disconnect, and then rests for the
-/// protocol's timewait, typically between 0.9 and 3 s, so that no late packet can match it. On iWARP, where a
-/// queue pair serves one connection, only the rest is reused.
+/// Nothing of one connection reaches the next: the queue pair is reset, its completions are discarded and its
+/// buffers are zeroed. Each connection has its own protection domain, which is reused only if nothing of yours is
+/// left in it. A queue pair is kept only if its driver can reset it and both ends saw the disconnect. It then rests
+/// for the protocol's timewait, typically between 0.9 and 3 s, so that no late packet can match it.
 ///
-/// Unless the config gives domains, a pool's connections share one protection domain for each device, so a
-/// region stays open to later peers until it is dropped. A pool keeps its devices open: drop or
-/// [`clear`](Self::clear) it to let one be removed.
+/// The pool frees what has been [idle](Self::set_idle_timeout) for long, and all of a device that is being removed.
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
 
@@ -49,15 +52,25 @@ struct Shared {
 
 #[derive(Default)]
 struct Stock {
+    idle_timeout: Option<Duration>,
+    /// How often it has been cleared.
+    generation: u64,
+    /// Those that the caller has asked to share.
     domains: Vec<ProtectionDomain>,
-    shelves: Vec<Shelf>,
+    groups: Vec<Group>,
+    /// While it holds anything.
+    sweeper: Option<Registration>,
 }
 
-struct Shelf {
-    pd: ProtectionDomain,
+/// Sets that can stand in for one another.
+struct Group {
+    device: Device,
+    shared: Option<ProtectionDomain>,
     shape: Shape,
+    /// How many were asked for by `warm_up`. So many never expire.
+    warmed: usize,
     /// In the order of when each has rested enough.
-    sets: VecDeque<(Instant, Remains)>,
+    sets: VecDeque<(Instant, QueueSet)>,
 }
 
 impl Pool {
@@ -66,24 +79,27 @@ impl Pool {
         Self(Arc::new(Shared { capacity, epoch: Epoch::current(), stock: Mutex::default() }))
     }
 
-    /// Makes what `count` more connections with this config need on `device`, as far as the capacity allows.
-    pub fn warm_up(&self, config: &Config, device: &Device, count: usize) -> Result<()> {
-        self.check("warm up the pool")?;
-        for _ in 0..count.min(self.0.capacity - self.len()) {
-            self.store(Remains::complete(config, self, device, Messages::shape(config))?, Duration::ZERO);
+    /// Frees what has not been needed for this long, down to the number that was [warmed up](Self::warm_up).
+    /// The default is 60 s.
+    pub fn set_idle_timeout(&self, timeout: Duration) {
+        if !self.0.epoch.is_inherited() {
+            self.0.stock.lock().idle_timeout = Some(timeout);
         }
-        Ok(())
     }
 
-    /// The domain of this pool's connections on `device`, unless their config gives one.
+    /// Makes this pool's later connections on `device` share one domain, unless their config gives one, and
+    /// gives that. Memory registered in it serves them all, and **each peer can reach every region in it**.
     pub fn protection_domain(&self, device: &Device) -> Result<ProtectionDomain> {
-        self.check("use the pool")?;
-        let mut stock = self.0.stock.lock();
-        if let Some(pd) = stock.domains.iter().find(|pd| pd.device() == device) {
-            return Ok(pd.clone());
+        if let Some(pd) = self.shared_domain(device)? {
+            return Ok(pd);
         }
         let pd = ProtectionDomain::new(device)?;
+        let mut stock = self.0.stock.lock();
+        if let Some(other) = stock.domains.iter().find(|other| other.device() == device) {
+            return Ok(other.clone());
+        }
         stock.domains.push(pd.clone());
+        self.watch(&mut stock);
         Ok(pd)
     }
 
@@ -97,80 +113,130 @@ impl Pool {
         self.len() == 0
     }
 
-    /// Frees all that it holds. Later connections get new protection domains.
+    /// Frees all that it holds, and forgets its shared domains. What connections hold now does not come back.
     pub fn clear(&self) {
-        if !self.0.epoch.is_inherited() {
-            let stock = std::mem::take(&mut *self.0.stock.lock());
-            drop(stock);
-        }
-    }
-
-    fn check(&self, operation: &'static str) -> Result<()> {
-        if self.0.epoch.is_inherited() { Err(Error::inherited(operation)) } else { Ok(()) }
-    }
-
-    pub(super) fn take(&self, pd: &ProtectionDomain, shape: Shape) -> Option<Remains> {
-        self.check("use the pool").ok()?;
-        let mut stock = self.0.stock.lock();
-        let shelf = stock.shelves.iter_mut().find(|shelf| shelf.pd == *pd && shelf.shape == shape)?;
-        shelf.sets.front().filter(|(ready_at, _)| *ready_at <= Instant::now())?;
-        shelf.sets.pop_front().map(|(_, remains)| remains)
-    }
-
-    /// How long a connected queue pair's number must rest after a disconnect, if that can be told.
-    ///
-    /// Timewait lasts one acknowledgement timeout, and the kernel's timers can be an eighth late. Before
-    /// that, the peer may go on resending for a moment.
-    pub(super) fn rest_for(id: &Identifier, qp: &QueuePair, config: &Config) -> Option<Duration> {
-        let mut exponent = Some(qp.ack_timeout()).filter(|&exponent| exponent != 0)?;
-        // A timeout of our own hides the path's, by which timewait and the peer go.
-        if config.ack_timeout.is_some() {
-            exponent = exponent.max(id.paths().ok()?.first()?.packet_lifetime() + 1);
-        }
-        Some(Duration::from_nanos(4096 << exponent.min(31)) * 5 / 4 + LAST_ACKNOWLEDGEMENTS)
-    }
-
-    /// Takes in what a connection has left, with no trace of it.
-    pub(super) fn recycle(&self, mut remains: Remains, rest: Duration) {
-        // Completions of the old queue pair are never reported, but take up room until polled.
-        if !matches!(remains.cq.poll(), Ok(None)) {
+        if self.0.epoch.is_inherited() {
             return;
         }
-        for buffer in &mut remains.buffers {
-            if buffer.set_len(buffer.capacity()).is_ok() {
-                buffer.fill(0);
-            }
-            buffer.clear();
-        }
-        self.store(remains, rest);
+        let mut stock = self.0.stock.lock();
+        let fresh =
+            Stock { idle_timeout: stock.idle_timeout, generation: stock.generation + 1, ..Stock::default() };
+        let old = std::mem::replace(&mut *stock, fresh);
+        drop(stock);
+        drop(old);
     }
 
-    fn store(&self, remains: Remains, rest: Duration) {
+    pub(super) fn shared_domain(&self, device: &Device) -> Result<Option<ProtectionDomain>> {
+        if self.0.epoch.is_inherited() {
+            return Err(Error::inherited(USE));
+        }
+        Ok(self.0.stock.lock().domains.iter().find(|pd| pd.device() == device).cloned())
+    }
+
+    pub(super) fn room(&self) -> usize {
+        self.0.capacity.saturating_sub(self.len())
+    }
+
+    /// A set that has rested, or else a new one.
+    pub(super) fn take(
+        &self,
+        device: &Device,
+        shared: Option<&ProtectionDomain>,
+        shape: Shape,
+    ) -> Result<QueueSet> {
         let mut stock = self.0.stock.lock();
-        if stock.len() >= self.0.capacity {
+        if let Some(group) = stock.groups.iter_mut().find(|group| group.holds(device, shared, shape))
+            && group.sets.front().is_some_and(|(ready_at, _)| *ready_at <= Instant::now())
+        {
+            // The latest that is ready, so that a surplus grows old.
+            let ready = group.sets.partition_point(|(ready_at, _)| *ready_at <= Instant::now());
+            if let Some((_, set)) = group.sets.remove(ready.saturating_sub(1)) {
+                return Ok(set);
+            }
+        }
+        drop(stock);
+        self.create(device, shared, shape)
+    }
+
+    pub(super) fn create(
+        &self,
+        device: &Device,
+        shared: Option<&ProtectionDomain>,
+        shape: Shape,
+    ) -> Result<QueueSet> {
+        let mut set = QueueSet::new(device, shared, shape)?;
+        set.generation = self.0.stock.lock().generation;
+        Ok(set)
+    }
+
+    /// Keeps `set` for after its `rest`. `None` is for one that was made to warm the pool up.
+    pub(super) fn store(&self, set: QueueSet, rest: Option<Duration>) {
+        let mut stock = self.0.stock.lock();
+        if stock.len() >= self.0.capacity || set.generation != stock.generation {
             return drop(stock);
         }
-        let ready_at = Instant::now() + rest;
-        match stock.shelves.iter_mut().find(|shelf| shelf.pd == remains.pd && shelf.shape == remains.shape) {
-            Some(shelf) => {
-                let place = shelf.sets.partition_point(|(other, _)| *other <= ready_at);
-                shelf.sets.insert(place, (ready_at, remains));
-            }
-            None => {
-                stock.shelves.retain(|shelf| !shelf.sets.is_empty());
-                stock.shelves.push(Shelf {
-                    pd: remains.pd.clone(),
-                    shape: remains.shape,
-                    sets: [(ready_at, remains)].into(),
-                });
-            }
+        let (device, shared) = (set.pd.device(), set.is_domain_shared.then_some(&set.pd));
+        let index = stock.groups.iter().position(|group| group.holds(device, shared, set.shape));
+        let index = index.unwrap_or_else(|| {
+            let (device, shared) = (device.clone(), shared.cloned());
+            stock.groups.push(Group { device, shared, shape: set.shape, warmed: 0, sets: VecDeque::new() });
+            stock.groups.len() - 1
+        });
+        let group = &mut stock.groups[index];
+        let ready_at = later(Instant::now(), rest.unwrap_or_default());
+        group.warmed += usize::from(rest.is_none());
+        group.sets.insert(group.sets.partition_point(|(other, _)| *other <= ready_at), (ready_at, set));
+        self.watch(&mut stock);
+    }
+
+    /// If the event thread cannot be started now, a later call tries again.
+    fn watch(&self, stock: &mut Stock) {
+        if stock.sweeper.is_none()
+            && let Ok(reactor) = Reactor::current()
+        {
+            stock
+                .sweeper
+                .insert(reactor.register(Arc::downgrade(&self.0) as _))
+                .wake_by(Instant::now() + SWEEP);
+        }
+    }
+}
+
+impl Source for Shared {
+    fn on_timer(&self) {
+        let (now, mut guard) = (Instant::now(), self.stock.lock());
+        let stock = &mut *guard;
+        let Some(sweeper) = &mut stock.sweeper else { return };
+        let executor = sweeper.reactor.quick();
+        sweeper.cancel_timer();
+        sweeper.wake_by(now + SWEEP);
+
+        let domains: Vec<_> = stock.domains.extract_if(.., |pd| !pd.device().is_present()).collect();
+        let (timeout, mut expired) = (stock.idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT), Vec::new());
+        for group in &mut stock.groups {
+            let idle = group.sets.partition_point(|(ready_at, _)| later(*ready_at, timeout) <= now);
+            expired.extend(group.sets.drain(..idle.min(group.sets.len().saturating_sub(group.warmed))));
+        }
+        let is_spent =
+            |group: &mut Group| (group.sets.is_empty() && group.warmed == 0) || !group.device.is_present();
+        let groups: Vec<_> = stock.groups.extract_if(.., is_spent).collect();
+        stock.sweeper.take_if(|_| stock.groups.is_empty() && stock.domains.is_empty());
+        drop(guard);
+        if !(domains.is_empty() && expired.is_empty() && groups.is_empty()) {
+            executor.spawn(move || drop((domains, expired, groups)));
         }
     }
 }
 
 impl Stock {
     fn len(&self) -> usize {
-        self.shelves.iter().map(|shelf| shelf.sets.len()).sum()
+        self.groups.iter().map(|group| group.sets.len()).sum()
+    }
+}
+
+impl Group {
+    fn holds(&self, device: &Device, shared: Option<&ProtectionDomain>, shape: Shape) -> bool {
+        self.shape == shape && self.device == *device && self.shared.as_ref() == shared
     }
 }
 

@@ -1,9 +1,15 @@
 //! The verbs objects of one connection.
 
-use super::{Config, Pool};
-use crate::cm::{Identifier, Transport};
-use crate::verbs::{Buffer, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair};
-use crate::{Error, ErrorKind, Result};
+use std::ops::Range;
+
+use crate::Result;
+use crate::cm::Transport;
+use crate::verbs::{
+    Access, Buffer, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region,
+};
+
+/// The bytes of a probe region: one for the peer to read, and one for our reads to land in.
+pub const PROBE_REGION_LEN: usize = 2;
 
 /// Their sizes. A pool reuses objects only for the same shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,146 +19,127 @@ pub struct Shape {
     pub max_inline: u32,
     pub buffer_count: usize,
     pub buffer_size: usize,
-}
-
-impl Shape {
-    /// On Soft-iWARP the link posts work of its own, which the traffic does not count.
-    fn send_slots(self, pd: &ProtectionDomain) -> u32 {
-        let has_room = self.send_depth < pd.device().limits().queue_depth;
-        self.send_depth + u32::from(pd.device().capabilities().has_handshake_races && has_room)
-    }
+    /// Whether it has a probe region on iWARP.
+    pub serves_probes: bool,
 }
 
 /// One queue pair with one completion queue, whose channel is the connection's only descriptor.
 #[derive(Debug)]
 pub struct Queues {
     pub qp: QueuePair,
-    pub channel: CompletionChannel,
-    pub shape: Shape,
-    is_reused: bool,
+    pub set: QueueSet,
 }
 
-/// What outlives an iWARP queue pair, which serves one connection only.
+/// What a pool can keep of a connection. Any part but the completion queue may have to be made anew.
 #[derive(Debug)]
-pub struct Remains {
-    pub qp: Option<QueuePair>,
-    pub pd: ProtectionDomain,
-    pub cq: CompletionQueue,
-    pub channel: CompletionChannel,
+pub struct QueueSet {
     pub shape: Shape,
-    pub buffers: Vec<Buffer>,
+    pub channel: CompletionChannel,
+    pub cq: CompletionQueue,
+    pub pd: ProtectionDomain,
+    /// Whether the caller has asked for other connections to use this domain too.
+    pub is_domain_shared: bool,
+    pub probe_region: Option<Region>,
+    /// How often its pool had been cleared when the connection began.
+    pub generation: u64,
+    spare_qp: Option<QueuePair>,
+    /// All of one registration, which has these addresses.
+    buffers: Vec<Buffer>,
+    addresses: Range<usize>,
+}
+
+impl QueueSet {
+    /// An incomplete set, in `shared` or else in a domain of its own.
+    pub fn new(device: &Device, shared: Option<&ProtectionDomain>, shape: Shape) -> Result<Self> {
+        let pd = shared.map_or_else(|| ProtectionDomain::new(device), |pd| Ok(pd.clone()))?;
+        let channel = CompletionChannel::new(device)?;
+        let cq =
+            CompletionQueue::with_channel(&channel, shape.send_depth.saturating_add(shape.receive_depth))?;
+        Ok(Self {
+            shape,
+            channel,
+            cq,
+            pd,
+            is_domain_shared: shared.is_some(),
+            probe_region: None,
+            generation: 0,
+            spare_qp: None,
+            buffers: Vec::new(),
+            addresses: 0..0,
+        })
+    }
+
+    /// Makes whatever it lacks.
+    pub fn complete(&mut self) -> Result<()> {
+        if self.is_domain_exposed() {
+            (self.spare_qp, self.probe_region) = (None, None);
+            self.buffers.clear();
+            self.pd = ProtectionDomain::new(self.pd.device())?;
+        }
+        let Self { shape, pd, .. } = self;
+        if self.spare_qp.is_none() {
+            let builder = QueuePair::builder(pd, &self.cq).send_depth(shape.send_depth);
+            self.spare_qp =
+                Some(builder.receive_depth(shape.receive_depth).build_with_inline_up_to(shape.max_inline)?);
+        }
+        if self.buffers.len() < shape.buffer_count {
+            self.buffers.clear();
+            self.buffers = Buffer::many(pd, shape.buffer_count, shape.buffer_size)?;
+            let start = self.buffers.iter().map(address_of).min().unwrap_or_default();
+            self.addresses = start..self.buffers.iter().map(address_of).max().unwrap_or_default() + 1;
+        }
+        if shape.serves_probes && pd.device().transport() == Transport::Iwarp && self.probe_region.is_none() {
+            self.probe_region =
+                Some(Region::new(pd, PROBE_REGION_LEN, Access::REMOTE_READ | Access::READ_SINK)?);
+        }
+        Ok(())
+    }
+
+    /// Whether anything but this set holds its own domain. The next peer could then reach a region of the last.
+    fn is_domain_exposed(&self) -> bool {
+        let holders = [true, self.spare_qp.is_some(), !self.buffers.is_empty(), self.probe_region.is_some()];
+        !self.is_domain_shared && self.pd.handle_count() > holders.into_iter().filter(|&holds| holds).count()
+    }
+
+    /// Completes it for a connection, which gets the buffers.
+    pub fn open(mut self) -> Result<(Queues, Vec<Buffer>)> {
+        self.complete()?;
+        let qp = self.spare_qp.take().expect("a complete set has one");
+        let buffers = std::mem::take(&mut self.buffers);
+        Ok((Queues { qp, set: self }, buffers))
+    }
+
+    /// Takes back its buffers, with no trace of the connection. Tells whether it is fit for another.
+    pub fn restore(&mut self, mut buffers: Vec<Buffer>) -> bool {
+        buffers.retain(|buffer| self.addresses.contains(&address_of(buffer)));
+        for buffer in &mut buffers {
+            if buffer.set_len(buffer.capacity()).is_ok() {
+                buffer.fill(0);
+            }
+            buffer.clear();
+        }
+        self.buffers = buffers;
+        let is_blank = |region: &Region| region.write_at(0, &[0; PROBE_REGION_LEN]).is_ok();
+        // Completions of the old queue pair are never reported, but take up room until polled.
+        self.probe_region.as_ref().is_none_or(is_blank) && matches!(self.cq.poll(), Ok(None))
+    }
 }
 
 impl Queues {
-    /// Queues and `shape.buffer_count` buffers, from the pool if it has them.
-    pub fn open(config: &Config, device: &Device, shape: Shape) -> Result<(Self, Vec<Buffer>)> {
-        let pd = domain(config, device)?;
-        let remains = match config.pool.as_ref().and_then(|pool| pool.take(&pd, shape)) {
-            Some(remains) => remains,
-            None => Remains::new(pd, shape)?,
-        };
-        let Remains { qp, pd, cq, channel, mut buffers, .. } = remains;
-        let is_reused = qp.is_some();
-        let qp = qp.map_or_else(|| queue_pair(&pd, &cq, shape), Ok)?;
-        if let missing @ 1.. = shape.buffer_count.saturating_sub(buffers.len()) {
-            buffers.append(&mut Buffer::many(&pd, missing, shape.buffer_size)?);
-        }
-        Ok((Self { qp, channel, shape, is_reused }, buffers))
-    }
-
-    /// Makes the queue pair ready for receives.
-    pub fn prepare(&mut self, id: &Identifier) -> Result<()> {
-        match id.prepare(&self.qp) {
-            // Intel's RoCE driver takes a reset for a move to the error state, from which none leads back.
-            Err(_) if std::mem::take(&mut self.is_reused) => {
-                self.qp = queue_pair(self.qp.protection_domain(), self.cq(), self.shape)?;
-                id.prepare(&self.qp)
-            }
-            outcome => outcome,
-        }
-    }
-
-    pub fn cq(&self) -> &CompletionQueue {
-        self.qp.send_cq()
-    }
-
     pub fn is_iwarp(&self) -> bool {
         self.qp.device().transport() == Transport::Iwarp
     }
 
-    /// Stops the device's work. The buffers in what remains are those that were still posted.
-    pub fn stop(self, keep_queue_pair: bool) -> Remains {
-        let (pd, cq) = (self.qp.protection_domain().clone(), self.cq().clone());
-        let Self { mut qp, channel, shape, .. } = self;
-        let keep_queue_pair = keep_queue_pair && qp.device().capabilities().reuses_queue_pairs();
-        let (qp, buffers) = match keep_queue_pair.then(|| qp.reset()) {
-            Some(Ok(buffers)) => (Some(qp), buffers),
-            _ => (None, qp.into_buffers()),
-        };
-        Remains { qp, pd, cq, channel, shape, buffers }
+    /// Stops the device's work, and gives the buffers that were still posted.
+    pub fn stop(self, keep_queue_pair: bool) -> (QueueSet, Vec<Buffer>) {
+        let Self { mut qp, mut set } = self;
+        let is_reusable = keep_queue_pair && qp.device().capabilities().reuses_queue_pairs();
+        let Some(Ok(posted)) = is_reusable.then(|| qp.reset()) else { return (set, qp.into_buffers()) };
+        set.spare_qp = Some(qp);
+        (set, posted)
     }
 }
 
-impl Remains {
-    fn new(pd: ProtectionDomain, shape: Shape) -> Result<Self> {
-        let channel = CompletionChannel::new(pd.device())?;
-        let cq = CompletionQueue::with_channel(
-            &channel,
-            shape.send_slots(&pd).saturating_add(shape.receive_depth),
-        )?;
-        Ok(Self { qp: None, pd, cq, channel, shape, buffers: Vec::new() })
-    }
-
-    /// Everything that a connection of this shape needs.
-    pub fn complete(config: &Config, pool: &Pool, device: &Device, shape: Shape) -> Result<Self> {
-        let mut remains = Self::new(domain(&config.clone().pool(pool), device)?, shape)?;
-        remains.qp = Some(queue_pair(&remains.pd, &remains.cq, shape)?);
-        remains.buffers = Buffer::many(&remains.pd, shape.buffer_count, shape.buffer_size)?;
-        Ok(remains)
-    }
-}
-
-fn queue_pair(pd: &ProtectionDomain, cq: &CompletionQueue, shape: Shape) -> Result<QueuePair> {
-    let builder =
-        QueuePair::builder(pd, cq).send_depth(shape.send_slots(pd)).receive_depth(shape.receive_depth);
-    builder.build_with_inline_up_to(shape.max_inline)
-}
-
-fn domain(config: &Config, device: &Device) -> Result<ProtectionDomain> {
-    match (config.domains.iter().find(|pd| pd.device() == device), &config.pool) {
-        (Some(pd), _) => Ok(pd.clone()),
-        (None, _) if !config.domains.is_empty() => {
-            let cause =
-                format!("the connection uses {}, and none of the given domains is on it", device.name());
-            Err(Error::new(ErrorKind::InvalidInput, "choose a protection domain", cause))
-        }
-        (None, Some(pool)) => pool.protection_domain(device),
-        (None, None) => ProtectionDomain::new(device),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use testkit::Fabric;
-
-    use super::*;
-    use crate::cm::{QpAttributes, QpState};
-    use crate::net::bound::Bound;
-    use crate::net::messages::Messages;
-
-    testkit::on_roce!(a_pooled_queue_pair_that_stays_failed_is_replaced);
-
-    fn a_pooled_queue_pair_that_stays_failed_is_replaced(fabric: Fabric) -> Result<()> {
-        let (pool, device) = (Pool::new(1), Device::open_by_name(fabric.device)?);
-        let config = Config::new().pool(&pool);
-        pool.warm_up(&config, &device, 1)?;
-        let (mut queues, _) = Queues::open(&config, &device, Messages::shape(&config))?;
-        let bound = Bound::new(fabric.v4(0).into(), &config)?;
-        bound.id.prepare(&queues.qp)?;
-        queues.qp.modify(&QpAttributes::state_only(QpState::Error))?;
-
-        queues.prepare(&bound.id)?;
-        assert_eq!(queues.qp.query()?.state, QpState::Init);
-        Ok(())
-    }
+pub fn address_of(buffer: &Buffer) -> usize {
+    buffer.as_ptr().addr()
 }

@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 
-use super::runtime::Lane;
+use super::loopback;
+use super::reactor::Executor;
 use crate::{Address, Error, ErrorKind, Result};
 
 /// One or more addresses, or a host name and port.
@@ -36,15 +37,16 @@ pub enum Target {
 }
 
 impl Target {
-    /// At least one address. The resolver has no deadline, so a caller who has one gives a lane.
-    pub(super) async fn resolve(self, lane: Lane) -> Result<Vec<Address>> {
-        let addresses = match self {
+    /// At least one address. The resolver has no deadline, so a caller who has one gives an executor.
+    pub(super) async fn resolve(self, executor: Executor) -> Result<Vec<Address>> {
+        let mut addresses = match self {
             Self::Addresses(addresses) => addresses,
-            Self::Name(host, port) => lane.run(move || look_up(&host, port)).await?,
+            Self::Name(host, port) => executor.run(move || look_up(&host, port)).await?,
         };
         if addresses.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, LOOK_UP, "no address was given"));
         }
+        loopback::prefer_ipv4(&mut addresses);
         Ok(addresses)
     }
 }
@@ -59,13 +61,14 @@ fn look_up(host: &str, port: u16) -> Result<Vec<Address>> {
 
 impl Sealed for str {
     fn to_target(&self) -> Result<Target> {
-        let not_an_address = match self.parse::<Address>() {
+        let text = self.trim();
+        let not_an_address = match text.parse::<Address>() {
             Ok(address) => return address.to_target(),
             Err(error) => error,
         };
-        match self.split_once(':').map(|(host, port)| (host, port.parse::<u16>())) {
-            _ if self.starts_with('[') => Err(not_an_address),
-            Some((host, Ok(port))) if !host.is_empty() => Ok(Target::Name(host.to_owned(), port)),
+        match text.split_once(':').map(|(host, port)| (host.trim(), port.trim().parse::<u16>())) {
+            _ if text.starts_with('[') => Err(not_an_address),
+            Some((host, Ok(port))) if !host.is_empty() => (host, port).to_target(),
             _ => {
                 let cause =
                     format!("{self:?} is not of the form host:7471, 192.0.2.1:7471 or [2001:db8::1]:7471");
@@ -83,9 +86,11 @@ impl Sealed for String {
 
 impl Sealed for (&str, u16) {
     fn to_target(&self) -> Result<Target> {
-        match self.0.parse::<IpAddr>() {
+        let host = self.0.trim();
+        match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host).parse::<IpAddr>()
+        {
             Ok(ip) => (ip, self.1).to_target(),
-            Err(_) => Ok(Target::Name(self.0.to_owned(), self.1)),
+            Err(_) => Ok(Target::Name(host.to_owned(), self.1)),
         }
     }
 }
@@ -136,6 +141,11 @@ mod tests {
         assert!(matches!("storage-3:7".to_target(), Ok(Target::Name(host, 7)) if host == "storage-3"));
         assert!(matches!("[fe80::1%lo]:7".to_target(), Ok(Target::Addresses(_))));
         assert!(matches!(("::1", 7).to_target(), Ok(Target::Addresses(_))));
+        for text in [" 192.0.2.1:7", "192.0.2.1 : 7\n", "\t[::1]:7 "] {
+            assert!(matches!(text.to_target(), Ok(Target::Addresses(_))), "{text:?}");
+        }
+        assert!(matches!((" [::1] ", 7).to_target(), Ok(Target::Addresses(_))));
+        assert!(matches!(" storage-3 : 7 ".to_target(), Ok(Target::Name(host, 7)) if host == "storage-3"));
         for text in ["", "host", "host:", ":7", "host:65536", "::1:7", "[::1]", "a:b:7"] {
             let error = text.to_target().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidInput);

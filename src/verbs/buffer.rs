@@ -125,7 +125,6 @@ impl Buffer {
     /// A buffer with the contents and the capacity of `bytes`, up to [`MAX_CAPACITY`](Self::MAX_CAPACITY).
     ///
     /// If that cannot be registered, it holds the bytes all the same, and posts refuse it.
-    #[expect(dead_code)]
     pub(crate) fn from_vec(pd: &ProtectionDomain, mut bytes: Vec<u8>) -> Self {
         let capacity = bytes.capacity().clamp(1, Self::MAX_CAPACITY);
         let len = bytes.len().min(capacity) as u32;

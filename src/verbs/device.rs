@@ -163,6 +163,13 @@ impl Device {
         self.0.info.name()
     }
 
+    /// Whether the kernel still offers it. A removal begins by withdrawing its node, and may then wait for us.
+    pub(crate) fn is_present(&self) -> bool {
+        let class = std::path::Path::new(crate::sysfs::VERBS);
+        // Where sysfs is hidden, nothing can be told.
+        class.join(&self.0.info.node).try_exists().unwrap_or(true) || !class.exists()
+    }
+
     /// Its protocol family.
     #[inline]
     pub fn transport(&self) -> Transport {

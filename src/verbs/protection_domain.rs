@@ -51,7 +51,6 @@ impl ProtectionDomain {
     }
 
     /// How many handles there are. Each registration, queue pair, shared queue and address handle has one.
-    #[expect(dead_code)]
     pub(crate) fn handle_count(&self) -> usize {
         Arc::strong_count(&self.0)
     }

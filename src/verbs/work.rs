@@ -2,7 +2,9 @@
 
 use super::held::{Extra, Held};
 use super::local::Memory;
+use super::work_error::WorkError;
 use super::{AddressHandle, Buffer, Local, Opcode, RemoteRegion};
+use crate::Error;
 
 /// One operation for a send queue, to be given to [`QueuePair::post`](super::QueuePair::post).
 ///
@@ -166,13 +168,11 @@ impl<'a> Work<'a> {
         self
     }
 
-    #[expect(dead_code)]
     pub(crate) fn opcode(&self) -> Opcode {
         self.action.opcode()
     }
 
     /// The bytes that it moves.
-    #[expect(dead_code)]
     pub(crate) fn len(&self) -> usize {
         match self.action {
             Action::Read(source) => source.len() as usize,
@@ -181,7 +181,6 @@ impl<'a> Work<'a> {
         }
     }
 
-    #[expect(dead_code)]
     pub(crate) fn has_immediate(&self) -> bool {
         self.immediate.is_some()
     }
@@ -201,7 +200,8 @@ impl<'a> Work<'a> {
         if let Memory::Buffer(buffer) = &self.local { Some(buffer) } else { None }
     }
 
-    pub(crate) fn into_buffer(mut self) -> Option<Buffer> {
-        self.local.take(None).buffer
+    /// The error for work that is not posted after all, with its buffers.
+    pub(crate) fn refuse(mut self, error: Error) -> WorkError {
+        WorkError::new(error, self.take_held())
     }
 }

@@ -28,6 +28,10 @@ impl WorkError {
         Self::new(error, Held { buffer, ..Held::default() })
     }
 
+    pub(crate) fn with_error(self, error: Error) -> Self {
+        Self { error, ..self }
+    }
+
     /// Why the work failed.
     pub fn error(&self) -> &Error {
         &self.error

@@ -4,11 +4,14 @@
 #[expect(clippy::duplicate_mod, reason = "the same cases run on both front ends")]
 mod blocking_cases;
 mod cancel;
+mod event_loop;
 mod hazards;
+mod negotiation;
 mod process;
 mod programs;
 mod runtime;
 mod scale;
+mod settings;
 mod support;
 mod tasks;
 

@@ -16,10 +16,14 @@ on_both!(
     waiting_takes_no_cpu_and_messages_take_no_allocation,
     a_forked_child_starts_afresh_and_harms_nothing
 );
-on_both!(guest: a_removed_device_ends_its_connections_and_a_new_one_works);
+on_both!(
+    guest: a_removed_device_ends_its_connections_and_a_new_one_works,
+    after_setuid_an_old_listener_carries_on_and_a_new_one_works,
+    after_setuid_an_old_connection_never_hangs,
+);
 on_roce!(forgetting_an_operation_leaves_its_buffer_with_the_connection);
 on_roce!(
-    guest: after_setuid_an_old_listener_says_so_and_a_new_one_works,
+    guest: a_listener_listens_again_after_a_failover,
     a_neighbour_that_answers_late_is_found_by_a_later_try,
 );
 
@@ -125,19 +129,82 @@ fn forgetting_an_operation_leaves_its_buffer_with_the_connection(fabric: Fabric)
     assert_fails(server.recv(), ErrorKind::Disconnected, "the peer closed");
 }
 
-fn after_setuid_an_old_listener_says_so_and_a_new_one_works(fabric: Fabric) {
+/// The way that a daemon starts: it binds, drops root, and accepts.
+fn after_setuid_an_old_listener_carries_on_and_a_new_one_works(fabric: Fabric) {
+    if testkit::role().is_some() {
+        std::io::stdin().lines().next();
+        let dial = || Connection::connect(std::env::var("SERVER").unwrap());
+        assert_fails(dial(), ErrorKind::Rejected, "not yet");
+        for client in [dial().unwrap(), dial().unwrap()] {
+            client.send(b"ping").unwrap();
+            assert_eq!(&*client.recv().unwrap(), b"ping");
+            assert!(client.next_message().unwrap().is_none());
+        }
+        return;
+    }
     let old = Listener::bind(fabric.v4(0)).unwrap();
+    let mut client =
+        testkit::Child::spawn(testkit::rerun("client").env("SERVER", old.local_addr().to_string()));
     // SAFETY: the call touches no memory.
     assert_eq!(unsafe { libc::setuid(65534) }, 0);
+
+    client.send_line("go");
+    old.next().unwrap().reject(b"not yet").unwrap();
+    for server in [old.accept().unwrap(), old.accept().unwrap()] {
+        server.send(&server.recv().unwrap()).unwrap();
+        server.close().unwrap();
+    }
+    client.wait().assert_success();
+
     let (client, server) = connect(&Listener::bind(fabric.v4(0)).unwrap());
     pass(&client, &server);
-
-    let address = old.local_addr();
-    let dialler = thread::spawn(move || Connection::connect(address));
-    assert_fails(old.next(), ErrorKind::ProcessChanged, "setuid");
     drop((old, client, server));
-    assert!(dialler.join().unwrap().is_err());
     assert_nothing_is_left();
+}
+
+/// A soft device refuses the doorbell from then on, where an adapter would carry on.
+fn after_setuid_an_old_connection_never_hangs(fabric: Fabric) {
+    let mut server = testkit::Child::spawn(testkit::example("echo_server").arg(fabric.v4(0).to_string()));
+    let address = server.wait_for_line("listening on ").replace("listening on ", "");
+    let [sender, reader] = [(); 2].map(|()| Connection::connect(&address).unwrap());
+    // Keeps the right to kill the server.
+    // SAFETY: the call touches no memory.
+    assert_eq!(unsafe { libc::setgid(65534) }, 0);
+
+    let echo = sender.send(b"ping").and_then(|()| sender.recv_timeout(testkit::PATIENCE));
+    assert!(
+        echo.as_ref().map_or_else(|error| error.kind() != ErrorKind::TimedOut, |echo| &**echo == b"ping"),
+        "{echo:?}"
+    );
+    drop(server.kill());
+    assert_ne!(reader.recv_timeout(testkit::PATIENCE).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+/// The bond takes the hardware address of its active port, so a failover changes that.
+fn a_listener_listens_again_after_a_failover(_: Fabric) {
+    testkit::shell(
+        "modprobe bonding max_bonds=0; ip -batch - <<END
+         link add failover type bond mode active-backup fail_over_mac active
+         link add port0 master failover type dummy
+         link add port1 master failover type dummy
+         link set failover up
+         address add 198.19.0.1/24 dev failover\nEND
+         rdma link add rxe_failover type rxe netdev failover",
+    );
+    let listening_id =
+        || testkit::shell("rdma resource show cm_id | grep LISTEN | grep -o 'cm-idn [0-9]*' || true");
+    let listener = Listener::bind("198.19.0.1:0").unwrap();
+    let before = listening_id();
+    testkit::shell("ip link set failover type bond active_slave port1");
+    testkit::eventually("another id listens", || ![String::new(), before.clone()].contains(&listening_id()));
+    let (client, server) = connect(&listener);
+    pass(&client, &server);
+
+    drop((client, server, listener));
+    assert_nothing_is_left();
+    testkit::shell(
+        "rdma link delete rxe_failover; for link in failover port0 port1; do ip link delete $link; done",
+    );
 }
 
 fn a_neighbour_that_answers_late_is_found_by_a_later_try(fabric: Fabric) {

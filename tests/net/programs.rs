@@ -19,7 +19,7 @@ fn serve(mut command: Command) -> (Child, String) {
 }
 
 fn the_echo_client_gets_its_messages_back_from_both_servers_without_librdmacm(fabric: Fabric) {
-    for name in ["echo_server", "tokio_server"] {
+    for name in ["echo_server", "tokio_server", "mio_server"] {
         let (_server, address) =
             serve(hiding(&[Hidden::Librdmacm], example(name).arg(fabric.v4(0).to_string())));
         let output = run(&mut hiding(&[Hidden::Librdmacm], example("echo_client").arg(address))).success();

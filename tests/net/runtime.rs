@@ -12,7 +12,7 @@ use crate::support::assert_nothing_is_left;
 
 on_iwarp!(dropping_an_unanswered_connect_does_not_block_the_runtime);
 on_both!(a_cancelled_accept_hands_its_client_to_the_next);
-on_roce!(tracing_shows_every_command_and_event);
+on_roce!(tracing_shows_every_command_and_event, a_panic_on_the_librarys_threads_stops_no_later_connect);
 
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
@@ -56,10 +56,16 @@ fn a_cancelled_accept_hands_its_client_to_the_next(fabric: Fabric) {
 
 static LOG: Mutex<String> = Mutex::new(String::new());
 
+static PANICS_ON: Mutex<Option<&str>> = Mutex::new(None);
+
 struct Recorder;
 
 impl Subscriber for Recorder {
     fn event(&self, event: &Event<'_>) {
+        let name = std::thread::current().name().map(String::from);
+        if PANICS_ON.lock().unwrap().take_if(|thread| name.as_deref() == Some(thread)).is_some() {
+            std::panic::resume_unwind(Box::new(()));
+        }
         let mut log = LOG.lock().unwrap();
         event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
             write!(log, "{value:?} ").unwrap()
@@ -95,6 +101,29 @@ fn tracing_shows_every_command_and_event(fabric: Fabric) {
     for name in commands.split(' ').chain(events) {
         assert!(log.contains(name), "{name} is not in {log}");
     }
+}
+
+/// A subscriber is the application's code, and runs on our threads.
+fn a_panic_on_the_librarys_threads_stops_no_later_connect(fabric: Fabric) {
+    tracing::subscriber::set_global_default(Recorder).unwrap();
+    runtime().block_on(async {
+        let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+        let address = listener.local_addr();
+        tokio::spawn(async move {
+            loop {
+                drop(listener.accept().await);
+            }
+        });
+        for thread in ["ucma-events", "ucma-worker"] {
+            *PANICS_ON.lock().unwrap() = Some(thread);
+            let config = ucma::net::Config::new().connect_timeout(Duration::from_secs(1));
+            while PANICS_ON.lock().unwrap().is_some() {
+                let config = config.clone();
+                let _ = tokio::spawn(async move { Connection::connect_with(address, &config).await }).await;
+            }
+            Connection::connect(address).await.unwrap();
+        }
+    });
 }
 
 mod long {

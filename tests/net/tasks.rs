@@ -93,6 +93,10 @@ mod front_end {
             run(self.0.recv())
         }
 
+        pub fn next_message(&self) -> Result<Option<Message>> {
+            run(self.0.next_message())
+        }
+
         pub fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
             run(self.0.write(data, target))
         }
@@ -124,6 +128,10 @@ mod front_end {
     }
 
     impl Operation {
+        pub fn wait_any(operations: &[Self]) -> Result<usize> {
+            run(inner::Operation::wait_any(operations.iter().map(|operation| &operation.0)))
+        }
+
         pub fn wait(&mut self) -> Result<Completion, WorkError> {
             run(self.0.wait())
         }

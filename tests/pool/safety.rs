@@ -5,12 +5,16 @@ use std::time::Duration;
 use testkit::{Fabric, Resources, eventually, eventually_eq, on_both, on_roce};
 use ucma::cm::EventKind;
 use ucma::net::{Connection, Listener, Pool};
-use ucma::verbs::{Buffer, Work};
+use ucma::verbs::{Access, Buffer, Device, Region, Work};
 use ucma::{ErrorKind, Result};
 
 use crate::setup::{ManualServer, config, connect, until_reused};
 
-on_both!(no_old_completion_or_byte_is_seen, a_callers_buffer_goes_back_to_the_caller);
+on_both!(
+    no_old_completion_or_byte_is_seen,
+    a_callers_buffer_goes_back_to_the_caller,
+    a_client_reaches_anothers_region_only_in_a_domain_that_was_asked_for,
+);
 on_roce!(
     a_queue_pair_number_rests_until_timewait_ends,
     a_server_with_a_short_timeout_rests_for_the_clients,
@@ -138,4 +142,25 @@ fn a_disconnected_peer_stops_resending(fabric: Fabric) -> Result<()> {
     eventually_eq(|| Resources::current().qps, 0);
     assert!(server.flush().is_err());
     Ok(())
+}
+
+fn a_client_reaches_anothers_region_only_in_a_domain_that_was_asked_for(fabric: Fabric) -> Result<()> {
+    let (pool, plain) = (Pool::new(1), config(fabric).ack_timeout(SHORT_ACK_TIMEOUT + 2));
+    let listener = Listener::bind_with(fabric.v4(0), &plain.clone().pool(&pool))?;
+    let offer = |server: &Connection| Region::new(server.protection_domain(), 8, Access::REMOTE_READ);
+    let (first, first_server) = connect(&listener, &plain)?;
+    let secret = offer(&first_server)?;
+    first.read(&mut [0; 8], secret.remote())?;
+
+    let (together, _server) = connect(&listener, &plain)?;
+    assert!(together.read(&mut [0; 8], secret.remote()).is_err());
+    drop((first, first_server));
+    let (in_turn, _server) = until_reused(&pool, || connect(&listener, &plain))?;
+    assert!(in_turn.read(&mut [0; 8], secret.remote()).is_err());
+
+    let shared = pool.protection_domain(&Device::open_by_name(fabric.device)?)?;
+    let ((_, one), (other, _server)) = (connect(&listener, &plain)?, connect(&listener, &plain)?);
+    assert_eq!(*one.protection_domain(), shared);
+    let common = offer(&one)?;
+    other.read(&mut [0; 8], common.remote())
 }

@@ -4,14 +4,20 @@ use std::io::{ErrorKind, Read, Write};
 use std::time::Duration;
 use std::{env, thread};
 
-use testkit::{Child, Fabric, PATIENCE, ScratchDevice, on_both, on_iwarp, on_roce, rerun, rng, role};
+use testkit::{
+    Child, Fabric, Impairment, PATIENCE, ScratchDevice, on_both, on_iwarp, on_roce, rerun, rng, role,
+};
 use ucma::net::{Stream, StreamListener};
 
-use crate::pair::{Impairment, assert_delivers, config, pair, pair_with, random_bytes, read_out};
+use crate::pair::{assert_delivers, config, pair, pair_with, random_bytes, read_out};
 use crate::seeded::exchange;
 
 on_both!(a_killed_peer_is_no_end_of_stream);
-on_both!(guest: removing_the_device_breaks_the_stream, keep_alive_finds_a_dead_network);
+on_both!(
+    guest: removing_the_device_breaks_the_stream,
+    keep_alive_finds_a_dead_network,
+    an_exit_delivers_across_an_outage,
+);
 on_roce!(guest: lost_packets_lose_no_bytes);
 on_iwarp!(guest: a_close_waits_for_bytes_that_tcp_still_holds);
 
@@ -79,4 +85,40 @@ fn a_close_waits_for_bytes_that_tcp_still_holds(fabric: Fabric) {
         client.write_all(&bytes).unwrap();
         drop(client);
     });
+}
+
+fn an_exit_delivers_across_an_outage(fabric: Fabric) {
+    let bytes = random_bytes(&mut testkit::Rng::with_seed(1), 120_000);
+    let config = config().stream_buffers(1 << 18, 1 << 18).ack_timeout(18);
+    if let Some(role) = role() {
+        let address = env::var("SERVER").unwrap();
+        let go_ahead = || drop(std::io::stdin().lines().next());
+        if role == "exit" {
+            let mut stream = Stream::connect_with(address, &config).unwrap();
+            go_ahead();
+            stream.write_all(&bytes).unwrap();
+            println!("written");
+            std::process::exit(0);
+        }
+        #[cfg(feature = "tokio")]
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let mut stream = ucma::net::tokio::Stream::connect_with(address, &config).await.unwrap();
+            go_ahead();
+            tokio::io::AsyncWriteExt::write_all(&mut stream, &bytes).await.unwrap();
+        });
+        return println!("written");
+    }
+    let listener = StreamListener::bind_with(fabric.v4(0), &config).unwrap();
+    let link = Impairment::new(fabric, "");
+    for role in ["exit"].into_iter().chain(cfg!(feature = "tokio").then_some("return")) {
+        let mut client = Child::spawn(rerun(role).env("SERVER", listener.local_addr().to_string()));
+        let stream = listener.accept_timeout(PATIENCE).unwrap();
+        link.change("loss 100%");
+        client.send_line("go");
+        client.wait_for_line("written");
+        thread::sleep(Duration::from_millis(400));
+        link.change("");
+        assert_delivers(stream, &bytes);
+        client.wait().assert_success();
+    }
 }

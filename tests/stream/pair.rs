@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use testkit::{Fabric, Netem, PATIENCE, Rng, shell};
+use testkit::{Fabric, PATIENCE, Rng};
 use ucma::net::{Config, Stream, StreamListener};
 
 /// The defaults, with deadlines that suit a busy machine and still end a hung test.
@@ -40,30 +40,6 @@ pub fn assert_delivers(stream: impl Read, expected: &[u8]) {
     let (bytes, end) = read_out(stream);
     assert_eq!((bytes.len(), end), (expected.len(), Ok(())));
     assert!(bytes == expected, "wrong bytes arrived");
-}
-
-/// Impairs the packets between this host's two ends, for as long as it lives.
-pub enum Impairment {
-    Roce { _netem: Netem },
-    Loopback,
-}
-
-impl Impairment {
-    pub fn new(fabric: Fabric, settings: &str) -> Self {
-        if !fabric.is_iwarp() {
-            return Self::Roce { _netem: Netem::new(settings) };
-        }
-        shell(&format!("tc qdisc replace dev lo root netem {settings}"));
-        Self::Loopback
-    }
-}
-
-impl Drop for Impairment {
-    fn drop(&mut self) {
-        if matches!(self, Self::Loopback) {
-            shell("tc qdisc delete dev lo root");
-        }
-    }
 }
 
 /// Fails unless a write failed because the stream was closed. One that races the close is reset, as with TCP.

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use testkit::{Fabric, PATIENCE, free_port, on_both};
-use ucma::internal::stream::{Backlog, Bound, Connecting, Settings, Sleeper, Socket, Watch, with_settings};
+use ucma::internal::stream::{Backlog, Bound, Connecting, Parker, Settings, Socket, Watch, with_settings};
 use ucma::net::Config;
 use ucma::{ErrorKind, Result};
 
@@ -18,17 +18,17 @@ on_both!(a_bound_client_is_served_through_poll, a_refusal_is_an_outcome, mapped_
 
 /// Sleeps until the watch is ready. A missed wake-up fails.
 fn until(watch: impl Fn(&Waker) -> Result<Watch>) {
-    let (sleeper, start) = (Sleeper::of_this_thread(), Instant::now());
+    let (parker, start) = (Parker::of_this_thread(), Instant::now());
     loop {
-        let watch = watch(&sleeper.waker()).unwrap();
+        let watch = watch(&parker.waker()).unwrap();
         if watch.is_ready() {
             return;
         }
-        let fds = sleeper.fd().into_iter().chain(watch.fd());
+        let fds = parker.fd().into_iter().chain(watch.fd());
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         poll(&mut fds, PollTimeout::try_from(PATIENCE).unwrap()).unwrap();
         assert!(start.elapsed() < PATIENCE, "no wake-up came");
-        sleeper.reset();
+        parker.reset();
         if fds.get(1).is_some_and(|fd| fd.any() == Some(true)) {
             watch.notified();
         }

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use testkit::{Child, Fabric, PATIENCE, free_port, on_both, on_iwarp};
+use testkit::{Child, Fabric, Impairment, PATIENCE, free_port, on_both, on_iwarp};
 use ucma::net::{Stream, StreamListener};
 
-use crate::pair::{Impairment, config};
+use crate::pair::config;
 
 on_both!(rstream_serves_us, we_serve_rstream);
 on_iwarp!(guest: a_client_that_serves_no_reads_gets_every_byte);

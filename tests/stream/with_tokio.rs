@@ -14,7 +14,7 @@ use crate::pair::{config, random_bytes};
 use crate::seeded::{random_config, random_size};
 
 on_both!(halves_echo_despite_cancelled_calls, a_drop_flushes_in_the_background);
-on_roce!(readiness_and_peeking);
+on_roce!(readiness_and_peeking, a_wait_ends_at_the_configured_timeout);
 
 fn run(mut builder: Builder, test: impl Future<Output = ()>) {
     builder.enable_all().build().unwrap().block_on(async { timeout(PATIENCE, test).await.unwrap() });
@@ -89,5 +89,16 @@ fn readiness_and_peeking(fabric: Fabric) {
         client.readable().await.unwrap();
         assert_eq!(client.peek(&mut bytes).await.unwrap(), 2);
         assert_eq!((client.try_read(&mut bytes).unwrap(), &bytes[..2]), (2, &b"hi"[..]));
+    });
+}
+
+fn a_wait_ends_at_the_configured_timeout(fabric: Fabric) {
+    run(Builder::new_current_thread(), async {
+        let brief = config().io_timeout(Duration::from_millis(100)).stream_buffers(4096, 4096);
+        let (mut client, mut server) = pair(fabric, &brief).await;
+        assert_eq!(client.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(client.readable().await.unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(client.write_all(&[7; 20_000]).await.unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(server.read_u8().await.unwrap(), 7);
     });
 }

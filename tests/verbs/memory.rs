@@ -131,12 +131,8 @@ fn a_local_address_leads_to_its_device(fabric: Fabric) -> Result<()> {
 }
 
 fn a_route_leads_to_its_device() -> Result<()> {
-    assert_eq!(Device::open_by_peer_addr(Fabric::roce().v4(7471).into())?.name(), Fabric::roce_peer().device);
-    assert_eq!(Device::open_by_peer_addr(Fabric::iwarp().v4(0).into())?.name(), Fabric::iwarp().device);
-    assert_fails(
-        Device::open_by_peer_addr(Interface::without_rdma().v4(7471).into()),
-        NoDevice,
-        "RDMA device",
-    );
+    assert_eq!(Device::open_by_peer_addr(Fabric::roce().v4(7471))?.name(), Fabric::roce_peer().device);
+    assert_eq!(Device::open_by_peer_addr(Fabric::iwarp().v4(0))?.name(), Fabric::iwarp().device);
+    assert_fails(Device::open_by_peer_addr(Interface::without_rdma().v4(7471)), NoDevice, "RDMA device");
     Ok(())
 }

@@ -44,6 +44,40 @@ fn on_both_ends(verb: &str, discipline: &str) -> String {
     ends.map(|end| format!("tc qdisc {verb} dev {} root {discipline}\n", end.interface.name)).concat()
 }
 
+/// Impairs the packets between two ends on this host, on either transport, for as long as it lives.
+#[derive(Debug)]
+#[must_use = "the link heals when this is dropped"]
+pub struct Impairment(Option<Netem>);
+
+impl Impairment {
+    /// Applies settings in the words of `tc netem`. Soft-iWARP reaches its own address through `lo`.
+    #[track_caller]
+    pub fn new(fabric: Fabric, settings: &str) -> Self {
+        let impairment = Self((!fabric.is_iwarp()).then(|| Netem::new(settings)));
+        if fabric.is_iwarp() {
+            impairment.change(settings);
+        }
+        impairment
+    }
+
+    /// Replaces the settings.
+    #[track_caller]
+    pub fn change(&self, settings: &str) {
+        match &self.0 {
+            Some(netem) => netem.change(settings),
+            None => drop(shell(&format!("tc qdisc replace dev lo root netem {settings}"))),
+        }
+    }
+}
+
+impl Drop for Impairment {
+    fn drop(&mut self) {
+        if self.0.is_none() {
+            let _ = Command::new("tc").args(["qdisc", "delete", "dev", "lo", "root"]).status();
+        }
+    }
+}
+
 /// A soft device on an interface of its own, which a test may remove without harming the others.
 #[derive(Debug)]
 pub struct ScratchDevice(Fabric);

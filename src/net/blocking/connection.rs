@@ -1,23 +1,26 @@
 //! Connections, for threads.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{RecvHalf, SendHalf};
 use crate::cm::PeerParams;
-use crate::net::link::Owner;
-use crate::net::messages::Messages;
-use crate::net::runtime::{Runtime, block_on};
-use crate::net::transfer::Pending;
-use crate::net::{Config, Message, SetupTimes, ToAddresses, dial};
+use crate::net::config::{Config, Protocol};
+use crate::net::conn::Owner;
+use crate::net::dial;
+use crate::net::messages::{Message, Messages, Pending};
+use crate::net::reactor::{Runtime, block_on};
+use crate::net::setup_times::SetupTimes;
+use crate::net::target::ToAddresses;
 use crate::verbs::{Buffer, Completion, ProtectionDomain, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
 
 /// A reliable connection that carries messages, and reads and writes the peer's memory.
 ///
-/// It is an id and its queue pair with no protocol on top, so the peer can be any RC program. Any number of
-/// threads may use it at once. Waiting takes no CPU unless [`Config::busy_poll`] says so.
+/// Between two of these, it is as safe to use as a TCP socket. The peer can also be any other RC program, and
+/// the connection is then [plain](Protocol::Plain). Any number of threads may use it at once. Waiting takes no CPU
+/// unless [`Config::busy_poll`] says so.
 ///
 /// ```no_run
 /// let connection = ucma::net::Connection::connect("storage-3:7471")?;
@@ -27,7 +30,7 @@ use crate::{Address, Result};
 /// # Ok::<(), ucma::Error>(())
 /// ```
 ///
-/// Dropping it flushes and disconnects, as [`close`](Self::close) does, but reports nothing.
+/// Dropping it, or exiting the process, delivers what was sent as [`close`](Self::close) does, but reports nothing.
 pub struct Connection(pub(super) Owner<Messages>);
 
 impl Connection {
@@ -58,16 +61,36 @@ impl Connection {
     /// Sends a copy of `data` as one message. It returns once that is queued, as a socket's write does; a
     /// later failure ends the connection, and [`flush`](Self::flush) and [`close`](Self::close) report it.
     ///
-    /// The message must fit the peer's receive buffer; see [`Config::receive_buffers`].
+    /// It waits while the peer has [too much unread](Config::max_unread). If it fails or times out, the peer gets
+    /// nothing of the message. It refuses one above the peer's [`Config::max_message_size`].
     pub fn send(&self, data: &[u8]) -> Result<()> {
-        block_on(self.0.send(data))
+        block_on(self.0.send(data, true))
     }
 
-    /// Waits for the next message.
+    /// [`send`](Self::send), failing with [`QueueFull`](crate::ErrorKind::QueueFull) in place of waiting. If there is
+    /// room for the start of a message, the connection keeps a copy of the rest.
+    pub fn try_send(&self, data: &[u8]) -> Result<()> {
+        block_on(self.0.send(data, false))
+    }
+
+    /// Waits for the next message, and gives `None` after the last that the peer meant to send. If its process
+    /// died or the network failed, the messages that arrived come first, and then an error.
     ///
-    /// After the last one that the peer sent, it fails with
-    /// [`Disconnected`](crate::ErrorKind::Disconnected). RDMA does not tell a peer that closed from one
-    /// whose process died.
+    /// ```no_run
+    /// # fn echo(connection: ucma::net::Connection) -> ucma::Result<()> {
+    /// while let Some(message) = connection.next_message()? {
+    ///     connection.send(&message)?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// A [plain](Protocol::Plain) peer that dies cannot be told from one that closes.
+    pub fn next_message(&self) -> Result<Option<Message>> {
+        block_on(self.0.next_message())
+    }
+
+    /// Waits for a message that has to come, such as a reply. In place of [`next_message`](Self::next_message)'s
+    /// `None`, it fails with [`Disconnected`](crate::ErrorKind::Disconnected).
     pub fn recv(&self) -> Result<Message> {
         block_on(self.0.recv(None))
     }
@@ -75,6 +98,11 @@ impl Connection {
     /// [`recv`](Self::recv), failing with [`TimedOut`](crate::ErrorKind::TimedOut) if none comes in time.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
         block_on(self.0.recv(Some(timeout)))
+    }
+
+    /// [`recv`](Self::recv), giving `None` in place of waiting.
+    pub fn try_recv(&self) -> Result<Option<Message>> {
+        self.0.try_recv()
     }
 
     /// Writes a copy of `data` to the start of `target`, and waits for the write to complete.
@@ -89,6 +117,7 @@ impl Connection {
 
     /// Posts any work with no copy, and does not wait for it. It waits only while
     /// [`Config::queue_depth`] others are in flight. The work's token is replaced, and it is always signalled.
+    /// A send must fit one of the peer's [`Config::receive_buffers`], and waits for one.
     ///
     /// ```no_run
     /// # use ucma::verbs::{Buffer, RemoteRegion, Work};
@@ -100,7 +129,12 @@ impl Connection {
     /// # Ok(()) }
     /// ```
     pub fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
-        block_on(self.0.start(work)).map(Operation)
+        block_on(self.0.start(work, true)).map(Operation)
+    }
+
+    /// [`start`](Self::start), failing with [`QueueFull`](crate::ErrorKind::QueueFull) in place of waiting.
+    pub fn try_start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
+        block_on(self.0.start(work, false)).map(Operation)
     }
 
     /// Offers `buffer` for one message, on a connection with no [`Config::receive_buffers`] of its own.
@@ -110,15 +144,31 @@ impl Connection {
         self.0.start_recv(buffer).map(Operation)
     }
 
-    /// Waits until all that was sent, written or read has completed. On InfiniBand and RoCE the peer's device
-    /// then has it; on iWARP, the local TCP connection.
+    /// Waits until the peer's device has all that was sent or written before this call. It fails if any of that
+    /// has failed and no call has said so yet.
+    ///
+    /// With a [plain](Protocol::Plain) peer on Soft-iWARP, it only waits until the local TCP connection has it.
     pub fn flush(&self) -> Result<()> {
-        block_on(self.0.flush(self.0.waiting("flush", None)))
+        block_on(self.0.flush())
+    }
+
+    /// Tells the peer that no more messages will come, without waiting. This end can still receive, read and write.
+    /// A [plain](Protocol::Plain) connection cannot do that, and fails with [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn shutdown(&self) -> Result<()> {
+        self.0.shutdown()
+    }
+
+    /// A descriptor for your event loop, which turns readable when a `try_` call may have an outcome.
+    ///
+    /// When it does, call [`try_recv`](Self::try_recv) until that gives `None`, and repeat each other `try_` call
+    /// that had to wait. It works with edge and with level triggering, and costs two descriptors from the first call.
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.poll_fd()
     }
 
     /// Flushes, disconnects, and waits for the peer's answer, all within [`Config::close_timeout`].
     ///
-    /// It fails only if something that [`send`](Self::send) had queued was not delivered. Every waiting call
+    /// It fails if something was not delivered, or the connection broke and no call has said so. Every waiting call
     /// returns, and every posted buffer comes back. Messages that have arrived can still be received.
     /// Repeating it does nothing.
     pub fn close(&self) -> Result<()> {
@@ -131,29 +181,34 @@ impl Connection {
         (SendHalf(Arc::clone(&shared)), RecvHalf(shared))
     }
 
+    /// What the two ends have agreed to speak.
+    pub fn protocol(&self) -> Protocol {
+        self.0.protocol()
+    }
+
     /// This end's address.
     pub fn local_addr(&self) -> Address {
-        self.0.facts.local
+        self.0.info.local
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> Address {
-        self.0.facts.peer
+        self.0.info.peer
     }
 
     /// What the peer sent in the handshake. InfiniBand and RoCE pad it with zeros.
     pub fn peer_private_data(&self) -> &[u8] {
-        &self.0.facts.peer_private_data
+        &self.0.info.peer_private_data
     }
 
     /// What the peer offered in the handshake.
     pub fn peer_params(&self) -> PeerParams {
-        self.0.facts.peer_params
+        self.0.info.peer_params
     }
 
     /// How long each step of the connect took. `None` if the connection was accepted.
     pub fn setup_times(&self) -> Option<&SetupTimes> {
-        self.0.facts.setup_times.as_ref()
+        self.0.info.setup_times.as_ref()
     }
 
     /// Where to register buffers and regions for this connection.
@@ -168,7 +223,8 @@ impl fmt::Debug for Connection {
     }
 }
 
-/// Work in flight. If this is dropped, the work runs on and its buffer is freed afterwards.
+/// Work in flight. If this is dropped, the work runs on and its buffer is freed afterwards. Should it fail,
+/// [`Connection::flush`] and [`Connection::close`] say so.
 ///
 /// The buffer is out of reach until [`wait`](Self::wait) gives it back:
 ///
@@ -189,5 +245,83 @@ impl Operation {
     /// After [`Config::io_timeout`] the error has no buffer, and you may wait again.
     pub fn wait(&mut self) -> Result<Completion, WorkError> {
         block_on(self.0.wait())
+    }
+
+    /// [`wait`](Self::wait), giving `None` in place of waiting.
+    pub fn try_wait(&mut self) -> Result<Option<Completion>, WorkError> {
+        self.0.try_wait()
+    }
+
+    /// Waits until any of the operations has an outcome, and gives its index. Its [`wait`](Self::wait) then returns
+    /// at once. They may be of different connections, and those whose outcome was taken are passed over.
+    pub fn wait_any<'a>(operations: impl IntoIterator<Item = &'a Self>) -> Result<usize> {
+        Pending::block_on_any(operations.into_iter().map(|operation| &operation.0))
+    }
+}
+
+/// The half of a [`Connection`] that sends, writes and reads.
+#[derive(Debug)]
+pub struct SendHalf(Arc<Connection>);
+
+impl SendHalf {
+    /// See [`Connection::send`].
+    pub fn send(&self, data: &[u8]) -> Result<()> {
+        self.0.send(data)
+    }
+
+    /// See [`Connection::write`].
+    pub fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
+        self.0.write(data, target)
+    }
+
+    /// See [`Connection::read`].
+    pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        self.0.read(into, source)
+    }
+
+    /// See [`Connection::start`].
+    pub fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
+        self.0.start(work)
+    }
+
+    /// See [`Connection::flush`].
+    pub fn flush(&self) -> Result<()> {
+        self.0.flush()
+    }
+
+    /// The whole connection, for its addresses and to close it.
+    pub fn connection(&self) -> &Connection {
+        &self.0
+    }
+}
+
+/// The half of a [`Connection`] that receives.
+#[derive(Debug)]
+pub struct RecvHalf(Arc<Connection>);
+
+impl RecvHalf {
+    /// See [`Connection::next_message`].
+    pub fn next_message(&self) -> Result<Option<Message>> {
+        self.0.next_message()
+    }
+
+    /// See [`Connection::recv`].
+    pub fn recv(&self) -> Result<Message> {
+        self.0.recv()
+    }
+
+    /// See [`Connection::recv_timeout`].
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
+        self.0.recv_timeout(timeout)
+    }
+
+    /// See [`Connection::start_recv`].
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
+        self.0.start_recv(buffer)
+    }
+
+    /// The whole connection, for its addresses and to close it.
+    pub fn connection(&self) -> &Connection {
+        &self.0
     }
 }

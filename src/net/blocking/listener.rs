@@ -1,14 +1,16 @@
 //! Listeners, for threads.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::Connection;
+use super::connection::Connection;
 use crate::cm::{AnswerError, DevicePort, PeerParams};
-use crate::net::listen::{Acceptor, Caller, Unclaimed};
+use crate::net::config::Config;
+use crate::net::listen::{Acceptor, Client};
 use crate::net::messages::Messages;
-use crate::net::runtime::{Runtime, block_on};
-use crate::net::{Config, ToAddresses};
+use crate::net::reactor::{Runtime, block_on};
+use crate::net::target::ToAddresses;
 use crate::{Address, Result};
 
 /// Waits for clients. Dropping it frees the port and rejects those not yet taken.
@@ -26,10 +28,11 @@ use crate::{Address, Result};
 /// }
 /// # Ok::<(), ucma::Error>(())
 /// ```
-pub struct Listener(Acceptor, Unclaimed<Messages>);
+pub struct Listener(Acceptor<Messages>);
 
 impl Listener {
-    /// Listens with the default [`Config`]. Port 0 takes any free port.
+    /// Listens with the default [`Config`]. Port 0 takes any free port. On `localhost`, it takes only clients of
+    /// this host.
     #[doc(alias = "rdma_create_ep", alias = "rdma_destroy_ep")]
     pub fn bind(address: impl ToAddresses) -> Result<Self> {
         Self::bind_with(address, &Config::new())
@@ -37,15 +40,20 @@ impl Listener {
 
     /// Listens on the first of the addresses that works. Its connections get `config` too.
     pub fn bind_with(address: impl ToAddresses, config: &Config) -> Result<Self> {
-        block_on(Acceptor::bind(address.to_target(), config, Runtime::Blocking))
-            .map(|acceptor| Self(acceptor, Unclaimed::default()))
+        block_on(Acceptor::bind(address.to_target(), config, Runtime::Blocking)).map(Self)
     }
 
-    /// Accepts the next client, passing over those that have left. After any error but
+    /// Accepts the next client, passing over those that have left. One for which there is no locked memory or
+    /// no descriptor is rejected with that reason, and passed over too. After any error but
     /// [`Shutdown`](crate::ErrorKind::Shutdown), [`DeviceRemoved`](crate::ErrorKind::DeviceRemoved) and
     /// [`ProcessChanged`](crate::ErrorKind::ProcessChanged), the listener carries on.
     pub fn accept(&self) -> Result<Connection> {
-        block_on(self.0.accept(&self.1)).map(Connection)
+        block_on(self.0.accept(None)).map(Connection)
+    }
+
+    /// [`accept`](Self::accept), giving `None` if no client is there.
+    pub fn try_accept(&self) -> Result<Option<Connection>> {
+        Ok(self.0.try_accept()?.map(Connection))
     }
 
     /// Waits for the next client, to be inspected and then accepted or rejected.
@@ -57,6 +65,17 @@ impl Listener {
     /// [`next`](Self::next), failing with [`TimedOut`](crate::ErrorKind::TimedOut) if none comes in time.
     pub fn next_timeout(&self, timeout: Duration) -> Result<Incoming> {
         block_on(self.0.next(Some(timeout))).map(Incoming)
+    }
+
+    /// [`next`](Self::next), giving `None` in place of waiting.
+    pub fn try_next(&self) -> Result<Option<Incoming>> {
+        Ok(self.0.try_next()?.map(Incoming))
+    }
+
+    /// A descriptor for your event loop. When it turns readable, call [`try_accept`](Self::try_accept) or
+    /// [`try_next`](Self::try_next) until that gives `None`.
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.poll_fd()
     }
 
     /// Rejects all clients from now on, and makes every wait fail with
@@ -88,7 +107,7 @@ impl fmt::Debug for Listener {
 ///     let _ = incoming.accept();
 /// }
 /// ```
-pub struct Incoming(Caller);
+pub struct Incoming(Client);
 
 impl Incoming {
     /// Accepts with the listener's [`Config`].
@@ -121,12 +140,12 @@ impl Incoming {
 
     /// What the client sent. InfiniBand and RoCE pad it with zeros.
     pub fn private_data(&self) -> &[u8] {
-        self.0.request.private_data()
+        &self.0.private_data
     }
 
     /// What the client offered.
     pub fn peer_params(&self) -> PeerParams {
-        self.0.request.peer_params()
+        self.0.params
     }
 
     /// The device that the connection will use.

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ReadHalf, WriteHalf};
-use crate::net::runtime::{Runtime, block_on};
+use crate::net::config::Config;
+use crate::net::reactor::{Interest, Runtime, block_on};
 use crate::net::stream::{Session, Socket};
-use crate::net::{Config, ToAddresses};
+use crate::net::target::ToAddresses;
 use crate::sync::Mutex;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -30,18 +31,18 @@ use crate::{Address, Error, ErrorKind, Result};
 /// A read gives 0 only if the peer ended the stream. If its process died or the network failed, reads give
 /// the bytes that did arrive and then [`ConnectionReset`](io::ErrorKind::ConnectionReset).
 ///
-/// Written bytes leave at once, so `flush` does nothing. Dropping the last handle waits until the peer's device
-/// has them all, as [`close`](Self::close) does. Unlike TCP's, they are lost if the process exits before that.
+/// Written bytes leave at once, so `flush` does nothing. Dropping the last handle, or exiting the process,
+/// delivers them as [`close`](Self::close) does.
 #[doc(alias = "rsocket")]
 pub struct Stream(Arc<Shared>);
 
 struct Shared {
     socket: Socket,
-    patience: Mutex<Patience>,
+    timeouts: Mutex<Timeouts>,
 }
 
 #[derive(Clone, Copy)]
-struct Patience {
+struct Timeouts {
     is_nonblocking: bool,
     read: Option<Duration>,
     write: Option<Duration>,
@@ -50,8 +51,8 @@ struct Patience {
 impl Stream {
     pub(super) fn new(socket: Socket) -> Self {
         let timeout = socket.config().io_timeout;
-        let patience = Mutex::new(Patience { is_nonblocking: false, read: timeout, write: timeout });
-        Self(Arc::new(Shared { socket, patience }))
+        let timeouts = Mutex::new(Timeouts { is_nonblocking: false, read: timeout, write: timeout });
+        Self(Arc::new(Shared { socket, timeouts }))
     }
 
     /// Connects with the default [`Config`].
@@ -62,15 +63,15 @@ impl Stream {
 
     /// Connects to the first of the target's addresses that answers, within [`Config::connect_timeout`].
     ///
-    /// [`Config::stream_buffers`] sets its sizes. The settings for messages, which are `receive_buffers`,
-    /// `queue_depth`, `private_data` and `read_depths`, have no effect.
+    /// [`Config::stream_buffers`] sets its sizes. The settings for messages are refused: `protocol`,
+    /// `receive_buffers`, `max_message_size`, `max_unread`, `private_data` and `read_depths`.
     pub fn connect_with(target: impl ToAddresses, config: &Config) -> Result<Self> {
         block_on(Socket::connect(target.to_target(), config, Runtime::Blocking)).map(Self::new)
     }
 
     /// Reads, and leaves the bytes to be read again.
     pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
-        self.transfer("peek", |patience| patience.read, |session| session.peek(into))
+        self.transfer("peek", Interest::READ, |session| session.peek(into))
     }
 
     /// Ends one direction or both, without waiting. The peer reads all that was written, and then the end.
@@ -91,30 +92,38 @@ impl Stream {
     /// The longest that a read or a peek waits before it fails with [`TimedOut`](io::ErrorKind::TimedOut),
     /// which does the stream no harm. Zero is refused. The default is [`Config::io_timeout`].
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.0.patience.lock().read = nonzero(timeout)?;
+        self.0.timeouts.lock().read = nonzero(timeout)?;
         Ok(())
     }
 
     /// The same for a write.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.0.patience.lock().write = nonzero(timeout)?;
+        self.0.timeouts.lock().write = nonzero(timeout)?;
         Ok(())
     }
 
     /// See [`set_read_timeout`](Self::set_read_timeout).
     pub fn read_timeout(&self) -> Option<Duration> {
-        self.0.patience.lock().read
+        self.0.timeouts.lock().read
     }
 
     /// See [`set_write_timeout`](Self::set_write_timeout).
     pub fn write_timeout(&self) -> Option<Duration> {
-        self.0.patience.lock().write
+        self.0.timeouts.lock().write
     }
 
     /// Makes reads and writes fail with [`WouldBlock`](io::ErrorKind::WouldBlock) in place of waiting.
     pub fn set_nonblocking(&self, nonblocking: bool) -> Result<()> {
-        self.0.patience.lock().is_nonblocking = nonblocking;
+        self.0.timeouts.lock().is_nonblocking = nonblocking;
         Ok(())
+    }
+
+    /// A descriptor for your event loop, with [`set_nonblocking`](Self::set_nonblocking).
+    ///
+    /// When it turns readable, read until that would block, and repeat a write that would have. It works with edge
+    /// and with level triggering, and costs two descriptors from the first call.
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.socket.poll_fd()
     }
 
     /// Replaces [`Config::keep_alive`]. `None` stops the probes.
@@ -152,17 +161,18 @@ impl Stream {
     fn transfer(
         &self,
         operation: &'static str,
-        timeout: impl FnOnce(Patience) -> Option<Duration>,
+        interest: Interest,
         mut call: impl FnMut(&mut Session<'_>) -> Result<Option<usize>>,
     ) -> io::Result<usize> {
-        if let Some(len) = self.0.socket.attempt(operation, &mut call)? {
+        if let Some(len) = self.0.socket.try_now(operation, interest, &mut call)? {
             return Ok(len);
         }
-        let patience = *self.0.patience.lock();
-        if patience.is_nonblocking {
+        let timeouts = *self.0.timeouts.lock();
+        if timeouts.is_nonblocking {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        Ok(block_on(self.0.socket.wait(operation, timeout(patience), call))?)
+        let timeout = if interest == Interest::READ { timeouts.read } else { timeouts.write };
+        Ok(block_on(self.0.socket.wait(operation, interest, timeout, call))?)
     }
 }
 
@@ -176,21 +186,21 @@ fn nonzero(timeout: Option<Duration>) -> Result<Option<Duration>> {
 
 impl Read for &Stream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.transfer("read", |patience| patience.read, |session| session.read(into))
+        self.transfer("read", Interest::READ, |session| session.read(into))
     }
 
     fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.transfer("read", |patience| patience.read, |session| session.read_vectored(into))
+        self.transfer("read", Interest::READ, |session| session.read_vectored(into))
     }
 }
 
 impl Write for &Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.transfer("write", |patience| patience.write, |session| session.write(bytes))
+        self.transfer("write", Interest::WRITE, |session| session.write(bytes))
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.transfer("write", |patience| patience.write, |session| session.write_vectored(slices))
+        self.transfer("write", Interest::WRITE, |session| session.write_vectored(slices))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -225,5 +235,57 @@ impl Write for Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.socket.describe("Stream", f)
+    }
+}
+
+/// The half of a [`Stream`] that reads.
+#[derive(Debug)]
+pub struct ReadHalf(Stream);
+
+impl ReadHalf {
+    /// The whole stream, for its addresses and settings.
+    pub fn stream(&self) -> &Stream {
+        &self.0
+    }
+}
+
+impl Read for ReadHalf {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(into)
+    }
+
+    fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.0.read_vectored(into)
+    }
+}
+
+/// The half of a [`Stream`] that writes. Dropping it shuts that direction down.
+#[derive(Debug)]
+pub struct WriteHalf(Stream);
+
+impl WriteHalf {
+    /// The whole stream, for its addresses and settings.
+    pub fn stream(&self) -> &Stream {
+        &self.0
+    }
+}
+
+impl Write for WriteHalf {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.write_vectored(slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for WriteHalf {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Write);
     }
 }

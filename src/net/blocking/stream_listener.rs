@@ -1,17 +1,20 @@
 //! Stream listeners, for threads.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::Stream;
-use crate::net::runtime::{Runtime, block_on};
+use super::stream::Stream;
+use crate::net::config::Config;
+use crate::net::reactor::{Runtime, block_on};
 use crate::net::stream::Backlog;
-use crate::net::{Config, ToAddresses};
+use crate::net::target::ToAddresses;
 use crate::{Address, Result};
 
 /// Waits for [`Stream`]s and other rsocket clients, and rejects the rest. Dropping it frees the port.
 ///
-/// As with TCP, up to [`Config::backlog`] clients are connected before you accept them, and can write.
+/// As with TCP, up to [`Config::backlog`] clients are connected before you accept them, and can write. Under a
+/// low `ulimit -l`, those that come while the program has stopped accepting get the smallest buffers.
 ///
 /// ```no_run
 /// let listener = ucma::net::StreamListener::bind("0.0.0.0:7471")?;
@@ -51,6 +54,12 @@ impl StreamListener {
     /// [`accept`](Self::accept), giving `None` in place of waiting.
     pub fn try_accept(&self) -> Result<Option<Stream>> {
         Ok(self.0.try_accept()?.map(Stream::new))
+    }
+
+    /// A descriptor for your event loop. When it turns readable, call [`try_accept`](Self::try_accept) until that
+    /// gives `None`.
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.poll_fd()
     }
 
     /// Frees the port, closes the streams that were not accepted, and makes every wait fail with

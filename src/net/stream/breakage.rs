@@ -1,6 +1,6 @@
 //! Failures of the connection, in a stream's terms.
 
-use crate::net::rsocket::violation;
+use crate::net::proto::rsocket::violation;
 use crate::{Error, ErrorKind};
 
 #[cold]

@@ -4,12 +4,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::watch::Watch;
-use super::{Socket, for_streams};
+use super::socket::Socket;
+use super::traffic::for_streams;
 use crate::net::bound::Bound;
-use crate::net::runtime::{Lane, Runtime, Ticket, Waiters, spawn_task};
-use crate::net::target::Target;
-use crate::net::{Config, dial};
+use crate::net::config::Config;
+use crate::net::conn::Watch;
+use crate::net::dial;
+use crate::net::reactor::{Interest, Waiter, Waiters, spawn_task};
 use crate::process::Epoch;
 use crate::sync::Mutex;
 use crate::{Address, Error, Result};
@@ -36,15 +37,13 @@ enum Stage {
 impl Connecting {
     /// Starts to connect, within the config's `connect_timeout`. Every failure is an outcome.
     pub fn start(from: Option<Bound>, peer: Address, config: &Config) -> Self {
-        let (shared, config) = (Arc::new(Shared::default()), for_streams(config));
-        let dial = async move {
-            match from {
-                Some(bound) => dial::connect_from(bound, peer, &config, Runtime::Blocking).await,
-                None => dial::connect(Ok(Target::Addresses(vec![peer])), &config, Runtime::Blocking).await,
+        let shared = Arc::new(Shared::default());
+        match for_streams(config).and_then(|config| dial::begin(from, peer, &config)) {
+            Ok((executor, dial)) => {
+                spawn_task(executor, Arc::clone(&shared).run(async { dial.await.map(Socket) }))
             }
-            .map(Socket)
-        };
-        spawn_task(Arc::clone(&shared).run(dial));
+            Err(error) => *shared.stage.lock() = Stage::Done(Err(error)),
+        }
         Self(shared, Epoch::current())
     }
 
@@ -75,21 +74,20 @@ impl Connecting {
 
 impl Shared {
     async fn run(self: Arc<Self>, dial: impl Future<Output = Result<Socket>>) {
-        let (mut dial, mut ticket) = (pin!(dial), Ticket::default());
+        let (mut dial, mut waiter) = (pin!(dial), Waiter::default());
         let outcome = std::future::poll_fn(|cx| {
-            ticket.enlist(&self.waiters, cx.waker());
-            let is_wanted = matches!(*self.stage.lock(), Stage::Dialling);
+            let stage = self.stage.lock();
+            waiter.register(&self.waiters, Interest::CLOSE, cx.waker());
+            let is_wanted = matches!(*stage, Stage::Dialling);
+            drop(stage);
             if is_wanted { dial.as_mut().poll(cx).map(Some) } else { Poll::Ready(None) }
         });
         let Some(outcome) = outcome.await else { return };
-        drop(ticket);
+        drop(waiter);
         let mut stage = self.stage.lock();
-        if !matches!(*stage, Stage::Dialling) {
-            drop(stage);
-            // Closing waits for the server.
-            return Lane::Slow.spawn(move || drop(outcome));
+        if matches!(*stage, Stage::Dialling) {
+            *stage = Stage::Done(outcome);
         }
-        *stage = Stage::Done(outcome);
         drop(stage);
         self.waiters.wake_all();
     }

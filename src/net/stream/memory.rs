@@ -2,7 +2,8 @@
 
 use super::breakage::{as_breakage, went_down};
 use crate::Result;
-use crate::net::rsocket::{self, Operation, Plan, Receive, Remote, Source};
+use crate::cm::Transport;
+use crate::net::proto::rsocket::{self, Plan, Receive, Remote, Source, Verb};
 use crate::verbs::{Access, Local, ProtectionDomain, QueuePair, Region, RemoteRegion, Work};
 
 pub struct Memory {
@@ -14,10 +15,17 @@ pub struct Memory {
 impl Memory {
     pub fn new(pd: &ProtectionDomain, plan: &Plan) -> Result<Self> {
         let region = |which, access| Region::new(pd, plan.region_len(which), access);
+        // On iWARP probes read the first byte of the tables, and land in a byte behind them.
+        let for_probes =
+            if pd.device().transport() == Transport::Iwarp { Access::REMOTE_READ } else { Access::NONE };
         Ok(Self {
             send: region(rsocket::Region::Send, Access::NONE)?,
             receive: region(rsocket::Region::Receive, Access::REMOTE_WRITE)?,
-            targets: region(rsocket::Region::Targets, Access::REMOTE_WRITE)?,
+            targets: Region::new(
+                pd,
+                plan.region_len(rsocket::Region::Targets) + 1,
+                Access::REMOTE_WRITE | for_probes,
+            )?,
         })
     }
 
@@ -26,7 +34,7 @@ impl Memory {
         Wire { memory: self, qp }
     }
 
-    /// Memory that the peer may write anyway, for reads of nothing.
+    /// Its last byte is for probes to land in.
     pub fn read_sink(&self) -> Region {
         self.targets.clone()
     }
@@ -64,10 +72,10 @@ impl Wire<'_> {
         })
     }
 
-    fn work<'a>(&self, operation: &'a Operation<'_>) -> Result<Work<'a>> {
+    fn work<'a>(&self, operation: &'a Verb<'_>) -> Result<Work<'a>> {
         let (source, to, immediate) = match operation {
-            Operation::Send(message) => return Ok(Work::send(self.local(message)?.0)),
-            Operation::Write { source, to, immediate } => (source, to, immediate),
+            Verb::Send(message) => return Ok(Work::send(self.local(message)?.0)),
+            Verb::Write { source, to, immediate } => (source, to, immediate),
         };
         let (local, len) = self.local(source)?;
         let write = Work::write(local, RemoteRegion::new(to.address, len as u64, to.key));
@@ -80,7 +88,7 @@ impl Wire<'_> {
 
 const IN_BOUNDS: &str = "the machine stays within its plan, whatever the peer does";
 
-impl rsocket::Link for Wire<'_> {
+impl rsocket::Io for Wire<'_> {
     fn remote(&self, region: rsocket::Region) -> Remote {
         start_of(self.memory.region(region))
     }

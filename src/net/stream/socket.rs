@@ -3,33 +3,32 @@
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::task::Waker;
 use std::time::Duration;
 
 use super::breakage::as_breakage;
-use super::for_streams;
 use super::memory::start_of;
-use super::traffic::{Rsocket, Session};
-use super::watch::Watch;
+use super::traffic::{Rsocket, Session, for_streams};
 use crate::cm::{Identifier, PathRecord};
-use crate::deadline::Deadline;
-use crate::net::link::{Owner, State, Wait};
-use crate::net::rsocket::{MapSlot, Readiness, Settings};
-use crate::net::runtime::{Runtime, block_on};
+use crate::net::config::{Config, SHORTEST_KEEP_ALIVE};
+use crate::net::conn::{Owner, State, Traffic, Wait, Watch};
+use crate::net::dial;
+use crate::net::proto::lifecycle::{Delivery, End};
+use crate::net::proto::rsocket::{MOST_COPIED, MapSlot, Readiness, Settings};
+use crate::net::reactor::{Interest, Runtime, block_on};
 use crate::net::target::Target;
-use crate::net::{Config, dial};
 use crate::verbs::{Access, Region};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, Result};
 
-/// A connected stream. Any number of threads may use it at once. Dropping it closes it in good order, which
-/// blocks until the peer's device has all that was written.
+/// A connected stream. Any number of threads may use it at once. Dropping it closes it in good order.
 pub struct Socket(pub(super) Owner<Rsocket>);
 
 /// For the Rust front ends.
 impl Socket {
     pub(crate) async fn connect(target: Result<Target>, config: &Config, runtime: Runtime) -> Result<Self> {
-        dial::connect(target, &for_streams(config), runtime).await.map(Self)
+        dial::connect(target, &for_streams(config)?, runtime).await.map(Self)
     }
 
     pub(crate) fn config(&self) -> &Config {
@@ -37,15 +36,29 @@ impl Socket {
     }
 
     /// Makes the call once, with all that has arrived taken in.
-    #[inline]
-    pub(crate) fn attempt<V>(
+    fn attempt<V>(
         &self,
         operation: &'static str,
         call: impl FnOnce(&mut Session<'_>) -> Result<V>,
     ) -> Result<V> {
         let mut state = self.0.enter(operation)?;
+        state.touch();
         state.drain();
-        Rsocket::run(&mut state, call).map_err(|error| self.explain(operation, error))
+        let outcome = Rsocket::run(&mut state, call);
+        drop(state);
+        outcome.map_err(|error| self.explain(operation, error))
+    }
+
+    /// Makes a call that may find nothing to do. The descriptor then tells when to try again.
+    #[inline]
+    pub(crate) fn try_now<V>(
+        &self,
+        operation: &'static str,
+        interest: Interest,
+        mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
+    ) -> Result<Option<V>> {
+        let outcome = self.0.try_now(operation, interest, |state| check(state, interest, &mut call))?;
+        outcome.transpose().map_err(|error| self.explain(operation, error))
     }
 
     /// Repeats the call until it no longer would block.
@@ -53,11 +66,12 @@ impl Socket {
     pub(crate) async fn wait<V>(
         &self,
         operation: &'static str,
+        interest: Interest,
         timeout: Option<Duration>,
         mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
     ) -> Result<V> {
-        let wait = Wait { operation, runtime: self.0.runtime, deadline: Deadline::after(timeout) };
-        let outcome = self.0.until(wait, |state| Rsocket::run(state, &mut call).transpose()).await?;
+        let wait = Wait { operation, interest, timeout, may_block: true };
+        let outcome = self.0.until(wait, |state| check(state, interest, &mut call)).await?;
         outcome.map_err(|error| self.explain(operation, error))
     }
 
@@ -66,20 +80,55 @@ impl Socket {
         self.0.close().await.map_err(as_breakage)
     }
 
+    pub(crate) fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.poll_fd()
+    }
+
     #[cold]
     fn explain(&self, operation: &'static str, error: Error) -> Error {
-        self.0.addressed(error.during(operation))
+        self.0.report(error.during(operation))
     }
 
     pub(crate) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct(name).field("local", &self.local_addr()).field("peer", &self.peer_addr()).finish()
+        self.0.describe(name, f)
     }
+}
+
+/// A read that finds bytes needs no completions. A write takes them first, to learn of the peer's close.
+#[inline]
+fn check<V>(
+    state: &mut State<Rsocket>,
+    interest: Interest,
+    call: &mut impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
+) -> Option<Result<V>> {
+    if interest != Interest::READ {
+        state.drain();
+    }
+    Rsocket::run(state, call).transpose()
+}
+
+/// Whether a shutdown of writing, and all before it, has reached the peer's device or never will.
+fn is_flushed(state: &mut State<Rsocket>) -> bool {
+    let (is_flushed, is_closed) =
+        Rsocket::run(state, |session| (session.machine.is_flushed(), session.machine.is_closed()));
+    is_flushed && state.verify(state.traffic.progress().sent, is_closed) != Delivery::InFlight
 }
 
 impl Socket {
     /// Reads what has arrived. `Some(0)` is the end of the stream, and `None` would block.
     pub fn try_read(&self, into: &mut [IoSliceMut<'_>]) -> Result<Option<usize>> {
-        self.attempt("read", |session| session.read_vectored(into))
+        let mut len = self.attempt("read", |session| session.read_vectored(into))?;
+        if let Some(len @ MOST_COPIED..) = &mut len {
+            let mut rest: Vec<_> = into.iter_mut().map(|slice| IoSliceMut::new(slice)).collect();
+            let (mut rest, mut step) = (&mut rest[..], *len);
+            while step >= MOST_COPIED {
+                IoSliceMut::advance_slices(&mut rest, step);
+                step =
+                    self.attempt("read", |session| session.read_vectored(rest)).ok().flatten().unwrap_or(0);
+                *len += step;
+            }
+        }
+        Ok(len)
     }
 
     /// Like [`Self::try_read`], leaving the bytes where they are.
@@ -89,13 +138,25 @@ impl Socket {
 
     /// Sends as much as there is room for. `None` would block.
     pub fn try_write(&self, slices: &[IoSlice<'_>]) -> Result<Option<usize>> {
-        self.attempt("write", |session| session.write_vectored(slices))
+        let mut len = self.attempt("write", |session| session.write_vectored(slices))?;
+        // C programs take a short count to mean that nothing more is to be had, so the machine's pauses stay hidden.
+        if let Some(len @ MOST_COPIED..) = &mut len {
+            let mut rest = slices.to_vec();
+            let (mut rest, mut step) = (&mut rest[..], *len);
+            while step >= MOST_COPIED {
+                IoSlice::advance_slices(&mut rest, step);
+                step =
+                    self.attempt("write", |session| session.write_vectored(rest)).ok().flatten().unwrap_or(0);
+                *len += step;
+            }
+        }
+        Ok(len)
     }
 
-    /// Like [`Self::try_write`], into what the peer has mapped at `offset`. It stops short where the
+    /// Like [`Self::try_write`], into what the peer has mapped at `offset`. It may stop short, as it does where the
     /// mappings end, and fails with `EINVAL` if none holds `offset`.
     pub fn try_write_mapped(&self, bytes: &[u8], offset: u64) -> Result<Option<usize>> {
-        self.attempt("write", |Session { machine, wire, .. }| machine.write_mapped(wire, bytes, offset))
+        self.attempt("write", |session| session.write_mapped(bytes, offset))
     }
 
     /// What `poll` would say now.
@@ -105,27 +166,34 @@ impl Socket {
 
     /// Watches for a readiness that `is_wanted`.
     pub fn watch(&self, waker: &Waker, is_wanted: impl Fn(Readiness) -> bool) -> Result<Watch> {
-        drop(self.0.enter("poll")?);
+        // Asking it spares a reader the wake-ups of a writer, and the other way round.
+        let nothing = Readiness::default();
+        let writable = Readiness { writable: true, mapped_writable: true, ..nothing };
+        let mut interest = Interest::FLUSH;
+        if is_wanted(writable) {
+            interest |= Interest::WRITE;
+        }
+        if is_wanted(Readiness { readable: true, read_closed: true, ..nothing }) {
+            interest |= Interest::READ;
+        }
         let check = |state: &mut State<Rsocket>| {
             is_wanted(Rsocket::run(state, |session| session.machine().readiness())).then_some(())
         };
-        Ok(Watch::on_link(&self.0, waker, check))
+        self.0.watch("poll", interest, waker, check)
     }
 
     /// Watches for a shutdown of writing, and all before it, to have reached the peer's device or failed.
     pub fn watch_flush(&self, waker: &Waker) -> Result<Watch> {
-        drop(self.0.enter("flush")?);
-        let check =
-            |state: &mut State<Rsocket>| Rsocket::run(state, |session| session.is_flushed()).then_some(());
-        Ok(Watch::on_link(&self.0, waker, check))
+        self.0.watch("flush", Interest::FLUSH, waker, |state| is_flushed(state).then_some(()))
     }
 
-    /// Whether the connection ended with a disconnect rather than a fault. A stream that broke in this way was
-    /// abandoned by its peer, as when that process exits.
+    /// Whether the stream broke by a disconnect that may have been a normal exit. rdma-core's rsockets say no
+    /// goodbye unless they are closed.
     pub fn is_disconnected(&self) -> bool {
-        const USE: &str = "use the stream";
-        let state = self.0.enter(USE);
-        state.is_ok_and(|state| state.has_ended() && state.end_error(USE).kind() == ErrorKind::Disconnected)
+        let state = self.0.enter("use the stream");
+        state.is_ok_and(|state| {
+            matches!(state.end(), Some(End::Disconnected)) && state.traffic.peer_byte.is_none()
+        })
     }
 
     /// The connection's paths. There are none on iWARP, or once it is released.
@@ -147,19 +215,22 @@ impl Socket {
     pub fn shutdown(&self, how: Shutdown) -> Result<()> {
         let mut state = self.0.enter("shut down the stream")?;
         state.drain();
-        Rsocket::run(&mut state, |Session { machine, wire, .. }| machine.shutdown(wire, how));
-        state.touch();
+        Rsocket::run(&mut state, |session| session.shutdown(how));
+        state.notify(Interest::ALL);
         Ok(())
     }
 
-    /// Closes it as a drop would, also while others hold it, and tells whether the stream broke first.
+    /// Closes it, also while others hold it, and tells whether the stream broke first.
     pub fn close(&self) -> Result<()> {
         block_on(self.finish())
     }
 
     /// Probes the peer at this interval, or no longer.
     pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
-        self.0.set_keep_alive(interval)
+        self.0
+            .enter("set the keep-alive")?
+            .set_keep_alive(interval.map(|interval| interval.max(SHORTEST_KEEP_ALIVE)));
+        Ok(())
     }
 
     /// The sizes in effect.
@@ -185,24 +256,24 @@ impl Socket {
     pub fn unmap(&self, mapping: Mapping) {
         if let Ok(mut state) = self.0.enter("unmap a buffer") {
             Rsocket::run(&mut state, |session| session.machine.unmap(mapping.slot));
-            state.touch();
+            state.notify(Interest::WRITE);
         }
     }
 
     /// This end's address.
     pub fn local_addr(&self) -> Address {
-        self.0.facts.local
+        self.0.info.local
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> Address {
-        self.0.facts.peer
+        self.0.info.peer
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // The link's owner goes on to flush and disconnect.
+        // The owner goes on to flush and disconnect.
         let _ = self.shutdown(Shutdown::Both);
     }
 }
@@ -222,39 +293,34 @@ pub struct Mapping {
 
 #[cfg(feature = "tokio")]
 mod with_tokio {
-    use std::task::{Context, Poll, ready};
+    use std::task::{Context, Poll};
 
     use super::*;
-    use crate::net::link::Spin;
-    use crate::net::runtime::Ticket;
+    use crate::net::conn::Polling;
 
-    /// One direction's wait, between its polls.
-    #[derive(Default)]
-    pub struct Polling {
-        ticket: Ticket,
-        spin: Option<Spin>,
-    }
-
+    /// [`Socket::wait`], for the traits that poll.
     impl Socket {
-        /// [`Self::wait`], for the traits that poll.
         pub(crate) fn poll<V>(
             &self,
             cx: &mut Context<'_>,
             polling: &mut Polling,
-            operation: &'static str,
+            (operation, interest): (&'static str, Interest),
             mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
         ) -> Poll<Result<V>> {
-            drop(self.0.enter(operation)?);
-            // A stream that is always ready must not starve other tasks.
-            let budget = ready!(tokio::task::coop::poll_proceed(cx));
-            let spin = polling.spin.get_or_insert_with(|| Spin::new(self.0.config.busy_poll));
-            let mut check = |state: &mut State<Rsocket>| Rsocket::run(state, &mut call).transpose();
-            let outcome = ready!(self.0.poll_until(cx, &mut polling.ticket, spin, &mut check));
-            budget.made_progress();
-            polling.spin = None;
-            Poll::Ready(outcome.map_err(|error| self.explain(operation, error)))
+            let wait = self.0.wait(operation, interest);
+            let outcome =
+                self.0.poll_until(cx, polling, wait, &mut |state| check(state, interest, &mut call))?;
+            outcome.map_err(|error| self.explain(operation, error))
+        }
+
+        pub(crate) fn poll_flushed(&self, cx: &mut Context<'_>, polling: &mut Polling) -> Poll<Result<()>> {
+            let wait = self.0.wait("shut down the stream", Interest::FLUSH);
+            let mut check = |state: &mut State<Rsocket>| {
+                is_flushed(state).then(|| Rsocket::run(state, |session| session.outcome()))
+            };
+            self.0
+                .poll_until(cx, polling, wait, &mut check)?
+                .map_err(|error| self.explain(wait.operation, error))
         }
     }
 }
-#[cfg(feature = "tokio")]
-pub use with_tokio::Polling;

@@ -1,69 +1,80 @@
 //! The traffic of a stream.
 
 use std::io::{IoSlice, IoSliceMut};
+use std::net::Shutdown;
+
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::breakage::{as_breakage, blame_peer, went_down};
 use super::memory::{Memory, Wire};
-use crate::cm::Transport;
-use crate::net::Config;
-use crate::net::link::{Facts, State, Traffic};
-use crate::net::probe::{PROBE, Prober};
+use crate::cm::{Identifier, ReadDepths, Transport};
+use crate::net::config::Config;
+use crate::net::conn::{Info, PROBE_SLOTS, ProbePlan, Progress, State, Traffic, open_queues};
+use crate::net::proto::lifecycle::End;
+use crate::net::proto::messages::Role;
+use crate::net::proto::rsocket::{self, Hello, Machine, Plan, Readiness, Settings};
 use crate::net::queues::{Queues, Shape};
-use crate::net::rsocket::{self, Hello, Machine, Plan};
-use crate::verbs::{Buffer, Completion, Device, QueuePair};
-use crate::{Address, Error, Result};
+use crate::net::reactor::Interest;
+use crate::verbs::{Buffer, Completion, Device, QueuePair, RemoteRegion};
+use crate::{Address, Error, ErrorKind, Result};
 
-/// The places in the send queue that are not the machine's: one, for a probe.
-const OWN_WORK: u32 = 1;
+const DEFAULT_BACKLOG: usize = 128;
+
+/// Streams that nobody has accepted may have full buffers up to this part of the limit on locked memory.
+const BACKLOG_SHARE: u64 = 16;
+
+/// The config as a stream's handshake uses it.
+pub fn for_streams(config: &Config) -> Result<Config> {
+    if let Some(name) = config.message_setting() {
+        let cause = format!("`{name}` is a setting for messages, which a stream cannot honour");
+        return Err(Error::new(ErrorKind::InvalidInput, "use the settings", cause).with_errno(libc::EINVAL));
+    }
+    // rdma-core's listener answers with the depths that it was offered, and fails if its device has fewer.
+    Ok(config.clone().read_depths(ReadDepths::new(1, 1)))
+}
 
 pub struct Rsocket {
     pub plan: Plan,
     memory: Memory,
-    /// Made when the peer is met, which is before there is a link.
+    hello: [u8; Hello::SIZE],
+    /// Made when the peer is met, which is before there is a connection.
     machine: Option<Machine>,
-    prober: Prober,
+    /// A byte that the peer lets us read, if it is of this crate.
+    pub peer_byte: Option<RemoteRegion>,
+    /// How many writes and shutdowns there were, in all and up to the latest write.
+    sent: u64,
+    written: u64,
 }
 
 impl Rsocket {
-    /// The stream under the link's lock. If it breaks or the connection ends, so does the other.
+    /// The stream under the connection's lock. If it breaks or the connection ends, so does the other.
     #[inline]
     pub fn run<V>(state: &mut State<Self>, call: impl FnOnce(&mut Session<'_>) -> V) -> V {
-        let cause = state.has_ended().then(|| as_breakage(state.end_error("use the stream")));
-        let (traffic, qp) = state.parts();
-        if let Some(cause) = cause {
-            traffic.give_up(cause);
+        if state.has_ended() {
+            Self::give_up(state);
         }
+        let (traffic, qp) = state.parts();
         let mut session = traffic.session(qp);
         let value = call(&mut session);
-        if let Err(error) = session.outcome() {
-            state.end(error);
+        if let Err(error) = session.outcome()
+            && !state.has_ended()
+        {
+            state.fail(error);
         }
         value
     }
 
+    #[cold]
+    fn give_up(state: &mut State<Self>) {
+        state.drain();
+        let cause = as_breakage(state.end_error("use the stream"));
+        state.traffic.session(None).machine.fail(cause);
+    }
+
+    #[inline]
     fn session<'a>(&'a mut self, qp: Option<&'a QueuePair>) -> Session<'a> {
         let machine = self.machine.as_mut().expect("the handshake has met the peer");
-        Session { machine, wire: self.memory.on(qp), prober: &self.prober }
-    }
-
-    fn give_up(&mut self, cause: Error) {
-        self.prober.settle();
-        self.session(None).machine.fail(cause);
-    }
-
-    fn advance(&mut self, qp: &QueuePair, completion: &Completion) -> Result<()> {
-        let (token, immediate) = (completion.token(), completion.immediate());
-        let mut session = self.session(Some(qp));
-        let len = completion.byte_len() as u32;
-        session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
-        session.outcome()?;
-        if session.machine.has_peer_left() {
-            self.prober.settle();
-        } else if session.machine.is_closed() {
-            // Here and not only in the link's close, because a shutdown of both directions waits for it too.
-            self.prober.ask_for_receipt(qp);
-        }
-        Ok(())
+        Session { machine, wire: self.memory.on(qp), sent: &mut self.sent, written: &mut self.written }
     }
 }
 
@@ -71,14 +82,17 @@ impl Rsocket {
 pub struct Session<'a> {
     pub(super) machine: &'a mut Machine,
     pub(super) wire: Wire<'a>,
-    prober: &'a Prober,
+    sent: &'a mut u64,
+    written: &'a mut u64,
 }
 
 impl Session<'_> {
+    #[inline]
     pub fn read(&mut self, into: &mut [u8]) -> Result<Option<usize>> {
         self.machine.read(&mut self.wire, into)
     }
 
+    #[inline]
     pub fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> Result<Option<usize>> {
         self.machine.read_vectored(&mut self.wire, into)
     }
@@ -87,105 +101,191 @@ impl Session<'_> {
         self.machine.peek(&self.wire, into)
     }
 
+    #[inline]
     pub fn write(&mut self, bytes: &[u8]) -> Result<Option<usize>> {
+        self.count_write();
         self.machine.write(&mut self.wire, bytes)
     }
 
+    #[inline]
     pub fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> Result<Option<usize>> {
+        self.count_write();
         self.machine.write_vectored(&mut self.wire, slices)
+    }
+
+    pub fn write_mapped(&mut self, bytes: &[u8], offset: u64) -> Result<Option<usize>> {
+        self.count_write();
+        self.machine.write_mapped(&mut self.wire, bytes, offset)
+    }
+
+    #[inline]
+    fn count_write(&mut self) {
+        *self.sent += 1;
+        *self.written = *self.sent;
+    }
+
+    pub fn shutdown(&mut self, how: Shutdown) {
+        *self.sent += u64::from(!self.machine.is_closed());
+        self.machine.shutdown(&mut self.wire, how);
     }
 
     pub fn machine(&self) -> &Machine {
         self.machine
     }
 
-    /// Whether a shutdown of writing, and all before it, has reached the peer's device or never will.
-    pub fn is_flushed(&self) -> bool {
-        is_flushed(self.machine, self.prober)
-    }
-
+    #[inline]
     pub fn outcome(&self) -> Result<()> {
         self.machine.error().map_or(Ok(()), |error| Err(error.clone()))
     }
 }
 
-fn is_flushed(machine: &Machine, prober: &Prober) -> bool {
-    machine.is_flushed() && !prober.awaits_receipt()
+/// The limit on locked memory, unless the process is exempt from it.
+fn locked_memory_limit() -> Option<u64> {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+    let capabilities =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    getrlimit(Resource::RLIMIT_MEMLOCK)
+        .ok()
+        .filter(|_| capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0)
+        .map(|(soft, _)| soft)
 }
 
 impl Traffic for Rsocket {
-    fn open(config: &Config, device: &Device) -> Result<(Self, Queues)> {
+    /// A plan brings every size into range.
+    fn check(_: &Config, _: Option<&Device>) -> Result<()> {
+        Ok(())
+    }
+
+    fn screen(peer: Address, private_data: &[u8]) -> Result<()> {
+        Hello::parse(Hello::in_request_from(peer, private_data)).map(drop)
+    }
+
+    fn backlog(config: &Config) -> (usize, usize) {
+        let most = if config.backlog == 0 { DEFAULT_BACKLOG } else { config.backlog as usize };
+        let Settings { send_buffer, receive_buffer, .. } = config.stream.normalized();
+        let affordable = |limit| limit / BACKLOG_SHARE / (u64::from(send_buffer) + u64::from(receive_buffer));
+        (most, locked_memory_limit().map_or(most, |limit| affordable(limit).clamp(1, most as u64) as usize))
+    }
+
+    fn with_least_memory(config: &Config) -> Config {
+        config.clone().stream_buffers(0, 0).queue_depth(0)
+    }
+
+    fn open(id: &Identifier, device: &Device, config: &Config) -> Result<(Self, Queues)> {
         let transport = match device.transport() {
             Transport::Iwarp => rsocket::Transport::Send,
             _ => rsocket::Transport::Immediate,
         };
-        let settings = rsocket::Settings { inline: config.max_inline, ..config.stream };
-        let mut plan = Plan::new(settings, transport, device.limits().queue_depth.saturating_sub(OWN_WORK))?;
+        let send_queue = config.queue_depth.unwrap_or(config.stream.send_queue);
+        let settings = Settings { inline: config.max_inline, send_queue, ..config.stream };
+        let mut plan =
+            Plan::new(settings, transport, device.limits().queue_depth.saturating_sub(PROBE_SLOTS))?;
         let shape = Shape {
-            send_depth: plan.send_depth() + OWN_WORK,
+            send_depth: plan.send_depth() + PROBE_SLOTS,
             receive_depth: plan.receive_depth(),
             max_inline: plan.inline(),
             buffer_count: 0,
             buffer_size: 0,
+            serves_probes: false,
         };
-        let (queues, _) = Queues::open(config, device, shape)?;
+        let (queues, _) = open_queues(id, device, config, shape)?;
         plan.set_inline(queues.qp.max_inline() as u32);
-        let memory = Memory::new(queues.qp.protection_domain(), &plan)?;
-        Ok((Self { plan, memory, machine: None, prober: Prober::default() }, queues))
+        let memory = Memory::new(&queues.set.pd, &plan)?;
+        let mut hello = plan.prepare(&mut memory.on(Some(&queues.qp)))?;
+        Hello::mark(&mut hello);
+        Ok((Self { plan, memory, hello, machine: None, peer_byte: None, sent: 0, written: 0 }, queues))
     }
 
-    fn prepare(&mut self, qp: &QueuePair, _: &Config) -> Result<Vec<u8>> {
-        self.plan.prepare(&mut self.memory.on(Some(qp))).map(Vec::from)
+    fn private_data(&mut self, _: &Config, role: Role, peer: Address) -> Result<Vec<u8>> {
+        Ok(if role == Role::Client { Hello::request_to(peer, &self.hello) } else { self.hello.into() })
     }
 
-    fn request(peer: Address, private_data: Vec<u8>) -> Vec<u8> {
-        Hello::request_to(peer, &private_data)
-    }
-
-    fn in_request(peer: Address, private_data: &[u8]) -> &[u8] {
-        Hello::in_request_from(peer, private_data)
-    }
-
-    fn meet(&mut self, qp: &QueuePair, config: &Config, facts: &Facts) -> Result<()> {
-        self.machine = Some(Machine::held(self.plan, Hello::parse(&facts.peer_private_data)?));
-        self.prober = Prober::new(qp, config, facts, Some(self.memory.read_sink()));
+    fn meet(&mut self, info: &mut Info) -> Result<()> {
+        let bytes = &info.peer_private_data;
+        let bytes = if info.role == Role::Server { Hello::in_request_from(info.peer, bytes) } else { bytes };
+        let hello = Hello::parse(bytes)?;
+        self.peer_byte = Hello::is_marked(bytes)
+            .then(|| RemoteRegion::new(hello.targets().address, 1, hello.targets().key));
+        self.machine = Some(Machine::held(self.plan, hello));
         Ok(())
     }
 
-    fn start_sending(&mut self, qp: &QueuePair) -> Result<()> {
+    /// Every rsocket takes empty writes, which are its own keep-alive.
+    fn probe_plan(&self, _: &Queues, config: &Config, info: &Info) -> Result<ProbePlan> {
+        let sink = Some(self.memory.read_sink());
+        Ok(ProbePlan {
+            is_expected: true,
+            may_read: info.may_probe_by_reading(config, self.peer_byte.is_some()),
+            target: self.peer_byte,
+            sink,
+        })
+    }
+
+    fn start_sending(&mut self, qp: &QueuePair) {
         let mut session = self.session(Some(qp));
         session.machine.start(&mut session.wire);
-        session.outcome()
     }
 
-    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<()> {
-        self.prober.observe(&completion);
-        if completion.is_success() && completion.token() != PROBE {
-            return self.advance(qp, &completion);
+    #[inline]
+    fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<Interest> {
+        // The connection ends on a failure, and `run` passes that on to the machine.
+        completion.result().map_err(blame_peer)?;
+        let (token, immediate, len) =
+            (completion.token(), completion.immediate(), completion.byte_len() as u32);
+        let mut session = self.session(Some(qp));
+        session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
+        session.outcome().map(|()| Interest::NONE)
+    }
+
+    #[inline]
+    fn advance(&mut self, qp: &QueuePair) -> Result<Interest> {
+        let session = self.session(Some(qp));
+        session.outcome()?;
+        let Readiness { readable, writable, mapped_writable, write_closed, .. } = session.machine.readiness();
+        let concerns = |is_so, interest| if is_so { interest } else { Interest::NONE };
+        Ok(concerns(readable, Interest::READ)
+            | concerns(writable || mapped_writable, Interest::WRITE)
+            | concerns(write_closed, Interest::FLUSH))
+    }
+
+    fn needs_service(&self) -> bool {
+        true
+    }
+
+    fn finish(&mut self, qp: &QueuePair, _: bool) {
+        self.session(Some(qp)).shutdown(Shutdown::Both);
+    }
+
+    fn progress(&self) -> Progress {
+        let has_peer_closed = self.machine.as_ref().is_some_and(Machine::has_peer_left);
+        Progress {
+            sent: self.sent,
+            // Most writes are unsignalled, so they may be long done or still in flight.
+            unproven: if has_peer_closed { 0 } else { self.written },
+            has_unfinished_data: false,
+            in_flight_bytes: 0,
+            is_flushed: self.machine.as_ref().is_none_or(Machine::is_flushed),
+            has_peer_closed,
+            awaits_peer: false,
         }
-        // The link ends on a failure, and `run` passes that on to the machine.
-        completion.result().map_err(blame_peer)
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.machine.as_ref().is_none_or(|machine| is_flushed(machine, &self.prober))
     }
 
     fn has_lost_data(&self) -> bool {
         self.machine.as_ref().is_some_and(|machine| machine.error().is_some())
     }
 
-    fn prober(&mut self) -> &mut Prober {
-        &mut self.prober
+    /// A fault after the stream has closed in good order is none of the stream's.
+    fn explain(&self, end: &End) -> Option<Error> {
+        let is_closed =
+            self.machine.as_ref().is_some_and(|machine| machine.is_closed() && machine.error().is_none());
+        let closed =
+            || Error::new(ErrorKind::Disconnected, "use the stream", "the peer closed the connection");
+        (is_closed && matches!(end, End::Failed(_))).then(closed)
     }
 
-    fn keep_alive(&mut self, qp: &QueuePair) -> Result<()> {
-        // Unsignalled work may be long done, so it cannot stand in for a probe.
-        self.prober.keep_alive(qp, false)
-    }
-
-    fn reclaim(&mut self, _: Vec<Buffer>, _: Shape) -> Vec<Buffer> {
-        self.give_up(went_down());
+    fn reclaim(&mut self, _: Vec<Buffer>, _: bool) -> Vec<Buffer> {
+        self.session(None).machine.fail(went_down());
         Vec::new()
     }
 }

@@ -3,19 +3,20 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{RecvHalf, SendHalf};
 use crate::cm::PeerParams;
-use crate::net::link::Owner;
-use crate::net::messages::Messages;
-use crate::net::runtime::Runtime;
-use crate::net::transfer::Pending;
-use crate::net::{Config, Message, SetupTimes, ToAddresses, dial};
+use crate::net::config::{Config, Protocol};
+use crate::net::conn::Owner;
+use crate::net::dial;
+use crate::net::messages::{Message, Messages, Pending};
+use crate::net::reactor::Runtime;
+use crate::net::setup_times::SetupTimes;
+use crate::net::target::ToAddresses;
 use crate::verbs::{Buffer, Completion, ProtectionDomain, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
 
 /// The async twin of [`net::Connection`](crate::net::Connection).
 ///
-/// Dropping it flushes and disconnects in the background. Before the process exits, [`close`](Self::close) it.
+/// Dropping it delivers what was sent in the background, and the process's exit waits for that.
 pub struct Connection(pub(super) Owner<Messages>);
 
 impl Connection {
@@ -41,22 +42,29 @@ impl Connection {
         outcomes.into_iter().map(|outcome| outcome.map(Self)).collect()
     }
 
-    /// Queues a copy of `data` as one message. If it is cancelled, nothing was sent.
+    /// Queues a copy of `data` as one message. If it is cancelled, the peer gets nothing of it.
     pub async fn send(&self, data: &[u8]) -> Result<()> {
-        self.0.send(data).await
+        self.0.send(data, true).await
     }
 
-    /// Waits for the next message. If it is cancelled, no message was taken.
+    /// Waits for the next message, or gives `None` at an orderly end. If it is cancelled, no message was taken.
+    pub async fn next_message(&self) -> Result<Option<Message>> {
+        self.0.next_message().await
+    }
+
+    /// Waits for a message that has to come. If it is cancelled, no message was taken.
     pub async fn recv(&self) -> Result<Message> {
         self.0.recv(None).await
     }
 
-    /// Writes a copy of `data` to the start of `target`. If it is cancelled, all or none of it is written.
+    /// Writes a copy of `data` to the start of `target`. If it is cancelled, all or none of it is written,
+    /// unless it has to go in parts for lack of locked memory.
     pub async fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
         self.0.write(data, target).await
     }
 
-    /// Fills `into` from the start of `source`. If it is cancelled, `into` is untouched.
+    /// Fills `into` from the start of `source`. If it is cancelled, `into` is untouched, unless it has to be
+    /// filled in parts for lack of locked memory.
     pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         self.0.read(into, source).await
     }
@@ -64,7 +72,7 @@ impl Connection {
     /// Posts any work with no copy, once there is room for it. If it is cancelled, nothing was posted, and
     /// the work's buffer is freed.
     pub async fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
-        self.0.start(work).await.map(Operation)
+        self.0.start(work, true).await.map(Operation)
     }
 
     /// Offers `buffer` for one message, on a connection with no [`Config::receive_buffers`] of its own.
@@ -72,9 +80,14 @@ impl Connection {
         self.0.start_recv(buffer).map(Operation)
     }
 
-    /// Waits until all that was sent, written or read has completed. Cancelling changes nothing.
+    /// Waits until the peer's device has all that was sent or written. Cancelling changes nothing.
     pub async fn flush(&self) -> Result<()> {
-        self.0.flush(self.0.waiting("flush", None)).await
+        self.0.flush().await
+    }
+
+    /// Tells the peer that no more messages will come, without waiting.
+    pub fn shutdown(&self) -> Result<()> {
+        self.0.shutdown()
     }
 
     /// Flushes, disconnects, and waits for the peer's answer, all within [`Config::close_timeout`]. If it is
@@ -89,29 +102,34 @@ impl Connection {
         (SendHalf(Arc::clone(&shared)), RecvHalf(shared))
     }
 
+    /// What the two ends have agreed to speak.
+    pub fn protocol(&self) -> Protocol {
+        self.0.protocol()
+    }
+
     /// This end's address.
     pub fn local_addr(&self) -> Address {
-        self.0.facts.local
+        self.0.info.local
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> Address {
-        self.0.facts.peer
+        self.0.info.peer
     }
 
     /// What the peer sent in the handshake. InfiniBand and RoCE pad it with zeros.
     pub fn peer_private_data(&self) -> &[u8] {
-        &self.0.facts.peer_private_data
+        &self.0.info.peer_private_data
     }
 
     /// What the peer offered in the handshake.
     pub fn peer_params(&self) -> PeerParams {
-        self.0.facts.peer_params
+        self.0.info.peer_params
     }
 
     /// How long each step of the connect took. `None` if the connection was accepted.
     pub fn setup_times(&self) -> Option<&SetupTimes> {
-        self.0.facts.setup_times.as_ref()
+        self.0.info.setup_times.as_ref()
     }
 
     /// Where to register buffers and regions for this connection.
@@ -135,5 +153,74 @@ impl Operation {
     /// Waits for the outcome, with the buffer. If it is cancelled, you may wait again.
     pub async fn wait(&mut self) -> Result<Completion, WorkError> {
         self.0.wait().await
+    }
+
+    /// Waits until any of the operations has an outcome, and gives its index. Cancelling changes nothing.
+    pub fn wait_any<'a>(
+        operations: impl IntoIterator<Item = &'a Self>,
+    ) -> impl Future<Output = Result<usize>> + Send + 'a {
+        Pending::any(operations.into_iter().map(|operation| &operation.0).collect())
+    }
+}
+
+/// The half of a [`Connection`] that sends, writes and reads.
+#[derive(Debug)]
+pub struct SendHalf(Arc<Connection>);
+
+impl SendHalf {
+    /// See [`Connection::send`].
+    pub async fn send(&self, data: &[u8]) -> Result<()> {
+        self.0.send(data).await
+    }
+
+    /// See [`Connection::write`].
+    pub async fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
+        self.0.write(data, target).await
+    }
+
+    /// See [`Connection::read`].
+    pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
+        self.0.read(into, source).await
+    }
+
+    /// See [`Connection::start`].
+    pub async fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {
+        self.0.start(work).await
+    }
+
+    /// See [`Connection::flush`].
+    pub async fn flush(&self) -> Result<()> {
+        self.0.flush().await
+    }
+
+    /// The whole connection, for its addresses and to close it.
+    pub fn connection(&self) -> &Connection {
+        &self.0
+    }
+}
+
+/// The half of a [`Connection`] that receives.
+#[derive(Debug)]
+pub struct RecvHalf(Arc<Connection>);
+
+impl RecvHalf {
+    /// See [`Connection::next_message`].
+    pub async fn next_message(&self) -> Result<Option<Message>> {
+        self.0.next_message().await
+    }
+
+    /// See [`Connection::recv`].
+    pub async fn recv(&self) -> Result<Message> {
+        self.0.recv().await
+    }
+
+    /// See [`Connection::start_recv`].
+    pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
+        self.0.start_recv(buffer)
+    }
+
+    /// The whole connection, for its addresses and to close it.
+    pub fn connection(&self) -> &Connection {
+        &self.0
     }
 }

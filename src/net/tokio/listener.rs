@@ -2,16 +2,17 @@
 
 use std::fmt;
 
-use super::Connection;
+use super::connection::Connection;
 use crate::cm::{AnswerError, DevicePort, PeerParams};
-use crate::net::listen::{Acceptor, Caller, Unclaimed};
+use crate::net::config::Config;
+use crate::net::listen::{Acceptor, Client};
 use crate::net::messages::Messages;
-use crate::net::runtime::Runtime;
-use crate::net::{Config, ToAddresses};
+use crate::net::reactor::Runtime;
+use crate::net::target::ToAddresses;
 use crate::{Address, Result};
 
 /// The async twin of [`net::Listener`](crate::net::Listener).
-pub struct Listener(Acceptor, Unclaimed<Messages>);
+pub struct Listener(Acceptor<Messages>);
 
 impl Listener {
     /// Listens with the default [`Config`]. Cancelling leaves nothing behind.
@@ -22,15 +23,13 @@ impl Listener {
     /// Listens on the first of the addresses that works. Its connections get `config` too. Cancelling leaves
     /// nothing behind.
     pub async fn bind_with(address: impl ToAddresses, config: &Config) -> Result<Self> {
-        Acceptor::bind(address.to_target(), config, Runtime::Tokio)
-            .await
-            .map(|acceptor| Self(acceptor, Unclaimed::default()))
+        Acceptor::bind(address.to_target(), config, Runtime::Tokio).await.map(Self)
     }
 
     /// Accepts the next client, passing over those that have left. If it is cancelled, no client is lost: one
     /// that was being accepted goes to the next call of this method.
     pub async fn accept(&self) -> Result<Connection> {
-        self.0.accept(&self.1).await.map(Connection)
+        self.0.accept(None).await.map(Connection)
     }
 
     /// Waits for the next client, to be inspected and then accepted or rejected. If it is cancelled, no client
@@ -59,7 +58,7 @@ impl fmt::Debug for Listener {
 }
 
 /// The async twin of [`net::Incoming`](crate::net::Incoming).
-pub struct Incoming(Caller);
+pub struct Incoming(Client);
 
 impl Incoming {
     /// Accepts with the listener's [`Config`], without waiting for the client. If it is cancelled, the client
@@ -90,12 +89,12 @@ impl Incoming {
 
     /// What the client sent. InfiniBand and RoCE pad it with zeros.
     pub fn private_data(&self) -> &[u8] {
-        self.0.request.private_data()
+        &self.0.private_data
     }
 
     /// What the client offered.
     pub fn peer_params(&self) -> PeerParams {
-        self.0.request.peer_params()
+        self.0.params
     }
 
     /// The device that the connection will use.

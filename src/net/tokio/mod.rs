@@ -16,7 +16,7 @@
 //!     loop {
 //!         let connection = listener.accept().await?;
 //!         tokio::spawn(async move {
-//!             while let Ok(message) = connection.recv().await {
+//!             while let Some(message) = connection.next_message().await? {
 //!                 connection.send(&message).await?;
 //!             }
 //!             connection.close().await
@@ -26,15 +26,11 @@
 //! ```
 
 mod connection;
-mod halves;
 mod listener;
 mod stream;
-mod stream_halves;
 mod stream_listener;
 
-pub use connection::{Connection, Operation};
-pub use halves::{RecvHalf, SendHalf};
+pub use connection::{Connection, Operation, RecvHalf, SendHalf};
 pub use listener::{Incoming, Listener};
-pub use stream::Stream;
-pub use stream_halves::{ReadHalf, WriteHalf};
+pub use stream::{ReadHalf, Stream, WriteHalf};
 pub use stream_listener::StreamListener;

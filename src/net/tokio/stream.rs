@@ -10,20 +10,21 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{ReadHalf, WriteHalf};
-use crate::net::rsocket::Readiness;
-use crate::net::runtime::Runtime;
-use crate::net::stream::{Polling, Session, Socket};
-use crate::net::{Config, ToAddresses};
+use crate::net::config::Config;
+use crate::net::conn::Polling;
+use crate::net::proto::rsocket::{MOST_COPIED, Readiness};
+use crate::net::reactor::{Interest, Runtime};
+use crate::net::stream::{Session, Socket};
+use crate::net::target::ToAddresses;
 use crate::{Address, Error, Result};
 
-/// The async twin of [`net::Stream`](crate::net::Stream). It behaves as tokio's `TcpStream` does, and like
-/// that has no timeouts of its own for reading and writing.
+/// The async twin of [`net::Stream`](crate::net::Stream). It behaves as tokio's `TcpStream` does, and its
+/// calls wait no longer than [`Config::io_timeout`].
 ///
-/// Dropping it flushes and disconnects in the background. Before the process exits, [`close`](Self::close) it
-/// or await `shutdown`, which ends writing and waits until the peer's device has every byte.
+/// Dropping it delivers what was written in the background, and the process's exit waits for that. Its `shutdown`
+/// ends writing and waits until the peer's device has every byte.
 pub struct Stream {
-    pub(super) socket: Arc<Socket>,
+    socket: Arc<Socket>,
     reading: Polling,
     writing: Polling,
     has_shut_down: bool,
@@ -48,32 +49,39 @@ impl Stream {
 
     /// Reads, and leaves the bytes to be read again.
     pub async fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
-        Ok(self.socket.wait("peek", None, |session| session.peek(into)).await?)
+        Ok(self
+            .socket
+            .wait("peek", Interest::READ, self.socket.config().io_timeout, |session| session.peek(into))
+            .await?)
     }
 
     /// Waits until [`try_read`](Self::try_read) has an outcome.
     pub async fn readable(&self) -> io::Result<()> {
-        self.until(|now| now.readable).await
+        self.until(Interest::READ, |now| now.readable).await
     }
 
     /// Waits until [`try_write`](Self::try_write) has an outcome.
     pub async fn writable(&self) -> io::Result<()> {
-        self.until(|now| now.writable).await
+        self.until(Interest::WRITE, |now| now.writable).await
     }
 
-    async fn until(&self, is_wanted: impl Fn(Readiness) -> bool) -> io::Result<()> {
+    async fn until(&self, interest: Interest, is_wanted: impl Fn(Readiness) -> bool) -> io::Result<()> {
         let check = |session: &mut Session<'_>| Ok(is_wanted(session.machine().readiness()).then_some(()));
-        Ok(self.socket.wait("poll", None, check).await?)
+        Ok(self.socket.wait("poll", interest, self.socket.config().io_timeout, check).await?)
     }
 
     /// Reads what has arrived, or fails with [`WouldBlock`](io::ErrorKind::WouldBlock).
     pub fn try_read(&self, into: &mut [u8]) -> io::Result<usize> {
-        self.socket.attempt("read", |session| session.read(into))?.ok_or(io::ErrorKind::WouldBlock.into())
+        self.socket
+            .try_now("read", Interest::READ, |session| session.read(into))?
+            .ok_or(io::ErrorKind::WouldBlock.into())
     }
 
     /// Writes what there is room for, or fails with [`WouldBlock`](io::ErrorKind::WouldBlock).
     pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.socket.attempt("write", |session| session.write(bytes))?.ok_or(io::ErrorKind::WouldBlock.into())
+        self.socket
+            .try_now("write", Interest::WRITE, |session| session.write(bytes))?
+            .ok_or(io::ErrorKind::WouldBlock.into())
     }
 
     /// See [`net::Stream::close`](crate::net::Stream::close). If it is cancelled, both directions stay shut
@@ -114,10 +122,10 @@ impl AsyncRead for Stream {
         let Self { socket, reading, .. } = self.get_mut();
         let read = |session: &mut Session<'_>| {
             // Zeroes no more than it fills. An empty slice would not wait.
-            let len = session.machine().available().max(1).min(into.remaining());
+            let len = session.machine().available().clamp(1, MOST_COPIED).min(into.remaining());
             Ok(session.read(into.initialize_unfilled_to(len))?.map(|len| into.advance(len)))
         };
-        socket.poll(cx, reading, "read", read).map_err(Into::into)
+        socket.poll(cx, reading, ("read", Interest::READ), read).map_err(Into::into)
     }
 }
 
@@ -132,7 +140,9 @@ impl AsyncWrite for Stream {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let Self { socket, writing, .. } = self.get_mut();
-        socket.poll(cx, writing, "write", |session| session.write_vectored(slices)).map_err(Into::into)
+        socket
+            .poll(cx, writing, ("write", Interest::WRITE), |session| session.write_vectored(slices))
+            .map_err(Into::into)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -149,14 +159,76 @@ impl AsyncWrite for Stream {
         if !std::mem::replace(has_shut_down, true) {
             socket.shutdown(Shutdown::Write)?;
         }
-        let flushed =
-            |session: &mut Session<'_>| session.outcome().map(|()| session.is_flushed().then_some(()));
-        socket.poll(cx, writing, "shut down the stream", flushed).map_err(Into::into)
+        socket.poll_flushed(cx, writing).map_err(Into::into)
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.socket.describe("Stream", f)
+    }
+}
+
+/// The half of a [`Stream`] that reads.
+#[derive(Debug)]
+pub struct ReadHalf(Stream);
+
+impl ReadHalf {
+    /// The whole stream, for its addresses and settings.
+    pub fn stream(&self) -> &Stream {
+        &self.0
+    }
+}
+
+impl AsyncRead for ReadHalf {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, into)
+    }
+}
+
+/// The half of a [`Stream`] that writes. Dropping it shuts that direction down.
+#[derive(Debug)]
+pub struct WriteHalf(Stream);
+
+impl WriteHalf {
+    /// The whole stream, for its addresses and settings.
+    pub fn stream(&self) -> &Stream {
+        &self.0
+    }
+}
+
+impl AsyncWrite for WriteHalf {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}
+
+impl Drop for WriteHalf {
+    fn drop(&mut self) {
+        let _ = self.0.socket.shutdown(Shutdown::Write);
     }
 }

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use super::Stream;
-use crate::net::runtime::Runtime;
+use super::stream::Stream;
+use crate::net::config::Config;
+use crate::net::reactor::Runtime;
 use crate::net::stream::Backlog;
-use crate::net::{Config, ToAddresses};
+use crate::net::target::ToAddresses;
 use crate::{Address, Result};
 
 /// The async twin of [`net::StreamListener`](crate::net::StreamListener).

@@ -17,7 +17,8 @@ on_both!(
     a_burst_larger_than_the_backlog_all_connects,
     either_end_can_speak_first_at_once,
 );
-on_both!(guest: the_first_address_that_works_is_used);
+on_both!(guest: the_first_address_that_works_is_used, localhost_reaches_a_listener_on_this_host);
+testkit::on_iwarp!(guest: a_port_that_tcp_has_is_chosen_again);
 on_roce!(a_client_that_never_confirms_delays_no_other);
 
 fn each_end_sees_the_others_address_and_offer(fabric: Fabric) {
@@ -116,12 +117,58 @@ fn the_first_address_that_works_is_used(fabric: Fabric) {
         "nobody listens",
     );
     assert_fails(Connection::connect_with(&addresses[..0], &config), ErrorKind::InvalidInput, "no address");
-    assert_fails(Connection::connect_with("localhost:7", &config), ErrorKind::NoDevice, "interface lo");
+    assert_fails(
+        Connection::connect_with("localhost:7", &config),
+        ErrorKind::ConnectionRefused,
+        "nobody listens",
+    );
     assert_fails(Connection::connect_with("localhost", &config), ErrorKind::InvalidInput, "host:7471");
 
     let client = thread::spawn(move || Connection::connect_with(&addresses[..], &config).unwrap());
     let server = listener.accept().unwrap();
     exchange(&client.join().unwrap(), &server);
+}
+
+fn localhost_reaches_a_listener_on_this_host(fabric: Fabric) {
+    let _only_iwarp = fabric.is_iwarp().then(testkit::WithoutRoce::new);
+    for (address, host) in [
+        (fabric.v4(0).to_string(), "127.0.0.1"),
+        ("0.0.0.0:0".into(), "localhost"),
+        ("localhost:0".into(), "localhost"),
+        ("[::1]:0".into(), "::1"),
+    ] {
+        let listener = Listener::bind_with(&address, &Config::new()).unwrap();
+        let port = listener.local_addr().port();
+        let client = thread::spawn(move || Connection::connect_with((host, port), &Config::new()).unwrap());
+        let server = listener.accept().unwrap();
+        exchange(&client.join().unwrap(), &server);
+    }
+
+    // To the listener, a client on the other RoCE device is on another host.
+    if !fabric.is_iwarp() {
+        let listener = Listener::bind_with("127.0.0.1:0", &Config::new()).unwrap();
+        assert!(listener.local_addr().to_string().starts_with("127.0.0.1:"));
+        let stranger = Connection::connect_with(fabric.v4(listener.local_addr().port()), &Config::new());
+        assert_fails(stranger, ErrorKind::Rejected, "the listener is on localhost");
+    }
+    assert_nothing_is_left();
+}
+
+/// The connection manager picks from the same range as TCP, and knows nothing of TCP's sockets.
+fn a_port_that_tcp_has_is_chosen_again(fabric: Fabric) {
+    const RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
+    let usual = std::fs::read_to_string(RANGE).unwrap();
+    let _taken: Vec<_> =
+        (61_000..61_200).step_by(2).map(|port| std::net::TcpListener::bind(fabric.v4(port))).collect();
+    std::fs::write(RANGE, "61000 61199").unwrap();
+    let outcome = std::panic::catch_unwind(|| {
+        for _ in 0..10 {
+            let (client, server) = connect(&listen(fabric, &Config::new()), &Config::new());
+            exchange(&client, &server);
+        }
+    });
+    std::fs::write(RANGE, usual).unwrap();
+    outcome.unwrap();
 }
 
 fn a_client_that_never_confirms_delays_no_other(fabric: Fabric) {

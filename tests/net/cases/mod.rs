@@ -1,8 +1,11 @@
 //! Cases for whichever front end the parent module names.
 
 mod closing;
+mod delivery;
 mod handshakes;
 mod limits;
+mod refusals;
+mod seeded;
 mod transfers;
 
 use std::thread;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use testkit::{Fabric, on_both, on_roce};
 use ucma::ErrorKind;
-use ucma::net::Config;
+use ucma::net::{Config, Protocol};
 use ucma::verbs::{Access, Buffer, Device, ProtectionDomain, Region, Work};
 
 use super::{connect, exchange, listen, pair};
@@ -124,7 +124,7 @@ fn a_wait_that_times_out_leaves_the_connection_usable(fabric: Fabric) {
 }
 
 fn a_message_larger_than_the_receive_buffer_says_so(fabric: Fabric) {
-    let (client, server) = pair(fabric, &Config::new().receive_buffers(4, 100));
+    let (client, server) = pair(fabric, &Config::new().protocol(Protocol::Plain).receive_buffers(4, 100));
     client.send(b"fits").unwrap();
     client.send(&[7; 101]).unwrap();
     assert_eq!(&*server.recv().unwrap(), b"fits");

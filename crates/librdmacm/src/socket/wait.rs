@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use libc::pollfd;
-use ucma::internal::stream::{Sleeper, Watch};
+use ucma::internal::stream::{Parker, Watch};
 
 use super::preferences::Defaults;
 use super::signals::{self, Mask};
@@ -104,7 +104,7 @@ pub fn until<T: Copy>(
 
 /// What ends one sleep.
 pub struct PollSet {
-    sleeper: Sleeper,
+    parker: Parker,
     /// Each with the place of its descriptor in `fds`.
     watches: Vec<(Watch, Option<usize>)>,
     fds: Vec<pollfd>,
@@ -112,11 +112,11 @@ pub struct PollSet {
 
 impl PollSet {
     fn new() -> Self {
-        Self { sleeper: Sleeper::of_this_thread(), watches: Vec::new(), fds: Vec::new() }
+        Self { parker: Parker::of_this_thread(), watches: Vec::new(), fds: Vec::new() }
     }
 
     pub fn waker(&self) -> Waker {
-        self.sleeper.waker()
+        self.parker.waker()
     }
 
     pub fn add(&mut self, watch: Watch) {
@@ -131,7 +131,7 @@ impl PollSet {
 
     /// What to poll and for how long, unless something is ready already.
     fn plan(&mut self, timeout: Option<Duration>) -> Option<(*mut [pollfd], Option<Duration>)> {
-        let wakeup = self.sleeper.fd().map(|fd| fd.as_raw_fd());
+        let wakeup = self.parker.fd().map(|fd| fd.as_raw_fd());
         self.add_descriptor(wakeup.unwrap_or(-1), libc::POLLIN);
         let timeout = if wakeup.is_some() { timeout } else { Some(timeout.unwrap_or(NAP).min(NAP)) };
         let is_ready = self.watches.iter().any(|(watch, _)| watch.is_ready());
@@ -140,7 +140,7 @@ impl PollSet {
 
     fn finish(&mut self) {
         if self.fds.last().is_some_and(|wakeup| wakeup.revents != 0) {
-            self.sleeper.reset();
+            self.parker.reset();
         }
         for (watch, place) in self.watches.drain(..) {
             if place.is_some_and(|place| self.fds[place].revents != 0) {

@@ -1,0 +1,168 @@
+//! Taking completions, and asking to be notified of the next.
+
+use std::time::Instant;
+
+use super::probe::{PROBE, Prober};
+use super::state::{Notification, State};
+use super::traffic::Traffic;
+use crate::net::proto::lifecycle::{End, Event};
+use crate::net::reactor::Interest;
+use crate::verbs::{Completion, CompletionChannel, Opcode, QueuePair};
+use crate::{Error, ErrorKind};
+
+impl<T: Traffic> State<T> {
+    /// Hands the traffic all that has completed, and tells whether there was any.
+    #[inline]
+    pub fn drain(&mut self) -> bool {
+        let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.notification != Notification::Broken)
+        else {
+            return false;
+        };
+        let (traffic, prober, qp) = (&mut self.traffic, &mut self.prober, &endpoint.queues.qp);
+        let mut batch = Batch { traffic, prober, qp, summary: Summary::default() };
+        let outcome = endpoint.queues.set.cq.poll_into(&mut batch, usize::MAX);
+        if matches!(outcome, Ok(0)) {
+            return false;
+        }
+        let summary = batch.summary;
+        self.changed |= summary.changed;
+        if self.lifecycle.is_open() && summary.failure.is_none() && outcome.is_ok() {
+            self.advance();
+        } else {
+            self.digest(summary, outcome.err());
+        }
+        true
+    }
+
+    #[cold]
+    fn digest(&mut self, summary: Summary, breakage: Option<Error>) {
+        let now = Instant::now();
+        // The client's first message may have overtaken its confirmation, which may have been lost. The
+        // kernel is not told: see `Identifier::notify_established` for the harm that can do.
+        if summary.has_success {
+            self.apply(Event::Heard, now);
+        }
+        if let Some((_, end)) = summary.failure {
+            self.apply(Event::Broken(end), now);
+        }
+        if let Some(error) = breakage {
+            return self.break_down(error);
+        }
+        self.advance();
+        self.settle(now);
+    }
+
+    /// Lets the traffic post what is due.
+    #[inline]
+    pub fn advance(&mut self) {
+        let (traffic, Some(qp)) = self.parts() else { return };
+        match traffic.advance(qp) {
+            Ok(changed) => self.changed |= changed,
+            Err(error) => self.handle(Event::Broken(End::Failed(error))),
+        }
+    }
+
+    /// Does for the peer what a reader would have, and tells whether there was anything to do.
+    pub(super) fn relieve(&mut self) -> bool {
+        let is_relieved = !self.has_ended() && self.traffic.relieve();
+        if is_relieved {
+            self.advance();
+        }
+        is_relieved
+    }
+
+    /// Makes the next completion notify the channel. If that took arming, the queue must be drained once more.
+    pub(super) fn arm(&mut self) -> bool {
+        let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.notification == Notification::Unarmed)
+        else {
+            return false;
+        };
+        match endpoint.queues.set.cq.arm() {
+            Ok(()) => self.notification = Notification::Armed,
+            Err(error) => self.break_down(error),
+        }
+        true
+    }
+
+    /// Whether a notification would be missed, with `has_waiters` asked only if it matters.
+    #[inline]
+    pub(super) fn needs_arming(&self, has_waiters: impl FnOnce() -> bool) -> bool {
+        self.notification == Notification::Unarmed && (self.is_watched || has_waiters())
+    }
+
+    pub(super) fn take_notification(&mut self) {
+        match self.channel().map(CompletionChannel::try_next) {
+            Some(Ok(Some(_))) => self.notification = Notification::Unarmed,
+            Some(Err(error)) => self.break_down(error),
+            Some(Ok(None)) | None => {}
+        }
+    }
+
+    fn break_down(&mut self, error: Error) {
+        self.notification = Notification::Broken;
+        self.changed = Interest::ALL;
+        self.handle(Event::Broken(End::Failed(error)));
+    }
+}
+
+/// One poll of the completion queue, which hands each completion on as it is taken.
+struct Batch<'a, T> {
+    traffic: &'a mut T,
+    prober: &'a mut Prober,
+    qp: &'a QueuePair,
+    summary: Summary,
+}
+
+#[derive(Default)]
+struct Summary {
+    changed: Interest,
+    has_success: bool,
+    /// The best cause so far, and whether it is a mere flush.
+    failure: Option<(bool, End)>,
+}
+
+impl<T: Traffic> Extend<Completion> for Batch<'_, T> {
+    #[inline]
+    fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
+        for completion in completions {
+            let (is_success, is_flushed) = (completion.is_success(), completion.is_flushed());
+            self.summary.has_success |= is_success;
+            let outcome = if completion.token() == PROBE {
+                self.prober.liveness.complete(is_success);
+                completion.result().map(|()| Interest::FLUSH)
+            } else {
+                if self.prober.is_acknowledged()
+                    || !matches!(completion.opcode(), Opcode::Send | Opcode::Write)
+                {
+                    self.prober.liveness.hear();
+                }
+                self.traffic.complete(self.qp, completion)
+            };
+            match outcome {
+                Ok(changed) => self.summary.changed |= changed,
+                Err(error) => self.fail(error, is_flushed),
+            }
+        }
+    }
+}
+
+impl<T> Batch<'_, T> {
+    #[cold]
+    fn fail(&mut self, error: Error, is_flushed: bool) {
+        self.summary.changed = Interest::ALL;
+        if self.summary.failure.as_ref().is_some_and(|&(was_flushed, _)| is_flushed || !was_flushed) {
+            return;
+        }
+        let end = match is_flushed {
+            false => End::Failed(error),
+            // An iWARP driver flushes the queue pair before the disconnect is reported.
+            true if !self.prober.is_acknowledged() => End::Disconnected,
+            // No work of ours has failed, so the queue pair failed as a responder.
+            true => End::Failed(error.because(
+                ErrorKind::ConnectionReset,
+                "this end refused an access by the peer: its region is gone or forbids that, or the key is wrong",
+            )),
+        };
+        self.summary.failure = Some((is_flushed, end));
+    }
+}

@@ -1,0 +1,116 @@
+//! RDMA operations that the peer's program never sees. They keep a connection alive, and confirm delivery.
+//!
+//! InfiniBand acknowledges everything, so there an empty write will do. On iWARP a completion only says that TCP
+//! has the bytes, which a disconnect can still destroy. A read comes back once all before it has arrived.
+
+use std::time::Duration;
+
+use crate::Result;
+use crate::net::proto::lifecycle::Delivery;
+use crate::net::proto::liveness::{Liveness, Proof};
+use crate::verbs::provider::NOWHERE;
+use crate::verbs::{Access, Device, QueuePair, Region, RemoteRegion, Work};
+
+/// The token of a probe.
+pub const PROBE: u64 = u64::MAX;
+
+/// The places in the send queue that the traffic must leave free.
+pub const PROBE_SLOTS: u32 = 1;
+
+const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+/// What the handshake allows.
+#[derive(Debug)]
+pub struct ProbePlan {
+    /// Whether the peer is known to permit probes, so that it gets them unasked.
+    pub is_expected: bool,
+    pub may_read: bool,
+    /// A byte of the peer's that may be read.
+    pub target: Option<RemoteRegion>,
+    /// A region whose last byte a read may land in.
+    pub sink: Option<Region>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Method {
+    Acknowledgement,
+    Read(RemoteRegion),
+    /// An empty read ends the connection if it finds the peer sending, so only a close may use one.
+    ReadAtClose,
+    /// The peer serves no reads. It is given up only when TCP gives up.
+    None,
+}
+
+#[derive(Debug)]
+pub struct Prober {
+    pub liveness: Liveness,
+    method: Method,
+    sink: Option<Region>,
+}
+
+impl Prober {
+    /// With the interval of its keep-alive, unless the caller has chosen one.
+    pub fn new(device: &Device, plan: ProbePlan) -> (Self, Option<Duration>) {
+        let capabilities = device.capabilities();
+        let method = match plan.target {
+            _ if !capabilities.loses_unsent_data_at_close => Method::Acknowledgement,
+            _ if !plan.may_read => Method::None,
+            Some(target) => Method::Read(target),
+            None if capabilities.fails_empty_read_while_sending => Method::ReadAtClose,
+            None => Method::Read(NOWHERE),
+        };
+        let prober = Self { liveness: Liveness::default(), method, sink: plan.sink };
+        (prober, plan.is_expected.then_some(DEFAULT_KEEP_ALIVE))
+    }
+
+    /// Whether any completion shows that the peer's device has the work.
+    #[inline]
+    pub fn is_acknowledged(&self) -> bool {
+        self.method == Method::Acknowledgement
+    }
+
+    /// Whether the first `mark` of the `sent` pieces of work, which have completed, have arrived. It asks if need be.
+    pub fn verify(&mut self, qp: &QueuePair, mark: u64, sent: u64, is_closing: bool) -> Delivery {
+        let source = match self.method {
+            _ if self.liveness.confirmed() >= mark => return Delivery::Done,
+            Method::Acknowledgement => return Delivery::Done,
+            Method::Read(source) => source,
+            Method::ReadAtClose if is_closing => NOWHERE,
+            Method::ReadAtClose | Method::None => return Delivery::Lingering,
+        };
+        if !self.liveness.is_probing() {
+            self.post(qp, Some(source), sent);
+        }
+        if self.liveness.is_probing() { Delivery::InFlight } else { Delivery::Lingering }
+    }
+
+    /// Finds out whether the peer is there.
+    pub fn probe(&mut self, qp: &QueuePair, sent: u64) {
+        self.post(qp, if let Method::Read(source) = self.method { Some(source) } else { None }, sent);
+    }
+
+    /// Reads `source`, or else writes nothing. A failure to post is no sign of a dead peer.
+    pub fn post(&mut self, qp: &QueuePair, source: Option<RemoteRegion>, sent: u64) {
+        let (work, proof) = match source {
+            Some(source) => (self.read(qp, source), Proof::Answered),
+            None if self.is_acknowledged() => (Ok(Work::write((), NOWHERE)), Proof::Acknowledged),
+            None => (Ok(Work::write((), NOWHERE)), Proof::Queued),
+        };
+        if work.is_ok_and(|work| qp.post(work.token(PROBE)).is_ok()) {
+            self.liveness.probe(proof, sent);
+        }
+    }
+
+    /// Even a read of nothing needs memory that the peer may write.
+    fn read(&mut self, qp: &QueuePair, source: RemoteRegion) -> Result<Work<'static>> {
+        let sink = match &mut self.sink {
+            Some(sink) => sink,
+            none => none.insert(Region::new(qp.protection_domain(), 1, Access::READ_SINK)?),
+        };
+        Ok(Work::read(sink.slice(sink.len() - 1..)?, source))
+    }
+
+    pub fn release(&mut self) {
+        self.sink = None;
+    }
+}

@@ -1,0 +1,234 @@
+//! A connection as its callers and the reactor share it: the lock, and what happens when that is released.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, MutexGuard, OnceLock, Weak};
+use std::time::Duration;
+
+use super::endpoint::Endpoint;
+use super::probe::ProbePlan;
+use super::state::State;
+use super::traffic::{Info, Traffic};
+use crate::cm::{self, EventChannel, EventKind};
+use crate::net::config::Config;
+use crate::net::proto::lifecycle::{self, Event};
+use crate::net::reactor::{
+    Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, yield_to_exit,
+};
+use crate::sync::Mutex;
+use crate::verbs::ProtectionDomain;
+use crate::{Error, Result};
+
+/// How long an exit waits for the goodbye of a connection that has delivered all else.
+const GOODBYE_AT_EXIT: Duration = Duration::from_millis(250);
+
+pub struct Conn<T> {
+    state: Mutex<State<T>>,
+    pub(super) waiters: Arc<Waiters>,
+    pub(super) descriptor: OnceLock<Descriptor>,
+    pub(super) this: Weak<Self>,
+    is_exiting: AtomicBool,
+    pub reactor: Reactor,
+    pub runtime: Runtime,
+    pub config: Arc<Config>,
+    pub info: Info,
+    pub pd: ProtectionDomain,
+}
+
+/// What a handshake has made.
+pub struct Parts<T> {
+    pub endpoint: Endpoint,
+    pub traffic: T,
+    pub probe_plan: ProbePlan,
+    pub info: Info,
+    pub route: Arc<Route>,
+    pub reactor: Reactor,
+    pub runtime: Runtime,
+    pub config: Arc<Config>,
+}
+
+impl<T: Traffic> Conn<T> {
+    /// Takes over from the handshake, which for a server still awaits the client's confirmation.
+    pub(super) fn new(parts: Parts<T>) -> Arc<Self> {
+        let Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config } = parts;
+        let conn = Arc::new_cyclic(|this: &Weak<Self>| {
+            let pd = endpoint.queues.set.pd.clone();
+            let registration = reactor.register(this.clone());
+            let state =
+                Mutex::new(State::new(traffic, endpoint, probe_plan, registration, &config, info.role));
+            let (waiters, descriptor, is_exiting) = Default::default();
+            Self {
+                state,
+                waiters,
+                descriptor,
+                this: this.clone(),
+                is_exiting,
+                reactor,
+                runtime,
+                config,
+                info,
+                pd,
+            }
+        });
+        conn.lock().start();
+        route.forward_to(&conn);
+        conn
+    }
+
+    /// The state, unless this came through a fork.
+    #[inline]
+    pub fn enter(&self, operation: &'static str) -> Result<Locked<'_, T>> {
+        if self.reactor.is_inherited() { Err(Error::inherited(operation)) } else { Ok(self.lock()) }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> Locked<'_, T> {
+        Locked { guard: Some(self.state.lock()), conn: self, own_waiter: None }
+    }
+
+    /// An error as a caller gets it. The lock must not be held.
+    #[cold]
+    pub fn report(&self, error: Error) -> Error {
+        yield_to_exit();
+        self.info.addressed(error)
+    }
+
+    /// The descriptor for the caller's event loop.
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        let state = self.enter("make a descriptor to poll")?;
+        Descriptor::get_or_create(&self.descriptor, state.channel().map(AsFd::as_fd))
+    }
+
+    pub fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(name).field("local", &self.info.local).field("peer", &self.info.peer).finish()
+    }
+
+    /// Destroys the id and stops the queue pair. Waiters are woken when that is done.
+    pub(super) fn release(&self, (endpoint, is_reusable): (Endpoint, bool), executor: &Executor) {
+        let Some(conn) = self.this.upgrade() else { return };
+        if let Some(descriptor) = self.descriptor.get() {
+            descriptor.remove(endpoint.queues.set.channel.as_fd());
+        }
+        executor.spawn(move || {
+            endpoint.dismantle(&conn.config, is_reusable, |posted, wanted| {
+                let mut state = conn.lock();
+                state.release_probe();
+                state.traffic.reclaim(posted, wanted)
+            });
+            let orphan = conn.lock().finish_release();
+            drop(orphan);
+        });
+    }
+
+    fn has_waiters(&self) -> bool {
+        !self.waiters.interest().is_empty()
+    }
+}
+
+impl<T: Traffic> Source for Conn<T> {
+    fn on_event(&self, event: cm::Event) {
+        let mut state = self.lock();
+        let event = match event.kind() {
+            EventKind::Established => return state.handle(Event::Confirmed),
+            EventKind::Disconnected => Event::Disconnected { is_mutual: event.status() == 0 },
+            // A change of the next hop raises it too. A peer that is really gone fails the next send.
+            EventKind::Unreachable if state.may_post() => return,
+            _ => match event.error() {
+                Some(error) => Event::Aborted(error),
+                None => return,
+            },
+        };
+        // The peer's last words may wait there, or a better cause.
+        state.drain();
+        state.handle(event);
+    }
+
+    fn on_timer(&self) {
+        let surplus = self.lock().on_timer(self.has_waiters());
+        if let Some(surplus) = surplus {
+            self.reactor.quick().spawn(move || drop(surplus));
+        }
+    }
+
+    fn on_readable(&self) {
+        self.lock().on_readable(self.has_waiters());
+    }
+
+    fn on_channel(&self, channel: Result<&EventChannel, &Error>) {
+        self.lock().migrate(channel);
+    }
+
+    fn on_exit(&self) -> bool {
+        let mut state = self.lock();
+        if !self.is_exiting.swap(true, Ordering::Relaxed) && !state.has_ended() {
+            state.drain();
+            let timeout = self.config.close_timeout;
+            let timeout = if state.has_undelivered_data() { timeout } else { timeout.min(GOODBYE_AT_EXIT) };
+            state.close(timeout, true);
+            self.this.upgrade().into_iter().for_each(|this| state.orphan(this));
+        }
+        state.has_ended()
+    }
+}
+
+/// The locked state. Unlocking wakes those whom its changes concern.
+pub struct Locked<'a, T: Traffic> {
+    /// `None` only in `drop`.
+    guard: Option<MutexGuard<'a, State<T>>>,
+    conn: &'a Conn<T>,
+    /// A waiter that has registered after the last change, and so has seen it.
+    pub(super) own_waiter: Option<usize>,
+}
+
+impl<T: Traffic> Locked<'_, T> {
+    #[inline(never)]
+    fn publish(&mut self) {
+        let Some(mut state) = self.guard.take() else { return };
+        let waiters = &self.conn.waiters;
+        // Whoever has used up the notification must ask for the next, on behalf of those who sleep on.
+        while state.needs_arming(|| waiters.would_remain(state.changed)) && state.arm() {
+            // Those may be the last that a peer can send, until it is relieved.
+            if state.drain() && !waiters.interest().intersects(Interest::READ) {
+                state.relieve();
+            }
+        }
+        let changed = std::mem::take(&mut state.changed);
+        // A caller who is closing releases it, which saves a hand-off.
+        let is_awaited = waiters.interest().intersects(Interest::CLOSE);
+        let endpoint = if is_awaited { None } else { state.take_endpoint() };
+        drop(state);
+        waiters.wake(changed, self.own_waiter, usize::MAX);
+        if let Some(endpoint) = endpoint {
+            self.conn.release(endpoint, &self.conn.reactor.quick());
+        }
+    }
+}
+
+impl<T: Traffic> Drop for Locked<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        let is_releasing = matches!(self.phase(), lifecycle::State::Releasing { .. });
+        if self.conn.has_waiters() || is_releasing || self.needs_arming(|| false) {
+            return self.publish();
+        }
+        self.changed = Interest::NONE;
+    }
+}
+
+impl<T: Traffic> Deref for Locked<'_, T> {
+    type Target = State<T>;
+
+    #[inline]
+    fn deref(&self) -> &State<T> {
+        self.guard.as_ref().expect("held until drop")
+    }
+}
+
+impl<T: Traffic> DerefMut for Locked<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State<T> {
+        self.guard.as_mut().expect("held until drop")
+    }
+}

@@ -1,0 +1,200 @@
+//! What a connection's lock guards.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::endpoint::Endpoint;
+use super::probe::{ProbePlan, Prober};
+use super::traffic::Traffic;
+use crate::cm::Identifier;
+use crate::deadline::later;
+use crate::net::config::Config;
+use crate::net::proto::lifecycle::{self, Action, End, Lifecycle};
+use crate::net::proto::messages::Role;
+use crate::net::reactor::{Interest, Registration, Source};
+use crate::verbs::{CompletionChannel, QueuePair};
+use crate::{Error, ErrorKind};
+
+/// A Soft-iWARP client fails its handshake if data follows the server's reply too closely.
+const SERVER_PAUSE: Duration = Duration::from_millis(100);
+
+/// A connection that sees no call for this long is served by the reactor.
+pub(super) const IDLE: Duration = Duration::from_millis(20);
+
+/// Whether the next completion will make the channel readable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Notification {
+    Unarmed,
+    Armed,
+    /// The completion queue or its channel has failed, as when the device is removed.
+    Broken,
+}
+
+/// Whether the program is using the connection. If it is, the program's threads take the completions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Activity {
+    /// It has made a call since the last check.
+    Busy {
+        check_at: Instant,
+    },
+    Quiet {
+        check_at: Instant,
+    },
+    Idle {
+        trim_at: Option<Instant>,
+    },
+}
+
+pub struct State<T> {
+    pub traffic: T,
+    /// Taken out to be released.
+    pub(super) endpoint: Option<Endpoint>,
+    pub(super) lifecycle: Lifecycle,
+    pub(super) prober: Prober,
+    pub(super) notification: Notification,
+    pub(super) activity: Activity,
+    pub(super) registration: Registration,
+    /// Whether the reactor will hear of the next notification.
+    pub(super) is_watched: bool,
+    /// Once the owner is gone, the connection keeps itself alive until it is released.
+    pub(super) orphan: Option<Arc<dyn Source>>,
+    /// The caller's thread may not disconnect, so the reactor's has to.
+    pub(super) owes_disconnect: bool,
+    /// Whether a call has returned the cause of the end.
+    is_end_reported: bool,
+    /// Who has to look again.
+    pub(super) changed: Interest,
+    #[cfg(feature = "tokio")]
+    pub(super) tokio: Option<(tokio::io::unix::AsyncFd<CompletionChannel>, std::task::Waker)>,
+}
+
+impl<T: Traffic> State<T> {
+    pub(super) fn new(
+        traffic: T,
+        endpoint: Endpoint,
+        plan: ProbePlan,
+        registration: Registration,
+        config: &Config,
+        role: Role,
+    ) -> Self {
+        let (now, device) = (Instant::now(), endpoint.queues.qp.device());
+        let has_races = device.capabilities().has_handshake_races;
+        let (mut prober, default_interval) = Prober::new(device, plan);
+        prober.liveness.set_keep_alive(config.keep_alive.or(default_interval), now);
+        let lifecycle = if role == Role::Client {
+            if has_races {
+                prober.liveness.follow_up(now);
+            }
+            Lifecycle::connected()
+        } else {
+            let pause = if has_races { SERVER_PAUSE } else { Duration::ZERO };
+            Lifecycle::accepted(later(now, config.connect_timeout), pause)
+        };
+        let activity = match traffic.needs_service() {
+            true => Activity::Quiet { check_at: now + IDLE },
+            false => Activity::Idle { trim_at: None },
+        };
+        Self {
+            traffic,
+            endpoint: Some(endpoint),
+            lifecycle,
+            prober,
+            notification: Notification::Unarmed,
+            activity,
+            registration,
+            is_watched: false,
+            orphan: None,
+            owes_disconnect: false,
+            is_end_reported: false,
+            changed: Interest::NONE,
+            #[cfg(feature = "tokio")]
+            tokio: None,
+        }
+    }
+
+    /// Call it once the connection can be reached through its registration.
+    pub(super) fn start(&mut self) {
+        self.act(self.lifecycle.may_post().then_some(Action::StartSending));
+        self.settle(Instant::now());
+    }
+
+    /// The traffic, with its queue pair for as long as the connection lasts.
+    #[inline]
+    pub fn parts(&mut self) -> (&mut T, Option<&QueuePair>) {
+        let endpoint = self.endpoint.as_ref().filter(|_| self.lifecycle.end().is_none());
+        (&mut self.traffic, endpoint.map(|endpoint| &endpoint.queues.qp))
+    }
+
+    /// Whether the handshake lets this end send.
+    #[inline]
+    pub fn may_post(&self) -> bool {
+        self.lifecycle.may_post()
+    }
+
+    /// Whether the connection has ended, or a close has begun.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.lifecycle.is_close_requested() || self.has_ended()
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.lifecycle.end().is_some()
+    }
+
+    pub fn end(&self) -> Option<&End> {
+        self.lifecycle.end()
+    }
+
+    pub(super) fn phase(&self) -> lifecycle::State {
+        self.lifecycle.state()
+    }
+
+    /// The id, until it is released.
+    pub fn id(&self) -> Option<&Identifier> {
+        self.endpoint.as_ref().map(|endpoint| &endpoint.id)
+    }
+
+    pub(super) fn channel(&self) -> Option<&CompletionChannel> {
+        let endpoint = self.endpoint.as_ref().filter(|_| self.notification != Notification::Broken)?;
+        Some(&endpoint.queues.set.channel)
+    }
+
+    /// Makes waiters look again, after a change that no completion announces.
+    pub fn notify(&mut self, changed: Interest) {
+        self.changed |= changed;
+    }
+}
+
+/// Errors.
+impl<T: Traffic> State<T> {
+    /// Why `operation` cannot be done on a connection that has ended or is closing.
+    #[cold]
+    pub fn end_error(&mut self, operation: &'static str) -> Error {
+        self.is_end_reported |= self.has_ended();
+        let end = self.lifecycle.end().unwrap_or(&End::Closed);
+        let error = self.traffic.explain(end).unwrap_or_else(|| match end {
+            End::Closed | End::GaveUp => {
+                Error::new(ErrorKind::Disconnected, operation, "the connection was closed at this end")
+            }
+            End::Disconnected => {
+                Error::new(ErrorKind::Disconnected, operation, "the peer closed the connection")
+            }
+            End::Unconfirmed => {
+                let cause = "the client did not finish its handshake within the connect timeout";
+                Error::new(ErrorKind::TimedOut, operation, cause).with_errno(libc::ETIMEDOUT)
+            }
+            End::Failed(error) => error.clone(),
+        });
+        error.during(operation)
+    }
+
+    /// The failure that a flush or a close has to report, if any.
+    pub fn delivery_error(&mut self, operation: &'static str) -> Option<Error> {
+        self.end()?;
+        let is_news = !self.is_end_reported;
+        let error = self.end_error(operation);
+        let is_fault = error.kind() != ErrorKind::Disconnected && (is_news || self.has_undelivered_data());
+        (is_fault || self.traffic.has_lost_data()).then_some(error)
+    }
+}

@@ -1,0 +1,220 @@
+//! Answering one request.
+
+use std::sync::Arc;
+
+use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request};
+use crate::net::config::Config;
+use crate::net::conn::{Endpoint, Info, Owner, Parts, ProbePlan, Traffic};
+use crate::net::dial::WORDLESS_REJECTION;
+use crate::net::loopback;
+use crate::net::proto::messages::{Padding, Role, Terms};
+use crate::net::queues::Queues;
+use crate::net::reactor::{Executor, Reactor, Route, Runtime};
+use crate::verbs::Device;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// The private data that a rejection carries on every transport.
+const LONGEST_REASON: usize = 148;
+
+/// A request, with what its listener knew. Dropping it rejects the client.
+pub struct Client {
+    /// `None` once it is answered.
+    request: Option<Box<Request>>,
+    pub local: Address,
+    pub peer: Address,
+    pub device: DevicePort,
+    pub params: PeerParams,
+    /// Without the offer of our protocol.
+    pub private_data: Vec<u8>,
+    /// Whether it would take a rejection with no private data for a dislike of its offer, and ask again.
+    needs_words: bool,
+    pub(super) config: Arc<Config>,
+    reactor: Reactor,
+    runtime: Runtime,
+}
+
+type Answer<V> = Result<V, AnswerError<Client>>;
+
+impl Client {
+    pub(super) fn new(
+        request: Request,
+        config: &Arc<Config>,
+        reactor: &Reactor,
+        runtime: Runtime,
+    ) -> Result<Self> {
+        let id = request.id();
+        let (local, peer, device, padding) =
+            (id.local_addr()?, id.peer_addr()?, id.device()?, Padding::of(id.transport()?));
+        let mut private_data = request.private_data().to_vec();
+        let has_offer = Terms::extract(&mut private_data, Role::Client, padding).is_some();
+        Ok(Self {
+            local,
+            peer,
+            device,
+            params: request.peer_params(),
+            private_data,
+            needs_words: has_offer && padding == Padding::None,
+            request: Some(Box::new(request)),
+            config: Arc::clone(config),
+            reactor: reactor.clone(),
+            runtime,
+        })
+    }
+
+    fn request(&self) -> &Request {
+        self.request.as_ref().expect("taken only by the answer")
+    }
+
+    pub(super) fn is_from_this_host(&self) -> bool {
+        loopback::is_from_this_host(self.request().id(), self.local, self.peer)
+    }
+
+    pub(super) fn migrate(&mut self, channel: &EventChannel) -> Result<()> {
+        self.request.as_mut().map_or(Ok(()), |request| request.migrate(channel))
+    }
+
+    /// Answers, and does not wait for the client's confirmation: so a vanished client delays no one.
+    pub async fn accept<T: Traffic>(self, config: Option<&Config>) -> Answer<Owner<T>> {
+        let config = config.map_or_else(|| Arc::clone(&self.config), |config| Arc::new(config.clone()));
+        self.run(move |client| client.answer(config)).await
+    }
+
+    /// Runs `job` where this runtime's kernel calls run.
+    pub(super) async fn run<V: Send + 'static>(self, job: impl FnOnce(Self) -> V + Send + 'static) -> V {
+        let executor = self.reactor.executor(self.runtime);
+        // After a setuid, a soft device serves only the thread that has opened it, and those that it starts.
+        let is_handed_over = self.runtime == Runtime::Blocking && !matches!(executor, Executor::Inline);
+        let _device = is_handed_over.then(|| Device::open(self.device));
+        executor.run(move || job(self)).await
+    }
+
+    /// [`Self::answer`] for a listener, which cannot have the request back. The client is told why it failed.
+    pub(super) fn serve<T: Traffic>(self, config: Arc<Config>) -> Result<Owner<T>> {
+        self.answer(config).map_err(|AnswerError { error, request }| {
+            if let Some(client) = request {
+                let is_plain_enough =
+                    matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Protocol);
+                client.turn_away(&if is_plain_enough {
+                    error.cause()
+                } else {
+                    "the connection cannot be set up".into()
+                });
+            }
+            error
+        })
+    }
+
+    fn answer<T: Traffic>(mut self, config: Arc<Config>) -> Answer<Owner<T>> {
+        let mut info = Info {
+            role: Role::Server,
+            local: self.local,
+            peer: self.peer,
+            peer_private_data: self.request().private_data().into(),
+            peer_params: self.params,
+            setup_times: None,
+        };
+        let (traffic, queues, private_data, probe_plan) = match self.prepare::<T>(&config, &mut info) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                if error.kind() == ErrorKind::ProcessChanged {
+                    self.reactor.check_credentials();
+                }
+                let is_gone = matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::DeviceRemoved);
+                return Err(AnswerError {
+                    error: info.addressed(error),
+                    request: (!is_gone).then(|| Box::new(self)),
+                });
+            }
+        };
+
+        let route = Route::new();
+        let request = *self.request.take().expect("taken only here");
+        request.id().set_context(Arc::clone(&route) as _);
+        let id = match request
+            .accept(&queues.qp, &config.params.with_own_retry_limit().private_data(&private_data))
+        {
+            Ok(id) => id,
+            Err(failure) => {
+                return Err(failure.map(|request| {
+                    self.request = Some(Box::new(request));
+                    self
+                }));
+            }
+        };
+        let (endpoint, reactor, runtime) = (Endpoint { id, queues }, self.reactor.clone(), self.runtime);
+        Ok(Owner::new(Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config }))
+    }
+
+    fn prepare<T: Traffic>(
+        &self,
+        config: &Config,
+        info: &mut Info,
+    ) -> Result<(T, Queues, Vec<u8>, ProbePlan)> {
+        T::screen(self.peer, &info.peer_private_data)?;
+        let (id, device) = (self.request().id(), Device::open(self.device)?);
+        T::check(config, Some(&device))?;
+        config.set_path_options(id)?;
+        let (mut traffic, queues) = T::open(id, &device, config)?;
+        traffic.meet(info)?;
+        let private_data = traffic.private_data(config, Role::Server, self.peer)?;
+        let probe_plan = traffic.probe_plan(&queues, config, info)?;
+        Ok((traffic, queues, private_data, probe_plan))
+    }
+
+    pub fn reject(mut self, private_data: &[u8]) -> Answer<()> {
+        let private_data =
+            if private_data.is_empty() && self.needs_words { WORDLESS_REJECTION } else { private_data };
+        // Not `Request::reject`, which would destroy the id on this thread.
+        match self.request().id().reject(private_data) {
+            Err(error) if error.kind() == ErrorKind::TooLarge => {
+                Err(AnswerError { error, request: Some(Box::new(self)) })
+            }
+            // After a setuid, only a worker may.
+            Err(error) if error.kind() == ErrorKind::ProcessChanged && !self.reactor.is_inherited() => {
+                self.dispose(Some(private_data.to_vec()));
+                Ok(())
+            }
+            outcome => {
+                self.dispose(None);
+                outcome.map_err(|error| AnswerError { error, request: None })
+            }
+        }
+    }
+
+    /// Rejects the client with a reason for people. `why` completes the words "at the server,".
+    pub(super) fn turn_away(self, why: &str) {
+        let reason = format!("at the server, {why}");
+        let _ = self.reject(&reason.as_bytes()[..reason.len().min(LONGEST_REASON)]);
+    }
+
+    /// Destroys the id, which can block, after a rejection with these bytes.
+    fn dispose(&mut self, rejection: Option<Vec<u8>>) {
+        if let Some(request) = self.request.take().filter(|_| !self.reactor.is_inherited()) {
+            self.reactor
+                .executor(self.runtime)
+                .spawn(move || drop(rejection.map(|bytes| request.reject(&bytes))));
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.dispose(self.needs_words.then(|| WORDLESS_REJECTION.to_vec()));
+    }
+}
+
+/// Whether a failure to accept is about that one client, and no concern of the server's program.
+pub fn is_about_one_client(error: &Error) -> bool {
+    use ErrorKind::*;
+    matches!(
+        error.kind(),
+        ConnectionAborted
+            | ConnectionReset
+            | InvalidState
+            | ProcessChanged
+            | Protocol
+            | ResourceExhausted
+            | TimedOut
+            | Unreachable
+    )
+}

@@ -1,0 +1,286 @@
+//! The accept queue: the requests that wait for the program, and the connections that were made ahead of it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+use super::client::{Client, is_about_one_client};
+use crate::cm::{Event, EventChannel, EventKind, Identifier};
+use crate::net::config::Config;
+use crate::net::conn::{Owner, Traffic};
+use crate::net::reactor::{Interest, Reactor, Registration, Route, Runtime, Source, Waiters};
+use crate::sync::Mutex;
+use crate::{Address, Error, Result};
+
+pub const ACCEPT: &str = "accept";
+
+/// A program that has left a connection waiting for this long is not accepting.
+const STALL: Duration = Duration::from_millis(250);
+
+pub struct AcceptQueue<T: Traffic> {
+    state: Mutex<Queue<T>>,
+    pub waiters: Arc<Waiters>,
+    pub reactor: Reactor,
+    pub runtime: Runtime,
+    /// The address that the id is bound to.
+    address: Address,
+    is_local_only: bool,
+    this: Weak<Self>,
+}
+
+pub struct Queue<T: Traffic> {
+    pub id: Option<Identifier>,
+    pub config: Arc<Config>,
+    /// How many may be answered ahead of `accept`, and how many of those with all their buffers.
+    backlog: (usize, usize),
+    pub requests: VecDeque<Client>,
+    /// How many calls of `accept` wait for a worker's answer.
+    pub demand: usize,
+    answering: usize,
+    answered: VecDeque<Result<Owner<T>>>,
+    /// When the oldest of those became the oldest.
+    waiting_since: Instant,
+    /// Why no more clients will come.
+    pub end: Option<Error>,
+    registration: Registration,
+}
+
+impl<T: Traffic> AcceptQueue<T> {
+    /// It takes over `id`, which has yet to listen.
+    pub fn new(
+        id: Identifier,
+        address: Address,
+        is_local_only: bool,
+        config: &Config,
+        reactor: Reactor,
+        runtime: Runtime,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let queue = Queue {
+                id: Some(id),
+                config: Arc::new(config.clone()),
+                backlog: T::backlog(config),
+                requests: VecDeque::new(),
+                demand: 0,
+                answering: 0,
+                answered: VecDeque::new(),
+                waiting_since: Instant::now(),
+                end: None,
+                registration: reactor.register(this.clone()),
+            };
+            Self {
+                state: Mutex::new(queue),
+                waiters: Arc::default(),
+                reactor,
+                runtime,
+                address,
+                is_local_only,
+                this: this.clone(),
+            }
+        })
+    }
+
+    /// The queue, unless this came through a fork.
+    pub fn enter(&self) -> Result<MutexGuard<'_, Queue<T>>> {
+        if self.reactor.is_inherited() { Err(Error::inherited(ACCEPT)) } else { Ok(self.state.lock()) }
+    }
+
+    /// Gives another config to the clients that are yet to be answered.
+    pub fn reconfigure(&self, config: &Config) -> Result<()> {
+        let mut queue = self.enter()?;
+        (queue.config, queue.backlog) = (Arc::new(config.clone()), T::backlog(config));
+        drop(queue);
+        self.fill();
+        Ok(())
+    }
+
+    /// Has workers answer as many requests as the backlog or the waiting calls ask for.
+    pub fn fill(&self) {
+        while let Some((client, config)) = self.next_to_answer()
+            && let Some(this) = self.this.upgrade()
+        {
+            self.reactor.quick().spawn(move || this.deliver(client.serve(config)));
+        }
+    }
+
+    fn next_to_answer(&self) -> Option<(Client, Arc<Config>)> {
+        let mut queue = self.state.lock();
+        let ((most, in_full), ahead) = (queue.backlog, queue.answering + queue.answered.len());
+        if queue.requests.is_empty() || ahead >= most.max(queue.demand) {
+            return None;
+        }
+        let mut config = Arc::clone(&queue.config);
+        if ahead >= in_full.max(queue.demand) {
+            // Better to wait for the program, as long as that is coming.
+            let stalls_at = queue.waiting_since + STALL;
+            if queue.answered.is_empty() || Instant::now() < stalls_at {
+                if !queue.answered.is_empty() {
+                    queue.registration.wake_by(stalls_at);
+                }
+                return None;
+            }
+            config = Arc::new(T::with_least_memory(&config));
+        }
+        queue.answering += 1;
+        queue.requests.pop_front().map(|client| (client, config))
+    }
+
+    fn deliver(&self, outcome: Result<Owner<T>>) {
+        let mut queue = self.state.lock();
+        queue.answering -= 1;
+        if queue.end.is_some() {
+            drop(queue);
+            return self.discard([outcome].into());
+        }
+        if !outcome.as_ref().is_err_and(passes_over) {
+            if queue.answered.is_empty() {
+                queue.waiting_since = Instant::now();
+            }
+            queue.answered.push_back(outcome);
+        }
+        drop(queue);
+        self.waiters.wake_all();
+        self.fill();
+    }
+
+    /// Closing waits for the client, who may be in this process and need a quick worker.
+    fn discard(&self, connections: VecDeque<Result<Owner<T>>>) {
+        for connection in connections.into_iter().flatten() {
+            self.reactor.slow().spawn(move || drop(connection));
+        }
+    }
+
+    /// Rejects all who wait, closes what was not accepted, and fails every call.
+    pub fn close(&self, cause: Error) {
+        let mut queue = self.state.lock();
+        queue.end.get_or_insert(cause);
+        let (requests, answered) = (std::mem::take(&mut queue.requests), std::mem::take(&mut queue.answered));
+        drop(queue);
+        self.waiters.wake_all();
+        drop(requests);
+        self.discard(answered);
+    }
+
+    fn admit(&self, event: Event) {
+        let Some(request) = event.into_request() else { return };
+        let config = Arc::clone(&self.state.lock().config);
+        // It fails if the request's device has gone, which is no reason to stop listening.
+        let Ok(client) = Client::new(request, &config, &self.reactor, self.runtime) else { return };
+        if self.is_local_only && !client.is_from_this_host() {
+            return client.turn_away("the listener is on localhost");
+        }
+        let mut queue = self.state.lock();
+        if queue.end.is_some() {
+            return drop(queue);
+        }
+        if queue.requests.len() >= config.max_pending {
+            drop(queue);
+            return client.turn_away("too many clients are waiting to be accepted");
+        }
+        queue.requests.push_back(client);
+        let answers_ahead = queue.backlog.0 > 0;
+        drop(queue);
+        if answers_ahead {
+            return self.fill();
+        }
+        // A thread that is woken is sure to look. A task may never be polled again.
+        self.waiters.wake(
+            Interest::READ,
+            None,
+            if self.runtime == Runtime::Blocking { 1 } else { usize::MAX },
+        );
+        self.waiters.wake(Interest::WRITE, None, usize::MAX);
+    }
+
+    /// After a bond has failed over, the id is bound to a device that no longer has the address.
+    fn listen_again(self: Arc<Self>) {
+        let mut queue = self.state.lock();
+        let (Some(old), config) = (queue.id.take(), Arc::clone(&queue.config)) else { return };
+        drop(queue);
+        drop(old);
+
+        let route = Route::new();
+        route.forward_to(&self);
+        let listen = |channel: &EventChannel| {
+            let id = config.id_builder(channel)?.context(Arc::clone(&route) as _).create()?;
+            config.set_bind_options(&id)?;
+            id.bind(self.address)?;
+            listen::<T>(&id, &config).map(|()| id)
+        };
+        match self.reactor.with_channel(listen) {
+            Ok(id) => {
+                let mut queue = self.state.lock();
+                if queue.end.is_none() {
+                    queue.id = Some(id);
+                }
+            }
+            Err(error) => self.close(error.during("listen again after the address moved to another device")),
+        }
+    }
+}
+
+/// Makes a bound id listen.
+pub fn listen<T: Traffic>(id: &Identifier, config: &Config) -> Result<()> {
+    config.set_path_options(id)?;
+    // The kernel's backlog drops or resets what overflows it. Where the setting means ours, that stays at its most.
+    id.listen(if T::backlog(config).0 > 0 { 0 } else { config.backlog })
+}
+
+/// Whether `accept` goes on to the next client after this failure.
+pub fn passes_over(error: &Error) -> bool {
+    trace!(%error, "a client was not accepted");
+    is_about_one_client(error)
+}
+
+impl<T: Traffic> Queue<T> {
+    /// The next connection that a worker has made, or why none will come.
+    pub fn take_answered(&mut self) -> Option<Result<Owner<T>>> {
+        let next = self.answered.pop_front();
+        if next.is_some() && !self.answered.is_empty() {
+            self.waiting_since = Instant::now();
+        }
+        next.or_else(|| self.end.clone().map(Err))
+    }
+
+    pub fn has_answered(&self) -> bool {
+        !self.answered.is_empty() || self.end.is_some()
+    }
+
+    pub fn answers_ahead(&self) -> bool {
+        self.backlog.0 > 0
+    }
+}
+
+impl<T: Traffic> Source for AcceptQueue<T> {
+    fn on_event(&self, event: Event) {
+        match (event.kind(), event.error()) {
+            (EventKind::DeviceRemoved, Some(error)) => self.close(error.during(ACCEPT)),
+            (EventKind::AddressChanged, _) => {
+                self.this
+                    .upgrade()
+                    .into_iter()
+                    .for_each(|this| self.reactor.quick().spawn(|| this.listen_again()));
+            }
+            _ => self.admit(event),
+        }
+    }
+
+    fn on_timer(&self) {
+        self.state.lock().registration.cancel_timer();
+        self.fill();
+    }
+
+    fn on_channel(&self, channel: Result<&EventChannel, &Error>) {
+        let mut guard = self.state.lock();
+        let queue = &mut *guard;
+        let moved = channel.map_err(Error::clone).and_then(|channel| {
+            // One that cannot move fails when it is answered.
+            queue.requests.iter_mut().for_each(|client| _ = client.migrate(channel));
+            queue.id.as_mut().map_or(Ok(()), |id| id.move_to(channel))
+        });
+        drop(guard);
+        if let Err(error) = moved {
+            self.close(error);
+        }
+    }
+}

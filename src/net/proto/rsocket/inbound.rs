@@ -1,0 +1,145 @@
+//! What we allow the peer to send: the receive queue, its credits and the receive ring.
+
+use super::io::{Completion, Io, Region, Source, Transport};
+use super::plan::{MESSAGE_SIZE, Plan};
+use super::send_queue::SendQueue;
+use super::violation;
+use super::wire::{Buffer, Hello, Word};
+use crate::Result;
+
+#[derive(Debug)]
+pub(super) struct Inbound {
+    plan: Plan,
+    peer: Hello,
+    /// The oldest receive that has completed and not been reposted, and how many such there are.
+    first_spent: u32,
+    spent: u32,
+    /// Messages that cost a credit: now, and when we last granted some.
+    received: u16,
+    received_at_grant: u16,
+    /// Positions in the stream: `consumed <= arrived <= offered <= consumed + ring`.
+    consumed: u64,
+    arrived: u64,
+    offered: u64,
+}
+
+impl Inbound {
+    pub fn new(plan: Plan, peer: Hello) -> Self {
+        Self {
+            plan,
+            peer,
+            first_spent: 0,
+            spent: 0,
+            received: 0,
+            received_at_grant: 0,
+            consumed: 0,
+            arrived: 0,
+            offered: plan.half_len().into(),
+        }
+    }
+
+    /// Takes the message out of a completed receive.
+    pub fn message(&mut self, io: &impl Io, completion: Completion) -> Result<Word> {
+        let slot = (self.first_spent + self.spent) % self.plan.receive_depth();
+        self.spent += 1;
+        Word::decode(match (self.plan.transport, completion.immediate) {
+            (_, Some(word)) => word,
+            (Transport::Send, None) if completion.len as usize == MESSAGE_SIZE => {
+                let mut bytes = [0; MESSAGE_SIZE];
+                io.load(Region::Receive, self.plan.message_slot(slot).start, &mut bytes);
+                u32::from_be_bytes(self.peer.order.arrange(bytes))
+            }
+            _ => return Err(violation(format_args!("sent {} bytes in place of a message", completion.len))),
+        })
+    }
+
+    pub fn repost(&mut self, io: &mut impl Io) -> Result<()> {
+        if self.spent >= self.plan.repost_batch() {
+            self.plan.post_receives(io, self.first_spent, self.spent)?;
+            self.first_spent = (self.first_spent + self.spent) % self.plan.receive_depth();
+            self.spent = 0;
+        }
+        Ok(())
+    }
+
+    fn credits_used(&self) -> u16 {
+        self.received.wrapping_sub(self.received_at_grant)
+    }
+
+    pub fn charge_credit(&mut self) -> Result<()> {
+        if self.credits_used() == self.plan.credits() {
+            return Err(violation(format_args!("sent a message without a credit")));
+        }
+        self.received = self.received.wrapping_add(1);
+        Ok(())
+    }
+
+    pub fn arrive(&mut self, len: u32) -> Result<()> {
+        let half = u64::from(self.plan.half_len());
+        let room = (self.offered - self.arrived).min(half - self.arrived % half);
+        if len == 0 || u64::from(len) > room {
+            return Err(violation(format_args!("claims to have put {len} bytes where {room} fit")));
+        }
+        self.arrived += u64::from(len);
+        Ok(())
+    }
+
+    pub fn available(&self) -> usize {
+        (self.arrived - self.consumed) as usize
+    }
+
+    pub fn peek(&self, io: &impl Io, into: &mut [u8]) -> usize {
+        let ring = self.plan.settings.receive_buffer as usize;
+        let start = (self.consumed % ring as u64) as usize;
+        let len = into.len().min(self.available());
+        let (before_wrap, after_wrap) = into[..len].split_at_mut(len.min(ring - start));
+        io.load(Region::Receive, start, before_wrap);
+        if !after_wrap.is_empty() {
+            io.load(Region::Receive, 0, after_wrap);
+        }
+        len
+    }
+
+    pub fn read(&mut self, io: &impl Io, into: &mut [u8]) -> usize {
+        let len = self.peek(io, into);
+        self.consumed += len as u64;
+        len
+    }
+
+    /// Offers each half of the ring that is free, and renews the credits when half are used.
+    ///
+    /// Credits stand for receives alone, so they do not wait for the reader; the ring holds the peer back.
+    pub fn replenish(&mut self, io: &mut impl Io, queue: &mut SendQueue) -> Result<()> {
+        let half = u64::from(self.plan.half_len());
+        // Waiting for the first byte spares an idle stream the post, and an iWARP listener speaking first.
+        while self.arrived > 0 && self.offered - self.consumed <= half && queue.has_room_for_control() {
+            self.offer(io, queue, self.offered / half)?;
+            self.offered += half;
+        }
+        if self.credits_used() >= self.plan.credits() / 2 && queue.has_room_for_control() {
+            queue.tell(io, self.grant())?;
+        }
+        Ok(())
+    }
+
+    fn grant(&mut self) -> Word {
+        self.received_at_grant = self.received;
+        Word::Credit(self.received.wrapping_add(self.plan.credits()))
+    }
+
+    /// Offers the connection's buffer number `number`. The private data carried number 0.
+    fn offer(&mut self, io: &mut impl Io, queue: &mut SendQueue, number: u64) -> Result<()> {
+        let half = (number % 2) as usize;
+        let entry = self.plan.half(io, half).encode(self.peer.order);
+        let source = if entry.len() <= self.plan.inline() as usize {
+            Source::Inline(&entry)
+        } else {
+            // A half's entry never changes, so an earlier write that still reads the slot is unharmed.
+            let slot = self.plan.offer_slot(half);
+            io.store(Region::Send, slot.start, &entry);
+            Source::Staged(slot)
+        };
+        let index = (number % u64::from(self.peer.targets.len)) as usize;
+        queue.write_and_tell(io, source, self.peer.targets.start.add(index * Buffer::SIZE), self.grant())
+    }
+}

@@ -1,0 +1,51 @@
+//! The calls that read.
+
+use std::io::IoSliceMut;
+
+use super::{Ended, MOST_COPIED, Machine};
+use crate::Result;
+use crate::net::proto::rsocket::io::Io;
+
+impl Machine {
+    /// Reads what has arrived. `Some(0)` is the end of the stream, or an empty buffer.
+    ///
+    /// A stream that broke before its end gives the bytes that did arrive, and then the error.
+    pub fn read(&mut self, io: &mut impl Io, into: &mut [u8]) -> Result<Option<usize>> {
+        self.read_vectored(io, &mut [IoSliceMut::new(into)])
+    }
+
+    /// Like [`Self::read`], filling one buffer after another.
+    pub fn read_vectored(&mut self, io: &mut impl Io, into: &mut [IoSliceMut<'_>]) -> Result<Option<usize>> {
+        if self.available() == 0 {
+            return self.nothing_to_read(into.iter().all(|slice| slice.is_empty()));
+        }
+        let mut len = 0;
+        for slice in into {
+            let most = slice.len().min(MOST_COPIED - len);
+            len += self.inbound.read(io, &mut slice[..most]);
+        }
+        self.advance(io);
+        Ok(Some(len))
+    }
+
+    /// Like [`Self::read`], leaving the bytes where they are.
+    pub fn peek(&self, io: &impl Io, into: &mut [u8]) -> Result<Option<usize>> {
+        if self.available() == 0 {
+            return self.nothing_to_read(into.is_empty());
+        }
+        Ok(Some(self.inbound.peek(io, into)))
+    }
+
+    fn nothing_to_read(&self, wants_nothing: bool) -> Result<Option<usize>> {
+        let at_end = !self.reading || self.peer_ended != Ended::Nothing;
+        match &self.failure {
+            Some(error) if !at_end || self.peer_broke_a_rule() => Err(error.clone()),
+            _ => Ok((at_end || wants_nothing).then_some(0)),
+        }
+    }
+
+    /// How many bytes wait to be read.
+    pub fn available(&self) -> usize {
+        self.inbound.available()
+    }
+}
