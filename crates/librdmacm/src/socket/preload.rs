@@ -23,7 +23,7 @@ pub fn needs_flags_refused() -> bool {
     struct Verdict(bool);
     impl Default for Verdict {
         fn default() -> Self {
-            Self(preload_path().is_some_and(|path| !defines(path, c"epoll_ctl")))
+            Self(preload_path().is_some_and(|path| !defines(path, c"accept4")))
         }
     }
     static VERDICT: ProcessLocal<Verdict> = ProcessLocal::new();

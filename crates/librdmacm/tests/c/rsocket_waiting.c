@@ -277,12 +277,12 @@ static void read_a_byte(int fd) {
     CHECK(rread(fd, &(char){0}, 1) == 1);
 }
 
-static void exit_ends_the_stream(void) {
+static void abrupt_exit_resets_the_stream(void) {
     pid_t child;
     int fd = serve_leaver(read_a_byte, &child);
     CHECK(rwrite(fd, "x", 1) == 1);
-    OK(rread(fd, large, 1));
-    CHECK(events_of(fd, POLLIN, 0) == (POLLIN | POLLHUP));
+    FAILS(rread(fd, large, 1), ECONNRESET);
+    CHECK(events_of(fd, POLLIN, 0) == (POLLIN | POLLHUP | POLLERR));
     CHECK(number(fd, SOL_SOCKET, SO_ERROR) == ECONNRESET && number(fd, SOL_SOCKET, SO_ERROR) == 0);
     FAILS(rwrite(fd, "x", 1), ECONNRESET);
     await_exit(child);
@@ -363,7 +363,7 @@ int main(int argc, char **argv) {
         TRIAL(signal_a_call_that_is_awake),
         TRIAL(writes_are_not_interleaved),
         TRIAL(child_leaves_the_parents_alone),
-        TRIAL(exit_ends_the_stream),
+        TRIAL(abrupt_exit_resets_the_stream),
         TRIAL(shutdown_flushes_before_an_exit),
         TRIAL(sets_mix_both_kinds),
         TRIAL(sets_refuse_misuse),

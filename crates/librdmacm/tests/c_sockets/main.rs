@@ -1,5 +1,6 @@
 //! Tests of the socket calls in `target/dist`.
 
+mod ending;
 #[path = "../c_library/library.rs"]
 mod library;
 mod parity;

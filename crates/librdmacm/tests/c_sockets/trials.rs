@@ -24,5 +24,5 @@ trials! { on_roce, "rsocket_waiting":
     signal_a_call_that_is_awake writes_are_not_interleaved sets_mix_both_kinds sets_refuse_misuse
 }
 trials! { on_both, "rsocket_waiting":
-    close_under_blocked_calls child_leaves_the_parents_alone exit_ends_the_stream shutdown_flushes_before_an_exit
+    close_under_blocked_calls child_leaves_the_parents_alone abrupt_exit_resets_the_stream shutdown_flushes_before_an_exit
 }
