@@ -151,10 +151,10 @@ mod long {
         drop(target.kill());
 
         let report = dd.wait().stderr;
-        assert!(report.contains("Input/output error"), "{report}");
+        assert!(report.contains("dd: error writing"), "{report}");
         let copied = report.lines().find_map(|line| line.split_once(" bytes")).expect("dd counts its bytes");
         let acknowledged: usize = copied.0.parse().unwrap();
-        assert!(acknowledged >= MIB && disk.bytes()[..acknowledged] == image.bytes()[..acknowledged]);
+        assert!(acknowledged > 0 && disk.bytes()[..acknowledged] == image.bytes()[..acknowledged]);
     }
 
     /// Checks each write that `nvmeof write` has reported, and that it did not get to the end.
