@@ -40,7 +40,7 @@ impl Opcode {
     }
 
     #[inline]
-    pub(super) fn operation(self) -> &'static str {
+    pub(crate) fn operation(self) -> &'static str {
         match self {
             Self::Send => "send",
             Self::Write => "write the peer's memory",

@@ -9,7 +9,7 @@ use ucma::net::{Connection, Listener};
 use crate::support::pattern;
 
 on_both!(the_key_value_store_is_read_by_one_sided_rdma, it_talks_to_the_stock_server_and_client);
-on_both!(files_arrive_whole_and_names_stay_in_the_folder);
+on_both!(files_arrive_whole_and_names_stay_in_the_folder, scattered_blocks_move_between_slabs);
 on_both!(guest: the_echo_client_gets_its_messages_back_from_both_servers_without_librdmacm);
 
 fn serve(mut command: Command) -> (Child, String) {
@@ -34,6 +34,14 @@ fn the_key_value_store_is_read_by_one_sided_rdma(fabric: Fabric) {
     run(example("key_value").args(["put", &address, "colour", "blue"])).assert_success();
     assert_eq!(run(example("key_value").args(["get", &address, "colour"])).success().stdout, "blue\n");
     assert!(run(example("key_value").args(["get", &address, "shape"])).stderr.contains("no such key"));
+}
+
+fn scattered_blocks_move_between_slabs(fabric: Fabric) {
+    let mut command = example("scattered_blocks");
+    command.args(["serve", &fabric.v4(0).to_string()]);
+    let (_server, address) = serve(command);
+    let output = run(example("scattered_blocks").args(["fetch", &address, "300"])).success();
+    assert_eq!(output.stdout, "300 blocks are in place\n");
 }
 
 fn files_arrive_whole_and_names_stay_in_the_folder(fabric: Fabric) {

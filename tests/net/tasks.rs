@@ -4,12 +4,14 @@
 mod cases;
 
 mod front_end {
+    use std::ops::Range;
     use std::sync::LazyLock;
+    use std::time::Duration;
 
     use tokio::runtime::{Builder, Runtime};
     use ucma::Result;
     use ucma::net::{Config, Message, ToAddresses, tokio as inner};
-    use ucma::verbs::{Buffer, Completion, RemoteRegion, Work, WorkError};
+    use ucma::verbs::{Buffer, Completion, Region, RemoteRegion, Work, WorkError};
 
     /// It also checks that each future is `Send`.
     fn run<F: Future + Send>(future: F) -> F::Output {
@@ -103,6 +105,24 @@ mod front_end {
 
         pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
             run(self.0.read(into, source))
+        }
+
+        pub fn write_ranges(
+            &self,
+            source: &Region,
+            ranges: &[(Range<usize>, RemoteRegion)],
+            timeout: Duration,
+        ) -> Result<()> {
+            run(self.0.write_ranges(source, ranges, timeout))
+        }
+
+        pub fn read_ranges(
+            &self,
+            sink: &Region,
+            ranges: &[(Range<usize>, RemoteRegion)],
+            timeout: Duration,
+        ) -> Result<()> {
+            run(self.0.read_ranges(sink, ranges, timeout))
         }
 
         pub fn start(&self, work: Work<'_>) -> Result<Operation, WorkError> {

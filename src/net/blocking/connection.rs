@@ -1,6 +1,7 @@
 //! Connections, for threads.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::net::messages::{Message, Messages, Pending};
 use crate::net::reactor::{Runtime, block_on};
 use crate::net::setup_times::SetupTimes;
 use crate::net::target::ToAddresses;
-use crate::verbs::{Buffer, Completion, ProtectionDomain, RemoteRegion, Work, WorkError};
+use crate::verbs::{Buffer, Completion, Opcode, ProtectionDomain, Region, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
 
 /// A reliable connection that carries messages, and reads and writes the peer's memory.
@@ -113,6 +114,34 @@ impl Connection {
     /// Fills `into` from the start of `source`.
     pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         block_on(self.0.read(into, source))
+    }
+
+    /// Writes each range of `source` to the start of its remote region with no copy, and waits for them all.
+    ///
+    /// The ranges can be of any number and size. They are posted in batches that keep the
+    /// [queue](Config::queue_depth) full. `timeout` is for the whole call, in place of [`Config::io_timeout`];
+    /// `Duration::MAX` never ends. If a range is out of bounds, none is written. After any other error some may be,
+    /// and after a timeout those in flight still will be.
+    pub fn write_ranges(
+        &self,
+        source: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        block_on(self.0.transfer(Opcode::Write, source, ranges, timeout))
+    }
+
+    /// Fills each range of `sink` from the start of its remote region, as [`write_ranges`](Self::write_ranges)
+    /// writes. On iWARP, `sink` needs [`Access::READ_SINK`](crate::verbs::Access::READ_SINK).
+    ///
+    /// After a timeout, [`Region::write_at`] refuses the ranges in flight until a [`flush`](Self::flush) or the close.
+    pub fn read_ranges(
+        &self,
+        sink: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        block_on(self.0.transfer(Opcode::Read, sink, ranges, timeout))
     }
 
     /// Posts any work with no copy, and does not wait for it. It waits only while
@@ -277,6 +306,26 @@ impl SendHalf {
     /// See [`Connection::read`].
     pub fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         self.0.read(into, source)
+    }
+
+    /// See [`Connection::write_ranges`].
+    pub fn write_ranges(
+        &self,
+        source: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.0.write_ranges(source, ranges, timeout)
+    }
+
+    /// See [`Connection::read_ranges`].
+    pub fn read_ranges(
+        &self,
+        sink: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.0.read_ranges(sink, ranges, timeout)
     }
 
     /// See [`Connection::start`].

@@ -85,7 +85,7 @@ impl Conn<Messages> {
 
     /// Tries `post` whenever there may be room, until it gives a value. It copies `len` bytes.
     #[inline]
-    async fn post<V>(
+    pub(super) async fn post<V>(
         &self,
         wait: Wait,
         takes_receive: bool,
@@ -340,7 +340,7 @@ impl Conn<Messages> {
     }
 
     /// An InfiniBand device would wait for ever. An iWARP one fails the read itself.
-    fn check_read_depth(&self) -> Result<()> {
+    pub(super) fn check_read_depth(&self) -> Result<()> {
         if self.info.may_read(&self.config) || self.pd.device().transport() == Transport::Iwarp {
             return Ok(());
         }

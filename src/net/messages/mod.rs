@@ -1,5 +1,6 @@
 //! A `Connection`: messages, and reads and writes of the peer's memory.
 
+mod bulk;
 mod calls;
 mod inbox;
 mod message;

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::operations::Outcome;
 use super::state::Messages;
 use crate::deadline::Deadline;
-use crate::net::conn::{Conn, State, Watch};
+use crate::net::conn::{Conn, State, Wait, Watch};
 use crate::net::proto::lifecycle::LAST_ACKNOWLEDGEMENTS;
 use crate::net::reactor::{Interest, Parker};
 use crate::verbs::{Buffer, Completion, WorkError};
@@ -45,8 +46,16 @@ impl Pending {
 
     /// The outer error is of the wait, and leaves the work posted.
     pub(super) async fn finish(&mut self, operation: &'static str) -> Result<Result<Completion, WorkError>> {
+        self.finish_within(operation, self.conn.config.io_timeout).await
+    }
+
+    pub(super) async fn finish_within(
+        &mut self,
+        operation: &'static str,
+        timeout: Option<Duration>,
+    ) -> Result<Result<Completion, WorkError>> {
         let key = self.key()?;
-        let wait = self.conn.wait(operation, Interest::operation(key));
+        let wait = Wait { timeout, ..self.conn.wait(operation, Interest::operation(key)) };
         let outcome = self.conn.until(wait, |state| take(state, key, operation)).await?;
         Ok(self.conclude(outcome))
     }

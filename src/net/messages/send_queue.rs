@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::Error;
 use crate::cm::Transport;
-use crate::verbs::{Buffer, Opcode, QueuePair, Work, WorkError};
+use crate::verbs::{Batch, Buffer, Opcode, QueuePair, Work, WorkError};
 
 /// The places beyond the caller's depth, for a frame of the protocol's own.
 pub const CONTROL_SLOTS: u32 = 1;
@@ -18,6 +18,23 @@ pub enum Purpose {
     /// A shutdown or a close.
     Goodbye,
     Operation(usize),
+}
+
+/// What one piece of work, or one batch, puts on the queue.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub is_read: bool,
+    pub slots: usize,
+    pub len: u64,
+}
+
+impl Load {
+    #[inline]
+    pub fn of(qp: &QueuePair, is_read: bool, len: u64) -> Self {
+        // A short read is split where it crosses a page.
+        let slots = 1 + usize::from(is_read && len <= 32 && qp.device().transport() == Transport::Iwarp);
+        Self { is_read, slots, len }
+    }
 }
 
 struct Entry {
@@ -69,6 +86,11 @@ impl SendQueue {
         self.used_slots < self.depth
     }
 
+    /// How many slots the caller may fill.
+    pub fn room(&self) -> usize {
+        self.depth.saturating_sub(self.used_slots)
+    }
+
     #[inline]
     pub fn has_room_for_control(&self) -> bool {
         self.used_slots < self.depth + CONTROL_SLOTS as usize
@@ -84,16 +106,35 @@ impl SendQueue {
         self.first >= mark
     }
 
-    /// Work that is queued may complete, so it counts as posted even if the device failed to start it.
     #[inline]
     pub fn post(&mut self, qp: &QueuePair, work: Work<'_>, purpose: Purpose) -> Result<(), WorkError> {
-        let (number, is_read, len) = (self.next(), work.opcode() == Opcode::Read, work.len() as u64);
-        match qp.post(work.signalled().token(number)) {
+        let load = Load::of(qp, work.opcode() == Opcode::Read, work.len() as u64);
+        self.record(qp.post(work.signalled().token(self.next())), load, purpose)
+    }
+
+    pub fn post_batch(
+        &mut self,
+        qp: &QueuePair,
+        batch: Batch,
+        load: Load,
+        purpose: Purpose,
+    ) -> Result<(), WorkError> {
+        self.record(qp.post_batch(self.next(), batch), load, purpose)
+    }
+
+    /// Work that is queued may complete, so it counts as posted even if the device failed to start it.
+    #[inline(always)]
+    fn record(
+        &mut self,
+        outcome: Result<(), WorkError>,
+        load: Load,
+        purpose: Purpose,
+    ) -> Result<(), WorkError> {
+        match outcome {
             Err(failure) if failure.is_queued => self.fault = Some(failure.into()),
             outcome => outcome?,
         }
-        // A short read is split where it crosses a page.
-        let slots = 1 + usize::from(is_read && len <= 32 && qp.device().transport() == Transport::Iwarp);
+        let (number, Load { is_read, slots, len }) = (self.next(), load);
         self.entries.push_back(Entry { purpose: Some(purpose), slots, len });
         self.used_slots += slots;
         self.in_flight_bytes += len;

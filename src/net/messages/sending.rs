@@ -63,7 +63,7 @@ impl Messages {
     }
 
     #[inline]
-    fn may_send(&self, credits: u16) -> bool {
+    pub(super) fn may_send(&self, credits: u16) -> bool {
         let has_credits = self.machine.as_ref().is_none_or(|machine| machine.credits() >= credits);
         self.may_post && has_credits && self.queue.has_room() && !self.inbox.is_behind()
     }

@@ -1,7 +1,9 @@
 //! Connections, for tasks.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::cm::PeerParams;
 use crate::net::config::{Config, Protocol};
@@ -11,7 +13,7 @@ use crate::net::messages::{Message, Messages, Pending};
 use crate::net::reactor::Runtime;
 use crate::net::setup_times::SetupTimes;
 use crate::net::target::ToAddresses;
-use crate::verbs::{Buffer, Completion, ProtectionDomain, RemoteRegion, Work, WorkError};
+use crate::verbs::{Buffer, Completion, Opcode, ProtectionDomain, Region, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
 
 /// The async twin of [`net::Connection`](crate::net::Connection).
@@ -67,6 +69,26 @@ impl Connection {
     /// filled in parts for lack of locked memory.
     pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         self.0.read(into, source).await
+    }
+
+    /// See [`net::Connection::write_ranges`](crate::net::Connection::write_ranges). Cancelling it is like its timeout.
+    pub async fn write_ranges(
+        &self,
+        source: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.0.transfer(Opcode::Write, source, ranges, timeout).await
+    }
+
+    /// See [`net::Connection::read_ranges`](crate::net::Connection::read_ranges). Cancelling it is like its timeout.
+    pub async fn read_ranges(
+        &self,
+        sink: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.0.transfer(Opcode::Read, sink, ranges, timeout).await
     }
 
     /// Posts any work with no copy, once there is room for it. If it is cancelled, nothing was posted, and
@@ -181,6 +203,26 @@ impl SendHalf {
     /// See [`Connection::read`].
     pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         self.0.read(into, source).await
+    }
+
+    /// See [`Connection::write_ranges`].
+    pub async fn write_ranges(
+        &self,
+        source: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.0.write_ranges(source, ranges, timeout).await
+    }
+
+    /// See [`Connection::read_ranges`].
+    pub async fn read_ranges(
+        &self,
+        sink: &Region,
+        ranges: &[(Range<usize>, RemoteRegion)],
+        timeout: Duration,
+    ) -> Result<()> {
+        self.0.read_ranges(sink, ranges, timeout).await
     }
 
     /// See [`Connection::start`].

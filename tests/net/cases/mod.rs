@@ -1,5 +1,6 @@
 //! Cases for whichever front end the parent module names.
 
+mod bulk;
 mod closing;
 mod delivery;
 mod handshakes;
