@@ -13,6 +13,8 @@
 //! With the feature `tracing`, every kernel command and event is traced under the target `ucma`. To find
 //! the counterpart of a C function, search these pages for its name.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 /// A `tracing` event, or nothing without that feature.
 macro_rules! trace {
     ($($fields:tt)*) => {

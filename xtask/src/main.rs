@@ -45,6 +45,8 @@ enum Task {
     Licences,
     /// Check that the minimum Rust version builds the project
     Msrv,
+    /// Compare the Rust API with the last release's
+    Semver,
     /// Install the packages that the tests need
     Setup,
     /// Race destroys and make connections under faults, in the guest
@@ -73,6 +75,7 @@ fn main() -> ExitCode {
         Task::Installs => release::installs::run(),
         Task::Licences => release::check_licences(),
         Task::Msrv => release::check_minimum_rust(),
+        Task::Semver => release::semver::run(),
         Task::Setup => test::install_packages().map(|()| ExitCode::SUCCESS),
         Task::Stress(args) => stress::run(&args),
         Task::Test(args) => test::run(&args),

@@ -27,6 +27,8 @@ fn cargo_of(bin: &Path, subcommand: &str) -> Result<Command> {
     let mut command = Command::new(bin.join("cargo"));
     command.arg(subcommand).current_dir(paths::workspace()).env("CARGO_TARGET_DIR", oldest_target()?);
     command.env("RUSTC", bin.join("rustc")).env("RUSTDOC", bin.join("rustdoc"));
+    // For rustdoc's JSON. It is always set, since a change of it rebuilds the procedural macros.
+    command.env("RUSTC_BOOTSTRAP", "ucma,ucma_sideway");
     // Little of what it builds is ever run.
     command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "0");
     Ok(command)
@@ -63,6 +65,20 @@ pub fn cargo_deny() -> Result<Command> {
     let mut command = Command::new(program);
     command.current_dir(paths::workspace());
     Ok(command)
+}
+
+/// No distribution has it. This version reads the rustdoc JSON of the minimum Rust version.
+pub fn cargo_semver_checks() -> Result<PathBuf> {
+    const CRATE: &str = "cargo-semver-checks@0.44.0";
+    let root = paths::cached(CRATE, |root| {
+        let mut install = cargo::command("install");
+        // Optimising it would take many minutes, to save seconds.
+        install.args(["--quiet", "--locked", "--debug", CRATE, "--root"]).arg(root);
+        install.args(["--config", r#"profile.dev.package."*".opt-level=0"#]);
+        install.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
+        step("Building cargo-semver-checks", || install.run())
+    })?;
+    Ok(root.join("bin/cargo-semver-checks"))
 }
 
 fn has(program: &str) -> bool {

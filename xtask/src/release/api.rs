@@ -1,6 +1,7 @@
 //! `cargo xtask api`: compares the public surface with its listing in `api/`.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
@@ -10,7 +11,7 @@ use crate::{cargo, dist, paths, tools};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Rewrite the listings. A released line may never be removed
+    /// Rewrite the listings
     #[arg(long)]
     update: bool,
 }
@@ -38,17 +39,22 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// Rustdoc's JSON is unstable, so it always comes from one version of Rust.
-fn rust_items(package: &str) -> Result<String> {
+pub(super) fn rustdoc_json(workspace: &Path, package: &str) -> Result<PathBuf> {
+    // Every workspace writes to the same file, which cargo might take for up to date.
+    let json = tools::oldest_target()?.join(format!("doc/{}.json", package.replace('-', "_")));
+    let _ = fs::remove_file(&json);
     let mut rustdoc = tools::oldest_cargo("rustdoc")?;
-    rustdoc.args(["--locked", "--all-features", "--lib", "--package", package]);
-    rustdoc.args(["--", "-Zunstable-options", "--output-format=json"]);
-    let name = package.replace('-', "_");
-    rustdoc.env("RUSTC_BOOTSTRAP", &name).run()?;
+    rustdoc.args(["--locked", "--all-features", "--lib", "--package", package]).current_dir(workspace);
+    rustdoc.args(["--", "-Zunstable-options", "--output-format=json"]).run()?;
+    Ok(json)
+}
 
+fn rust_items(package: &str) -> Result<String> {
+    let json = rustdoc_json(paths::workspace(), package)?;
     let mut lister = cargo::command("run");
     lister.args(["--quiet", "--locked", "--manifest-path=xtask/api-lister/Cargo.toml", "--target-dir"]);
     lister.arg(paths::build()?.with_file_name("api-lister")).arg("--");
-    let items = lister.arg(tools::oldest_target()?.join(format!("doc/{name}.json"))).read()?;
+    let items = lister.arg(json).read()?;
     // That trait is not stable, so no program can depend on it.
     Ok(items.split_inclusive('\n').filter(|line| !line.contains("core::marker::Freeze")).collect())
 }

@@ -22,12 +22,12 @@ pub fn run() -> Result<ExitCode> {
     let built = paths::build()?.with_file_name("installs");
     let repository = format!("file://{}", repository(projects)?.display());
 
-    step("Building a new project on the packaged crate", || {
-        let unpacked = package(projects, &built)?;
-        new_project(projects, "from_package", &format!("path = {:?}", unpacked.display().to_string()), &built)
-    })?;
-    step("Building a new project on the git repository", || {
-        new_project(projects, "from_git", &format!("git = {repository:?}"), &built)
+    step("Publishing, as a dry run", || publish(projects, &built))?;
+    let unpacked = |name: &str| format!("path = {:?}", projects.join(format!("{name}-{VERSION}")));
+    let git = format!("git = {repository:?}");
+    step("Building new projects on the packages and on the git repository", || {
+        new_project(projects, "from_package", [&unpacked("ucma"), &unpacked("ucma-sideway")], &built)?;
+        new_project(projects, "from_git", [&git, &git], &built)
     })?;
     step("Installing the program from the git repository", || {
         let mut install = outside("install", projects, &built);
@@ -67,24 +67,40 @@ fn repository(parent: &Path) -> Result<PathBuf> {
     Ok(repository)
 }
 
-fn package(into: &Path, built: &Path) -> Result<PathBuf> {
-    let mut package = cargo::command("package");
-    package.args(["--package=ucma", "--no-verify", "--allow-dirty", "--target-dir"]).arg(built).read()?;
-    let archive = built.join(format!("package/ucma-{VERSION}.crate"));
-    Command::new("tar").arg("-xf").arg(archive).current_dir(into).run()?;
-    Ok(into.join(format!("ucma-{VERSION}")))
+/// Has cargo check and build each public crate as the registry would get it, and unpacks the libraries.
+fn publish(into: &Path, built: &Path) -> Result<()> {
+    let packages = ["ucma", "ucma-cli", "ucma-sideway"].map(|name| format!("--package={name}"));
+    let mut publish = outside("publish", paths::workspace(), built);
+    publish.args(["--dry-run", "--allow-dirty"]).args(&packages).run()?;
+    outside("package", paths::workspace(), built)
+        .args(["--no-verify", "--allow-dirty"])
+        .args(&packages)
+        .read()?;
+    for name in ["ucma", "ucma-sideway"] {
+        let archive = built.join(format!("package/{name}-{VERSION}.crate"));
+        Command::new("tar").arg("-xf").arg(archive).current_dir(into).run()?;
+    }
+    Ok(())
 }
 
-/// The echo examples, as the programs `NAME_server` and `NAME_client` of a project with one dependency.
-fn new_project(parent: &Path, name: &str, source: &str, built: &Path) -> Result<()> {
+/// A project with the programs `NAME_server` and `NAME_client` on the library, and `NAME_sideway` on the shim.
+fn new_project(parent: &Path, name: &str, [library, shim]: [&str; 2], built: &Path) -> Result<()> {
     let project = parent.join(name);
     fs::create_dir_all(project.join("src/bin"))?;
-    let manifest =
-        format!("[package]\nname = {name:?}\nedition = \"2024\"\n\n[dependencies]\nucma = {{ {source} }}\n");
+    let manifest = format!(
+        "[package]\nname = {name:?}\nedition = \"2024\"\n\
+         [dependencies]\nucma = {{ {library} }}\nucma-sideway = {{ {shim} }}\n\
+         [patch.crates-io]\nucma = {{ {library} }}\n"
+    );
     fs::write(project.join("Cargo.toml"), manifest)?;
-    for end in ["server", "client"] {
-        let example = paths::workspace().join(format!("examples/echo_{end}.rs"));
-        fs::copy(example, project.join(format!("src/bin/{name}_{end}.rs")))?;
+    // With the same versions, the dry run's build of the dependencies serves.
+    fs::copy(paths::workspace().join("Cargo.lock"), project.join("Cargo.lock"))?;
+    for (program, example) in [
+        ("server", "examples/echo_server.rs"),
+        ("client", "examples/echo_client.rs"),
+        ("sideway", "crates/sideway/examples/cm_with_sideway.rs"),
+    ] {
+        fs::copy(paths::workspace().join(example), project.join(format!("src/bin/{name}_{program}.rs")))?;
     }
     outside("build", &project, built).run()
 }

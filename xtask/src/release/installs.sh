@@ -12,9 +12,11 @@ pair() {
 }
 
 pair 7001 "$built/debug/from_package_server $address:7001" "$built/debug/from_package_client $address:7001"
-echo "ok: a project on the packaged crate"
+"$built/debug/from_package_sideway" "$address"
+echo "ok: a project on the packaged crates"
 
 pair 7002 "$built/debug/from_git_server $address:7002" "$built/debug/from_git_client $address:7002"
+"$built/debug/from_git_sideway" "$address"
 echo "ok: a project on the git repository"
 
 pair 7003 "$built/bin/ucma ping --listen $address:7003 --count 3" "$built/bin/ucma ping $address:7003 --count 3"
