@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | `net` | Listeners, connections and byte streams. Start here. | `verbs`, on by default |
 //! | `net::tokio` | Their async twins | `tokio` |
+//! | | Their glue for `futures`, axum and tonic | `futures`, `axum`, `tonic` |
 //! | `verbs` | Devices, queues and registered memory, on libibverbs loaded at run time | `verbs` |
 //! | [`cm`] | Channels, ids and events, for your own event loop or another crate's queue pairs | |
 //!

@@ -29,8 +29,18 @@ mod connection;
 mod listener;
 mod stream;
 mod stream_listener;
+#[cfg(feature = "axum")]
+mod with_axum;
+#[cfg(feature = "futures")]
+mod with_futures;
+#[cfg(feature = "tonic")]
+mod with_tonic;
 
 pub use connection::{Connection, Operation, RecvHalf, SendHalf};
 pub use listener::{Incoming, Listener};
 pub use stream::{ReadHalf, Stream, WriteHalf};
 pub use stream_listener::StreamListener;
+#[cfg(feature = "futures")]
+pub use with_futures::{Clients, Messages};
+#[cfg(feature = "tonic")]
+pub use with_tonic::Connector;

@@ -14,9 +14,12 @@ const ARM64: &str = "aarch64-unknown-linux-gnu";
 const ARM64_COMPILER: &str = "aarch64-linux-gnu-gcc";
 const PPC64LE: &str = "powerpc64le-unknown-linux-gnu";
 
+/// The other features add nothing that depends on the processor.
+const FEATURES: &str = "--features=ucma/tokio,ucma/tracing";
+
 pub fn check_ppc64le() -> Result<()> {
     let mut check = tools::cross_cargo("check", PPC64LE)?;
-    check.args(["--all-features", "--package=ucma", "--package=ucma-cli", "--package=ucma-librdmacm"]).run()
+    check.args([FEATURES, "--package=ucma", "--package=ucma-cli", "--package=ucma-librdmacm"]).run()
 }
 
 /// Points `tests` at their arm64 builds, and returns this program's.
@@ -32,7 +35,7 @@ pub fn build_for_arm64(tests: &mut [Test]) -> Result<PathBuf> {
     let packages = ["--package=ucma", "--package=ucma-librdmacm", "--package=xtask"];
     // An example brings in the features of the tests' dependencies, so that nothing is built twice.
     let programs = cargo::build(arm64_cargo("build")?.args(packages).args([
-        "--all-features",
+        FEATURES,
         "--bin=xtask",
         "--example=echo_client",
     ]))?;
@@ -44,9 +47,8 @@ pub fn build_for_arm64(tests: &mut [Test]) -> Result<PathBuf> {
         name => format!("--test={name}"),
     });
     let selectors: BTreeSet<String> = selectors.collect();
-    let harnesses = cargo::build(
-        arm64_cargo("test")?.args(["--all-features", "--no-run"]).args(packages).args(selectors),
-    )?;
+    let harnesses =
+        cargo::build(arm64_cargo("test")?.args([FEATURES, "--no-run"]).args(packages).args(selectors))?;
     let package_dirs: BTreeSet<_> = tests.iter().map(|test| test.package_dir.clone()).collect();
     for test in tests {
         let harness = harnesses.iter().find(|built| built.is_test && built.name == test.target);

@@ -15,7 +15,8 @@ use crate::paths;
 
 /// Modules whose tests make the same kernel calls as others do, through another front end or against
 /// another peer. They run on the main kernel only.
-const TWINS: [&str; 6] = ["tasks", "with_tokio", "pairings", "profiles", "adapters", "released"];
+const TWINS: [&str; 8] =
+    ["tasks", "with_tokio", "with_futures", "web", "pairings", "profiles", "adapters", "released"];
 
 /// Parts of the names of the tests that meet rdma-core's headers, libraries and programs most directly.
 const ON_RDMA_CORE: &[&str] = &[
