@@ -6,6 +6,7 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, hint, ptr};
 
@@ -24,6 +25,11 @@ pub struct FastLock<T> {
 
 // SAFETY: only the holder of the one guard reaches the value.
 unsafe impl<T: Send> Sync for FastLock<T> {}
+
+// The only code of a caller's that runs under it is the destructor of registered memory. If that panics, the
+// worst outcome is work that stays in the ledger.
+impl<T> UnwindSafe for FastLock<T> {}
+impl<T> RefUnwindSafe for FastLock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a FastLock<T>,

@@ -18,7 +18,13 @@ on_roce!(a_reset_queue_pair_serves_again);
 fn everything_can_cross_threads() {
     fn check<T: Send + Sync>() {}
     check::<(Device, ProtectionDomain, CompletionChannel, CompletionQueue, QueuePair, QueuePairBuilder)>();
-    check::<(SharedReceiveQueue, AddressHandle, Buffer, Region, Completion, WorkError, Work<'_>)>();
+    check::<(SharedReceiveQueue, AddressHandle, Buffer, Region, Completion, WorkError, Work<'_>, Batch)>();
+}
+
+#[test]
+fn queues_can_cross_a_caught_panic() {
+    fn check<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    check::<(CompletionQueue, QueuePair, QueuePairBuilder, SharedReceiveQueue)>();
 }
 
 fn any_drop_order_frees_everything(fabric: Fabric) -> Result<()> {

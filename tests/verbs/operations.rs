@@ -59,7 +59,6 @@ fn regions_are_written_and_read(fabric: Fabric) -> Result<()> {
     pair.client_qp.post(Work::write(pair.client.buffer(b"across")?, remote.slice(4093..)?))?;
     pair.client_qp
         .post(Work::write(b" pages, and too long for a header", remote.slice(4099..)?).unsignalled())?;
-    // Older Soft-iWARP garbles 32 bytes or fewer that cross a page boundary.
     pair.client_qp.post(Work::read(sink.slice(2..)?, remote.slice(4093..4132)?))?;
     pair.client_qp.post(Work::write((), remote).fenced())?;
     assert_eq!(pair.client.next_ok().opcode(), Opcode::Write);

@@ -75,7 +75,7 @@ mod long {
     use std::process::Command;
 
     use nvmeof::MAX_TRANSFER;
-    use testkit::{Child, KernelLog, eventually, run, shell};
+    use testkit::{Child, KernelLog, eventually, on_roce, run, shell};
 
     use super::peers::ours;
     use super::*;
@@ -83,8 +83,10 @@ mod long {
     on_both!(guest: fio_verifies_our_target, a_file_system_survives_a_remount);
     on_both!(guest: our_host_verifies_both_targets, our_program_copies_an_image_there_and_back);
     on_both!(guest: killing_our_target_loses_nothing_that_the_kernel_wrote);
-    on_both!(guest: stopping_the_kernels_target_loses_nothing_that_we_wrote);
-    on_both!(guest: killing_our_host_loses_nothing_and_the_target_serves_on);
+    on_both!(guest: killing_either_of_our_ends_loses_nothing);
+    // On Soft-iWARP, Linux's target can crash when a connection ends mid-write, with Linux's own host too.
+    on_roce!(guest: stopping_the_kernels_target_loses_nothing_that_we_wrote);
+    on_roce!(guest: killing_our_host_loses_nothing_and_the_kernels_target_serves_on);
 
     fn fio_verifies_our_target(fabric: Fabric) {
         let disk = Image::blank("disk", 32 * MIB);
@@ -182,28 +184,39 @@ mod long {
         let target = KernelTarget::serve(fabric, &disk);
         let host = start_writing(target.address, &image);
         target.stop();
-        let output = host.wait();
-        let causes = ["the peer closed", "disconnected", "does not answer"];
-        assert!(causes.iter().any(|cause| output.stderr.contains(cause)), "{}", output.stderr);
-        assert_acknowledged_writes_arrived(&output.stdout, &image, &disk);
+        assert_host_says_why(host, &image, &disk);
     }
 
-    fn killing_our_host_loses_nothing_and_the_target_serves_on(fabric: Fabric) -> Result<()> {
-        let image = Image::random("image", 48 * MIB);
-        let disk = Image::blank("disk", 48 * MIB);
+    fn assert_host_says_why(host: Child, image: &Image, disk: &Image) {
+        let output = host.wait();
+        println!("{}", output.stderr);
+        let causes =
+            ["the peer closed", "disconnected", "does not answer", "the connection broke", "not connected"];
+        assert!(causes.iter().any(|cause| output.stderr.contains(cause)), "{}", output.stderr);
+        assert_acknowledged_writes_arrived(&output.stdout, image, disk);
+    }
+
+    fn killing_our_host_loses_nothing_and_the_kernels_target_serves_on(fabric: Fabric) -> Result<()> {
+        let (disk, image) = (Image::blank("disk", 48 * MIB), Image::random("image", 48 * MIB));
         let target = KernelTarget::serve(fabric, &disk);
         assert_acknowledged_writes_arrived(
             &start_writing(target.address, &image).kill().stdout,
             &image,
             &disk,
         );
-        Host::connect(target.address.into())?.flush()?;
-        drop((target, disk));
+        Host::connect(target.address.into())?.flush()
+    }
 
-        let disk = Image::blank("disk", 48 * MIB);
+    fn killing_either_of_our_ends_loses_nothing(fabric: Fabric) {
+        let (disk, image) = (Image::blank("disk", 48 * MIB), Image::random("image", 48 * MIB));
         let (mut target, address) = our_target(fabric, &disk);
         assert_acknowledged_writes_arrived(&start_writing(address, &image).kill().stdout, &image, &disk);
         println!("{}", target.wait_for_line("queue 1 of"));
-        Host::connect(address.into())?.flush()
+
+        // The target serves on.
+        let image = Image::random("other", 48 * MIB);
+        let host = start_writing(address, &image);
+        drop(target.kill());
+        assert_host_says_why(host, &image, &disk);
     }
 }
