@@ -19,6 +19,7 @@ pub use park::{Parker, block_on};
 pub use route::{Route, Source};
 pub use task::spawn_task;
 pub use thread::{Reactor, Registration, Runtime};
+#[cfg(feature = "tokio")]
 pub use timers::Timer;
 pub use waiters::{Interest, Waiter, Waiters};
 pub use workers::{Executor, Offload};
