@@ -39,6 +39,13 @@ pub fn package(dist: &Path, packaging: &Path) -> Result<()> {
     fs::write(root.join("DEBIAN/control"), control)?;
     fs::set_permissions(root, fs::Permissions::from_mode(0o755))?;
     let package = dist.join(format!("{PACKAGE}_{version}_{architecture}.deb"));
+    // People and tests install `*.deb`, which must not take in an earlier version's.
+    for entry in fs::read_dir(dist)? {
+        let path = entry?.path();
+        if path != package && path.extension().is_some_and(|extension| extension == "deb") {
+            fs::remove_file(path)?;
+        }
+    }
     Command::new("dpkg-deb")
         .args(["--root-owner-group", "-Zgzip", "--build"])
         .arg(root)
