@@ -42,7 +42,8 @@ impl<T: Traffic> State<T> {
         if summary.has_success {
             self.apply(Event::Heard, now);
         }
-        if let Some((_, end)) = summary.failure {
+        if let Some((is_flushed, end)) = summary.failure {
+            let end = if is_flushed { self.removal().unwrap_or(end) } else { end };
             self.apply(Event::Broken(end), now);
         }
         if let Some(error) = breakage {
@@ -50,6 +51,14 @@ impl<T: Traffic> State<T> {
         }
         self.advance();
         self.settle(now);
+    }
+
+    /// A removal can flush the queue pair before its event is fetched.
+    fn removal(&self) -> Option<End> {
+        let device = self.endpoint.as_ref().filter(|_| !self.has_ended())?.queues.qp.device();
+        let removed =
+            || Error::new(ErrorKind::DeviceRemoved, "use the connection", "the RDMA device was removed");
+        (!device.is_present()).then(|| End::Failed(removed().with_errno(libc::ENXIO)))
     }
 
     /// Lets the traffic post what is due.

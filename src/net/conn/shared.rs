@@ -14,6 +14,7 @@ use super::traffic::{Info, Traffic};
 use crate::cm::{self, EventChannel, EventKind};
 use crate::net::config::Config;
 use crate::net::proto::lifecycle::{self, Event};
+use crate::net::proto::messages::Role;
 use crate::net::reactor::{
     Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, yield_to_exit,
 };
@@ -133,6 +134,8 @@ impl<T: Traffic> Source for Conn<T> {
         let event = match event.kind() {
             EventKind::Established => return state.handle(Event::Confirmed),
             EventKind::Disconnected => Event::Disconnected { is_mutual: event.status() == 0 },
+            // A server that is gone before our confirmation has reached it may have talked to us all the same.
+            EventKind::Rejected if self.info.role == Role::Client => Event::Disconnected { is_mutual: false },
             // A change of the next hop raises it too. A peer that is really gone fails the next send.
             EventKind::Unreachable if state.may_post() => return,
             _ => match event.error() {

@@ -103,7 +103,7 @@ pub struct Progress {
     pub in_flight_bytes: u64,
     /// Whether all has completed, or never will.
     pub is_flushed: bool,
-    /// Whether the peer has said that it reads no more.
+    /// Whether the peer has said that it reads no more, and needs nothing more from us.
     pub has_peer_closed: bool,
     /// Whether the peer said so first, and is to disconnect first.
     pub awaits_peer: bool,

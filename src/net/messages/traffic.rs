@@ -208,6 +208,8 @@ impl Traffic for Messages {
     fn progress(&self) -> Progress {
         let is_left = matches!(self.outgoing, Outgoing::Left { .. });
         let has_peer_closed = self.peer_end() == PeerEnd::Everything;
+        // If the two closes have crossed, ours must still arrive, or the peer would take us for dead.
+        let awaits_peer = has_peer_closed && !self.machine.as_ref().is_some_and(Machine::has_sent_close);
         Progress {
             sent: self.queue.sent,
             unproven: if self.padding == Padding::None && !has_peer_closed {
@@ -219,8 +221,8 @@ impl Traffic for Messages {
             in_flight_bytes: self.queue.in_flight_bytes,
             is_flushed: self.queue.has_completed(self.queue.next())
                 && (!self.has_unposted() || has_peer_closed),
-            has_peer_closed,
-            awaits_peer: has_peer_closed && !self.machine.as_ref().is_some_and(Machine::has_sent_close),
+            has_peer_closed: awaits_peer,
+            awaits_peer,
         }
     }
 
