@@ -25,6 +25,12 @@ pub mod sys {
     pub use crate::verbs::sys::*;
 }
 
+/// The seams for `ucma-sim`.
+#[cfg(feature = "_sim")]
+pub mod simulation {
+    pub use crate::simulation::*;
+}
+
 pub mod sysfs {
     pub use crate::sysfs::*;
 }

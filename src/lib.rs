@@ -24,6 +24,16 @@ macro_rules! trace {
     };
 }
 
+/// On a simulated host, returns the value from the function. Without `ucma-sim` it is nothing.
+macro_rules! if_simulated {
+    ($host:pat => $value:expr) => {
+        #[cfg(feature = "_sim")]
+        if let Some($host) = crate::simulation::host() {
+            return $value;
+        }
+    };
+}
+
 mod address;
 pub mod cm;
 mod deadline;
@@ -34,6 +44,8 @@ pub mod internal;
 #[cfg(feature = "verbs")]
 pub mod net;
 mod process;
+#[cfg(feature = "_sim")]
+mod simulation;
 mod sync;
 mod sysfs;
 mod ucma_abi;

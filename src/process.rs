@@ -51,6 +51,10 @@ impl<T: Default + Send + Sync + 'static> ProcessLocal<T> {
 
     /// This process's value.
     pub fn get(&self) -> &'static T {
+        if_simulated!(host => {
+            let value = host.local(ptr::from_ref(self).addr(), || Box::leak(Box::new(T::default())));
+            value.downcast_ref().expect("a static has one type")
+        });
         loop {
             let seen = self.current.load(Ordering::Acquire);
             // SAFETY: a published pointer comes from a box that is never freed or changed.
@@ -66,5 +70,14 @@ impl<T: Default + Send + Sync + 'static> ProcessLocal<T> {
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }
+    }
+}
+
+#[cfg(feature = "verbs")]
+impl<T: Default + Send + 'static> ProcessLocal<std::sync::Mutex<T>> {
+    /// Locks the real process's value, which all simulated ones share.
+    pub(crate) fn lock_shared(&self) -> std::sync::MutexGuard<'static, T> {
+        if_simulated!(_ => crate::simulation::outside(|| self.lock_shared()));
+        crate::sync::lock(self.get())
     }
 }

@@ -6,8 +6,8 @@ use zerocopy::FromZeros;
 
 use super::queue_pair::{QpState, ReadDepths, mask};
 use crate::ucma_abi::{
-    Bind, CreateId, DestroyId, Device, Exchange, InitQpAttr, Kernel, Mode, PORT_SPACE_TCP, QueryRoute,
-    RouteReply, encode_sockaddr,
+    Bind, CreateId, DestroyId, Exchange, InitQpAttr, Kernel, Mode, PORT_SPACE_TCP, QueryRoute, RouteReply,
+    encode_sockaddr, open_kernel,
 };
 use crate::{Error, Result};
 
@@ -122,13 +122,13 @@ pub struct Interface {
 #[doc(alias = "rdma_get_devices")]
 pub fn interfaces() -> Result<Vec<Interface>> {
     let failed = |errno| Error::os("list the RDMA interfaces", errno);
-    let kernel = Device::open(Mode::Blocking)?;
+    let kernel = open_kernel(Mode::Blocking)?;
     let mut found = Vec::new();
     for (name, address) in local_addresses()? {
         let mut create = Exchange::new(CreateId { ps: PORT_SPACE_TCP, ..FromZeros::new_zeroed() });
         kernel.execute(&mut create.call()).map_err(failed)?;
         let id = create.reply;
-        if let Some((device, transport)) = device_behind(&kernel, id, address) {
+        if let Some((device, transport)) = device_behind(&*kernel, id, address) {
             found.push(Interface { name, address, device, transport });
         }
         let mut destroy = Exchange::new(DestroyId { response: 0, id, reserved: 0 });
@@ -138,7 +138,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
 }
 
 /// Binds the new id `id` to `address`, and tells which device it got.
-fn device_behind(kernel: &Device, id: u32, address: SocketAddr) -> Option<(DevicePort, Transport)> {
+fn device_behind(kernel: &dyn Kernel, id: u32, address: SocketAddr) -> Option<(DevicePort, Transport)> {
     let (addr, addr_size) = encode_sockaddr(address.into());
     let mut bind = Exchange::new(Bind { id, addr_size, reserved: 0, addr });
     let mut route = route_query(id);
@@ -152,16 +152,21 @@ fn device_behind(kernel: &Device, id: u32, address: SocketAddr) -> Option<(Devic
 
 /// Every IP address of this host, with the name of its interface.
 pub fn local_addresses() -> Result<impl Iterator<Item = (String, SocketAddr)>> {
+    if_simulated!(host => {
+        let (name, ip) = host.interface();
+        Ok(vec![(name, SocketAddr::new(ip, 0))].into_iter())
+    });
     let all =
         nix::ifaddrs::getifaddrs().map_err(|errno| Error::os("list the network interfaces", errno as i32))?;
-    Ok(all.filter_map(|entry| {
+    let addresses = all.filter_map(|entry| {
         let address = entry.address?;
         let v4 = address.as_sockaddr_in().map(|v4| SocketAddr::from(*v4));
         Some((
             entry.interface_name,
             v4.or_else(|| address.as_sockaddr_in6().map(|v6| SocketAddr::from(*v6)))?,
         ))
-    }))
+    });
+    Ok(addresses.collect::<Vec<_>>().into_iter())
 }
 
 pub(super) fn interface_with(ip: IpAddr) -> Option<String> {

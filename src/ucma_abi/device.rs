@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -26,6 +27,12 @@ pub enum Mode {
     Unbatched,
     /// As librdmacm opens it: a fetch blocks in the write, and there is no eventfd.
     Blocking,
+}
+
+/// Opens the device of the calling thread's host.
+pub(crate) fn open_kernel(mode: Mode) -> Result<Arc<dyn Kernel>> {
+    if_simulated!(host => host.open_kernel().map_err(|errno| Error::os(discovery::OPERATION, errno)));
+    Ok(Arc::new(Device::open(mode)?))
 }
 
 /// One open descriptor of the device.

@@ -15,6 +15,7 @@ mod sockaddr;
 pub(crate) use call::Frame;
 pub use call::{Call, Command, Errno, Exchange, Header};
 pub use commands::*;
+pub(crate) use device::open_kernel;
 pub use device::{Device, Mode};
 pub use kernel::{Kernel, MAX_FETCH};
 pub use layouts::*;

@@ -24,9 +24,9 @@ pub fn explain(operation: &'static str, errno: i32) -> Error {
 #[cold]
 pub fn explain_pinning(operation: &'static str, errno: i32) -> Error {
     let error = explain(operation, errno);
-    match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
+    match (errno, locked_memory_limit()) {
         // With a limit of zero the kernel says EPERM.
-        (libc::ENOMEM, Ok((limit, _))) | (libc::EPERM, Ok((limit @ 0, _))) if limit != RLIM_INFINITY => {
+        (libc::ENOMEM, Some(limit)) | (libc::EPERM, Some(limit @ 0)) => {
             let cause = format!(
                 "out of locked memory, which is limited to {} KiB, or of device resources; \
                  raise `ulimit -l` (LimitMEMLOCK in a systemd unit)",
@@ -40,6 +40,11 @@ pub fn explain_pinning(operation: &'static str, errno: i32) -> Error {
         }
         _ => error,
     }
+}
+
+fn locked_memory_limit() -> Option<u64> {
+    if_simulated!(host => host.locked_memory_limit());
+    getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
 
 /// The meaning of an errno from opening the node `/dev/infiniband/{node}` of a listed device.

@@ -11,7 +11,7 @@ use std::{array, mem, ptr};
 use super::device::MAX_DEPTH;
 use super::fast_lock::{FastLock, Guard};
 use super::held::{Boxed, Entry, Extra, Held, Returned, Settled, fill};
-use super::{Buffer, Completion, Opcode, lock, sys};
+use super::{Buffer, Completion, Opcode, sys};
 use crate::process::ProcessLocal;
 use crate::{Error, ErrorKind, Result};
 
@@ -123,14 +123,14 @@ impl Lease {
 
     /// Opens a page with room for `depth` pieces of work. This is where all allocation happens.
     pub fn new(operation: &'static str, depth: u32) -> Result<Self> {
-        let (lease, list) = lock(SPARE.get()).take(operation)?;
+        let (lease, list) = SPARE.lock_shared().take(operation)?;
         lease.open(list, depth, None);
         Ok(lease)
     }
 
     /// Opens the pages of a queue pair. If they are `partners`, failed work on one finishes both.
     pub fn two(operation: &'static str, depths: [u32; 2], partners: bool) -> Result<[Self; 2]> {
-        let mut spare = lock(SPARE.get());
+        let mut spare = SPARE.lock_shared();
         let (first, first_list) = spare.take(operation)?;
         let (second, second_list) = spare.take(operation).inspect_err(|_| spare.leases.push(first))?;
         drop(spare);
@@ -159,7 +159,7 @@ impl Lease {
                 None => returned.take_buffers().into_iter().for_each(&mut take),
             }
         }
-        lock(SPARE.get()).give_back(self, slots);
+        SPARE.lock_shared().give_back(self, slots);
     }
 
     #[inline(always)]

@@ -36,6 +36,7 @@ impl Device {
 
     /// Opens the device that the route to `peer` leaves by, which a connection there would use. Nothing is sent.
     pub fn open_by_peer_addr(peer: SocketAddr) -> Result<Self> {
+        if_simulated!(host => Self::open_by_local_addr(SocketAddr::new(host.interface().1, 0)));
         let any = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         // Connecting a datagram socket only looks up the route.
         let source = UdpSocket::bind(SocketAddr::new(any, 0))

@@ -142,6 +142,7 @@ impl Session<'_> {
 /// The limit on locked memory, unless the process is exempt from it.
 fn locked_memory_limit() -> Option<u64> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
+    if_simulated!(host => host.locked_memory_limit());
     let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     let capabilities =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());

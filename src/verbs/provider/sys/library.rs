@@ -88,6 +88,7 @@ impl Library {
     /// Loads the library on first use, for good. After a failure the next call tries again.
     pub fn get() -> Result<&'static Self> {
         static LOADED: OnceLock<Library> = OnceLock::new();
+        if_simulated!(host => Ok(host.library().downcast_ref().expect("it is a `Library`")));
         if let Some(library) = LOADED.get() {
             return Ok(library);
         }
