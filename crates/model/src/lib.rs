@@ -5,14 +5,19 @@
 //! feature works. The scenarios in `tests/` run on it and on the real kernel, to keep the two alike.
 
 pub mod fuzz;
+// Not a dependency, which would put its stand-ins for libc between the fuzzers and their sanitizer.
+#[path = "../../sim/src/kernel/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "it has more hosts, iWARP and timeouts for ucma-sim")]
 mod kernel;
+mod model;
 mod queue_pair;
 mod threads;
 
 use ucma::cm::Identifier;
 use ucma::internal::{self, abi};
 
-pub use kernel::{Census, Fetched, Model, Serial};
+pub use kernel::state::{Fetched, Serial};
+pub use model::{Census, Model};
 pub use queue_pair::PaperQp;
 pub use threads::{OneThread, Threads};
 

@@ -20,6 +20,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let listings = [
         ("ucma.txt", rust_items("ucma")?),
         ("ucma-sideway.txt", rust_items("ucma-sideway")?),
+        ("ucma-sim.txt", rust_items("ucma-sim")?),
         ("features.txt", features()?),
         ("c-symbols.txt", c_symbols()?),
         ("command-line.txt", command_line()?),

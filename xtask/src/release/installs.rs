@@ -29,6 +29,9 @@ pub fn run() -> Result<ExitCode> {
         new_project(projects, "from_package", [&unpacked("ucma"), &unpacked("ucma-sideway")], &built)?;
         new_project(projects, "from_git", [&git, &git], &built)
     })?;
+    step("Testing a new project on the simulator", || {
+        test_on_simulator(projects, [&unpacked("ucma"), &unpacked("ucma-sim")], &built)
+    })?;
     step("Installing the program from the git repository", || {
         let mut install = outside("install", projects, &built);
         install
@@ -69,14 +72,14 @@ fn repository(parent: &Path) -> Result<PathBuf> {
 
 /// Has cargo check and build each public crate as the registry would get it, and unpacks the libraries.
 fn publish(into: &Path, built: &Path) -> Result<()> {
-    let packages = ["ucma", "ucma-cli", "ucma-sideway"].map(|name| format!("--package={name}"));
+    let packages = ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim"].map(|name| format!("--package={name}"));
     let mut publish = outside("publish", paths::workspace(), built);
     publish.args(["--dry-run", "--allow-dirty"]).args(&packages).run()?;
     outside("package", paths::workspace(), built)
         .args(["--no-verify", "--allow-dirty"])
         .args(&packages)
         .read()?;
-    for name in ["ucma", "ucma-sideway"] {
+    for name in ["ucma", "ucma-sideway", "ucma-sim"] {
         let archive = built.join(format!("package/{name}-{VERSION}.crate"));
         Command::new("tar").arg("-xf").arg(archive).current_dir(into).run()?;
     }
@@ -103,4 +106,19 @@ fn new_project(parent: &Path, name: &str, [library, shim]: [&str; 2], built: &Pa
         fs::copy(paths::workspace().join(example), project.join(format!("src/bin/{name}_{program}.rs")))?;
     }
     outside("build", &project, built).run()
+}
+
+/// A project with the test from the manual.
+fn test_on_simulator(parent: &Path, [library, simulator]: [&str; 2], built: &Path) -> Result<()> {
+    let project = parent.join("simulated");
+    fs::create_dir_all(project.join("tests"))?;
+    let manifest = format!(
+        "[package]\nname = \"simulated\"\nedition = \"2024\"\n\
+         [dev-dependencies]\nucma = {{ {library} }}\nucma-sim = {{ {simulator} }}\n\
+         [patch.crates-io]\nucma = {{ {library} }}\n"
+    );
+    fs::write(project.join("Cargo.toml"), manifest)?;
+    fs::copy(paths::workspace().join("Cargo.lock"), project.join("Cargo.lock"))?;
+    fs::copy(paths::workspace().join("crates/sim/tests/sim/killed_peer.rs"), project.join("tests/echo.rs"))?;
+    outside("test", &project, built).run()
 }

@@ -13,8 +13,8 @@ use crate::tools;
 
 /// `cargo xtask msrv`.
 pub fn check_minimum_rust() -> Result<ExitCode> {
-    let packages =
-        ["ucma", "ucma-cli", "ucma-librdmacm", "ucma-sideway"].map(|name| format!("--package={name}"));
+    let packages = ["ucma", "ucma-cli", "ucma-librdmacm", "ucma-sideway", "ucma-sim"]
+        .map(|name| format!("--package={name}"));
     tools::oldest_cargo("check")?.args(["--locked", "--all-features"]).args(packages).run()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -2,17 +2,46 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
 
+use ucma::cm::Event;
 use ucma::internal::abi::{ConnParam, Errno, EventReply};
+use ucma::internal::raw_event;
 use zerocopy::FromZeros;
 
+use super::packet::{Effect, Name, Request};
 use super::slots::Slots;
-use super::{Fetched, Model, Serial};
+
+/// What RoCE gets unless it is set: half a second.
+const ACK_TIMEOUT: u8 = 17;
+
+/// Names one kernel object or event for good, unlike a handle, and without trusting the library's keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Serial(pub(crate) u32);
+
+impl Serial {
+    /// The serial of an event that the model raised.
+    pub fn of(event: &Event) -> Self {
+        Self(raw_event(event).reserved)
+    }
+}
+
+/// An event that has left the kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetched {
+    /// The event itself.
+    pub event: Serial,
+    /// The id that it is for.
+    pub id: Serial,
+    /// The multicast join that it is about.
+    pub join: Option<Serial>,
+    /// Whether it carries a child.
+    pub is_request: bool,
+}
 
 /// The kernel's numbers for events.
-pub(super) mod kind {
+pub mod kind {
     pub const ADDR_RESOLVED: u32 = 0;
     pub const ADDR_ERROR: u32 = 1;
     pub const ROUTE_RESOLVED: u32 = 2;
@@ -27,16 +56,18 @@ pub(super) mod kind {
     pub const TIMEWAIT_EXIT: u32 = 15;
 }
 
-pub(super) fn event(event: u32, status: i32) -> EventReply {
+pub fn event(event: u32, status: i32) -> EventReply {
     EventReply { event, status, ..FromZeros::new_zeroed() }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct State {
+pub struct State {
     pub files: Slots<File>,
     pub ids: Slots<Id>,
     pub joins: Slots<Join>,
-    pub is_unplugged: [bool; Model::DEVICES],
+    pub devices: Vec<Device>,
+    /// What its owner has yet to do.
+    pub effects: Vec<Effect>,
     /// How many commands to let through, and the errno of the next.
     pub fault: Option<(u32, Errno)>,
     pub fetched: Vec<Fetched>,
@@ -47,16 +78,64 @@ pub(super) struct State {
     last_serial: u32,
 }
 
+/// Its place in [`State::devices`] is its index.
 #[derive(Debug)]
-pub(super) struct File {
+pub struct Device {
+    pub host: usize,
+    pub ip: Ipv4Addr,
+    /// The size of its network, beyond which it has no route.
+    pub prefix_len: u32,
+    pub guid: u64,
+    pub is_iwarp: bool,
+    /// Whether it reports the read depths of a response the other way round, as most iWARP drivers do.
+    pub swaps_depths: bool,
+    pub is_unplugged: bool,
+}
+
+impl Device {
+    /// One for RoCE.
+    pub fn new(host: usize, ip: Ipv4Addr, prefix_len: u32) -> Self {
+        Self { host, ip, prefix_len, guid: 0, is_iwarp: false, swaps_depths: false, is_unplugged: false }
+    }
+
+    pub fn gid(&self) -> [u8; 16] {
+        self.ip.to_ipv6_mapped().octets()
+    }
+}
+
+/// What one end has offered in a handshake.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    pub qp: u32,
+    pub initiator: u8,
+    pub responder: u8,
+    pub retries: u8,
+    pub rnr_retries: u8,
+}
+
+impl Terms {
+    pub fn of(param: &ConnParam) -> Self {
+        Self {
+            qp: param.qp_num,
+            initiator: param.initiator_depth,
+            responder: param.responder_resources,
+            retries: param.retry_count.min(7),
+            rnr_retries: param.rnr_retry_count.min(7),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct File {
+    pub host: usize,
     pub number: RawFd,
     pub queue: VecDeque<Queued>,
     pub is_woken: bool,
 }
 
 impl File {
-    pub fn new(number: RawFd) -> Self {
-        Self { number, queue: VecDeque::new(), is_woken: false }
+    pub fn new(host: usize, number: RawFd) -> Self {
+        Self { host, number, queue: VecDeque::new(), is_woken: false }
     }
 
     pub fn is_readable(&self) -> bool {
@@ -65,7 +144,7 @@ impl File {
 }
 
 #[derive(Debug)]
-pub(super) struct Queued {
+pub struct Queued {
     pub owner: u32,
     pub child: Option<u32>,
     pub join: Option<u32>,
@@ -73,8 +152,9 @@ pub(super) struct Queued {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Id {
+pub struct Id {
     pub serial: Serial,
+    pub host: usize,
     pub file: usize,
     /// An id gets no events while this is 0, as a child's is until it is accepted.
     pub uid: u64,
@@ -85,16 +165,22 @@ pub(super) struct Id {
     pub remote: Option<SocketAddr>,
     pub owns_port: bool,
     pub device: Option<usize>,
-    /// The other end, while both exist and still talk.
-    pub peer: Option<u32>,
+    pub is_child: bool,
+    pub peer_device: Option<usize>,
+    pub peer: Option<Name>,
+    pub ours: Terms,
+    pub theirs: Terms,
+    pub ack_timeout: u8,
+    /// How often its alarm has rung.
+    pub tries: u32,
     /// How many more requests a listener may have queued.
     pub backlog: u32,
-    /// A request that found the backlog full.
-    pub unheard: Option<Box<ConnParam>>,
+    /// A request that no listener is known to have taken.
+    pub(super) unheard: Option<Box<Request>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub enum Stage {
     Idle,
     Bound,
     Listening,
@@ -114,7 +200,7 @@ pub(super) enum Stage {
 }
 
 #[derive(Debug)]
-pub(super) struct Join {
+pub struct Join {
     pub serial: Serial,
     pub owner: u32,
     /// A LEAVE_MCAST for it has failed, so it stays until its id goes.
@@ -135,6 +221,7 @@ impl State {
         let serial = self.next_serial();
         self.ids.insert(Id {
             serial,
+            host: self.files[file as u32].host,
             file,
             uid,
             space,
@@ -144,10 +231,29 @@ impl State {
             remote: None,
             owns_port: false,
             device: None,
+            is_child: false,
+            peer_device: None,
             peer: None,
+            ours: Terms::default(),
+            theirs: Terms::default(),
+            ack_timeout: ACK_TIMEOUT,
+            tries: 0,
             backlog: 0,
             unheard: None,
         })
+    }
+
+    pub(super) fn name(&self, handle: u32) -> Name {
+        Name { handle, serial: self.ids[handle].serial }
+    }
+
+    /// `None` once the id is destroyed.
+    pub(super) fn stage_of(&self, name: Name) -> Option<Stage> {
+        self.ids.get(name.handle).filter(|id| id.serial == name.serial).map(|id| id.stage)
+    }
+
+    pub(super) fn is_iwarp(&self, handle: u32) -> bool {
+        self.ids[handle].device.is_some_and(|device| self.devices[device].is_iwarp)
     }
 
     pub fn raise(&mut self, owner: u32, reply: EventReply) {
@@ -192,7 +298,12 @@ impl State {
     pub fn destroy(&mut self, handle: u32) {
         self.hang_up(handle);
         let discarded = self.unqueue(self.ids[handle].file, |queued| queued.owner == handle);
-        discarded.into_iter().filter_map(|queued| queued.child).for_each(|child| self.destroy(child));
+        for child in discarded.into_iter().filter_map(|queued| queued.child) {
+            // It is gone if its descriptor is being released, and it had the lower handle.
+            if self.ids.get(child).is_some() {
+                self.destroy(child);
+            }
+        }
         for join in self.joins.select(|join| join.owner == handle) {
             self.joins.remove(join);
         }
@@ -219,12 +330,23 @@ impl State {
         }
     }
 
+    /// Closes a descriptor as the real kernel does, with all its ids.
+    pub fn release(&mut self, file: usize) {
+        for handle in self.ids.select(|id| id.file == file) {
+            // A listener may have taken it along.
+            if self.ids.get(handle).is_some() {
+                self.destroy(handle);
+            }
+        }
+        self.files.remove(file as u32);
+    }
+
     pub fn remove_device(&mut self, device: usize) {
-        self.is_unplugged[device] = true;
+        self.devices[device].is_unplugged = true;
         let ids = self.ids.select(|id| id.device == Some(device));
         for &handle in &ids {
             self.raise(handle, event(kind::DEVICE_REMOVAL, 0));
-            // A connection has both its ends on one device, so there is nobody to tell.
+            // Nothing leaves the device any more, so no peer is told.
             let id = &mut self.ids[handle];
             (id.stage, id.peer, id.owns_port, id.unheard) = (Stage::Removed, None, false, None);
         }

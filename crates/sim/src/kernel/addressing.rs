@@ -1,16 +1,17 @@
 //! Ports, devices, routes and multicast groups.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use libc::{EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EINVAL, ENETUNREACH, ENODEV, ETIMEDOUT};
 use ucma::internal::abi::{Errno, EventReply, ResolveAddr, RouteReply, decode_sockaddr, encode_sockaddr};
 use zerocopy::FromZeros;
 
-use super::Model;
 use super::state::{Join, Queued, Stage, State, event, kind};
 
 const ANY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
+const DEFAULT_PARTITION: u16 = 0xffff;
 const MAX_BACKLOG: u32 = 1024;
 
 fn decode(sockaddr: &[u8]) -> Result<SocketAddr, Errno> {
@@ -23,17 +24,18 @@ fn encode(address: Option<SocketAddr>) -> [u8; 28] {
     std::array::from_fn(|at| storage[at])
 }
 
-fn device_with(ip: IpAddr) -> Option<usize> {
-    (0..Model::DEVICES).find(|&device| Model::address(device, 0).ip() == ip)
-}
-
-fn device_towards(ip: IpAddr) -> Option<usize> {
-    let IpAddr::V4(ip) = ip else { return None };
-    let [a, b, c, _] = ip.octets();
-    device_with([a, b, c, 1].into())
-}
-
 impl State {
+    fn device_with(&self, ip: IpAddr) -> Option<usize> {
+        self.devices.iter().position(|device| device.ip == ip)
+    }
+
+    fn device_towards(&self, host: usize, ip: IpAddr) -> Option<usize> {
+        let IpAddr::V4(ip) = ip else { return None };
+        self.devices.iter().position(|device| {
+            device.host == host && (device.ip.to_bits() ^ ip.to_bits()).leading_zeros() >= device.prefix_len
+        })
+    }
+
     pub fn bind(&mut self, handle: u32, sockaddr: &[u8]) -> Result<(), Errno> {
         self.bind_to(handle, decode(sockaddr)?)
     }
@@ -43,18 +45,23 @@ impl State {
             return Err(EINVAL);
         }
         let is_wildcard = address.ip().is_unspecified();
-        let device = if is_wildcard { None } else { Some(device_with(address.ip()).ok_or(EADDRNOTAVAIL)?) };
-        if device.is_some_and(|device| self.is_unplugged[device]) {
+        let host = self.ids[handle].host;
+        let device = self.device_with(address.ip()).filter(|&device| self.devices[device].host == host);
+        if device.is_none() && !is_wildcard {
+            return Err(EADDRNOTAVAIL);
+        }
+        if device.is_some_and(|device| self.devices[device].is_unplugged) {
             return Err(ENODEV);
         }
         let space = self.ids[handle].space;
-        let taken =
-            || self.ids.values().filter(|id| id.owns_port && id.space == space).filter_map(|id| id.local);
+        let holders = self.ids.values().filter(|id| id.owns_port && (id.host, id.space) == (host, space));
+        let taken: Vec<_> = holders.filter_map(|id| id.local).collect();
         if address.port() == 0 {
-            let free = (FIRST_EPHEMERAL_PORT..).find(|&port| taken().all(|other| other.port() != port));
+            let ports: BTreeSet<_> = taken.iter().map(SocketAddr::port).collect();
+            let free = (FIRST_EPHEMERAL_PORT..=u16::MAX).find(|port| !ports.contains(port));
             address.set_port(free.ok_or(EADDRNOTAVAIL)?);
         }
-        for other in taken().filter(|other| other.port() == address.port()) {
+        for other in taken.into_iter().filter(|other| other.port() == address.port()) {
             if is_wildcard || other.ip().is_unspecified() {
                 return Err(EADDRNOTAVAIL);
             } else if other == address {
@@ -82,16 +89,17 @@ impl State {
     pub fn resolve_addr(&mut self, handle: u32, command: &ResolveAddr) -> Result<(), Errno> {
         let remote = decode(&command.dst_addr)?;
         self.ensure_bound(handle, if command.src_size == 0 { ANY } else { decode(&command.src_addr)? })?;
-        let device = device_towards(remote.ip()).ok_or(ENETUNREACH)?;
+        let device = self.device_towards(self.ids[handle].host, remote.ip()).ok_or(ENETUNREACH)?;
+        let peer_device = self.device_with(remote.ip());
         let id = &mut self.ids[handle];
         id.remote = Some(remote);
-        let outcome = if device_with(remote.ip()).is_none() || id.device.is_some_and(|own| own != device) {
+        let outcome = if peer_device.is_none() || id.device.is_some_and(|own| own != device) {
             event(kind::ADDR_ERROR, -ETIMEDOUT)
-        } else if self.is_unplugged[device] {
+        } else if self.devices[device].is_unplugged {
             event(kind::ADDR_ERROR, -ENODEV)
         } else {
-            (id.stage, id.device) = (Stage::AddressResolved, Some(device));
-            id.local = id.local.map(|local| Model::address(device, local.port()));
+            (id.stage, id.device, id.peer_device) = (Stage::AddressResolved, Some(device), peer_device);
+            id.local = id.local.map(|local| (self.devices[device].ip, local.port()).into());
             event(kind::ADDR_RESOLVED, 0)
         };
         self.raise(handle, outcome);
@@ -109,13 +117,14 @@ impl State {
 
     pub fn route(&self, handle: u32) -> RouteReply {
         let id = &self.ids[handle];
-        RouteReply {
-            src_addr: encode(id.local),
-            dst_addr: encode(id.remote),
-            port_num: id.device.is_some().into(),
-            ibdev_index: id.device.unwrap_or(0) as u32,
-            ..FromZeros::new_zeroed()
+        let mut reply =
+            RouteReply { src_addr: encode(id.local), dst_addr: encode(id.remote), ..FromZeros::new_zeroed() };
+        (reply.port_num, reply.ibdev_index) = (id.device.is_some().into(), id.device.unwrap_or(0) as u32);
+        if let Some(device) = id.device.map(|device| &self.devices[device]) {
+            reply.node_guid = device.guid.into();
+            reply.ib_route[0].pkey = if device.is_iwarp { 0 } else { DEFAULT_PARTITION }.into();
         }
+        reply
     }
 
     pub fn join(&mut self, owner: u32, uid: u64) -> Result<u32, Errno> {

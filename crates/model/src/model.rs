@@ -1,47 +1,18 @@
 //! The model, as its users and the library see it.
 
-mod addressing;
-mod commands;
-mod handshake;
-mod slots;
-mod state;
-
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, mem};
 
-use ucma::cm::{Event, EventChannel, Identifier};
+use ucma::cm::{EventChannel, Identifier};
 use ucma::internal::abi::{Call, Errno, Kernel};
-use ucma::internal::{Table, channel_on, raw_event};
+use ucma::internal::{Table, channel_on};
 
-use self::state::{File, Stage, State};
 use crate::Threads;
-
-/// Names one kernel object or event for good, unlike a handle, and without trusting the library's keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Serial(u32);
-
-impl Serial {
-    /// The serial of an event that the model raised.
-    pub fn of(event: &Event) -> Self {
-        Self(raw_event(event).reserved)
-    }
-}
-
-/// An event that has left the kernel.
-#[derive(Clone, Copy, Debug)]
-pub struct Fetched {
-    /// The event itself.
-    pub event: Serial,
-    /// The id that it is for.
-    pub id: Serial,
-    /// The multicast join that it is about.
-    pub join: Option<Serial>,
-    /// Whether it carries a child.
-    pub is_request: bool,
-}
+use crate::kernel::Effect;
+use crate::kernel::state::{self, Device, Fetched, File, Serial, Stage, State};
 
 /// What the kernel holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +23,10 @@ pub struct Census {
     pub ids: usize,
     /// Multicast joins that nobody has tried to leave.
     pub joins: usize,
+}
+
+fn ip_of(device: usize) -> Ipv4Addr {
+    Ipv4Addr::new(127, 1, device as u8, 1)
 }
 
 /// One machine with two RoCE devices, and one process's table.
@@ -68,7 +43,9 @@ impl Model {
 
     /// A machine on which nothing has happened yet.
     pub fn new(threads: impl Threads + 'static) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), threads: Box::new(threads), table: Arc::default() })
+        let mut state = State::default();
+        state.devices.extend((0..Self::DEVICES).map(|device| Device::new(0, ip_of(device), 24)));
+        Arc::new(Self { state: Mutex::new(state), threads: Box::new(threads), table: Arc::default() })
     }
 
     /// A device's address. No other host on its /24 answers, and other networks have no route.
@@ -76,14 +53,14 @@ impl Model {
     /// It is a loopback address because the library explains some errors by asking the real host
     /// for its route.
     pub fn address(device: usize, port: u16) -> SocketAddr {
-        (Ipv4Addr::new(127, 1, device as u8, 1), port).into()
+        (ip_of(device), port).into()
     }
 
     /// Opens a descriptor.
     pub fn channel(self: &Arc<Self>) -> EventChannel {
         // MIGRATE_ID names a descriptor by its number, so each needs a real one.
         let stand_in = fs::File::open("/dev/null").expect("/dev/null opens");
-        let file = self.with(|state| state.files.insert(File::new(stand_in.as_raw_fd()))) as usize;
+        let file = self.with(|state| state.files.insert(File::new(0, stand_in.as_raw_fd()))) as usize;
         channel_on(Arc::new(Descriptor { model: Arc::clone(self), file, stand_in }), Arc::clone(&self.table))
     }
 
@@ -100,7 +77,7 @@ impl Model {
 
     /// Brings a device back.
     pub fn add_device(&self, device: usize) {
-        self.with(|state| state.is_unplugged[device] = false);
+        self.with(|state| state.devices[device].is_unplugged = false);
     }
 
     /// Fires the timers: clients resend the requests that a full backlog dropped, and time-waits end.
@@ -177,10 +154,17 @@ impl Model {
         assert_eq!(self.table.listed(), 0, "left in the table");
     }
 
-    /// One atomic step of the kernel.
+    /// One atomic step of the kernel. Its packets arrive at once, and no alarm rings.
     fn with<T>(&self, step: impl FnOnce(&mut State) -> T) -> T {
         let mut state = ucma::internal::lock(&self.state);
         let outcome = step(&mut state);
+        while !state.effects.is_empty() {
+            for effect in mem::take(&mut state.effects) {
+                if let Effect::Send(packet) = effect {
+                    state.receive(&packet);
+                }
+            }
+        }
         let woken = mem::take(&mut state.woken);
         drop(state);
         woken.into_iter().for_each(|file| self.threads.wake(file));

@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 /// A table that gives out the lowest free handle, so that a freed one returns at once.
 #[derive(Debug)]
-pub(super) struct Slots<T>(Vec<Option<T>>);
+pub struct Slots<T>(Vec<Option<T>>);
 
 impl<T> Slots<T> {
     pub fn insert(&mut self, value: T) -> u32 {

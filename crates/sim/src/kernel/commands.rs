@@ -54,7 +54,16 @@ impl State {
             Reject::CODE => answer(call, |c: Reject| self.usable(file, c.id)?.reject(c.id, &c)),
             Disconnect::CODE => answer(call, |c: Disconnect| self.usable(file, c.id)?.disconnect(c.id)),
             Notify::CODE => answer(call, |c: Notify| self.usable(file, c.id)?.notify(c.id)),
-            SetOption::CODE => answer(call, |c: SetOption| self.usable(file, c.id).map(drop)),
+            SetOption::CODE => {
+                let value = call.payload().first().copied().unwrap_or_default();
+                answer(call, |c: SetOption| {
+                    let id = &mut self.usable(file, c.id)?.ids[c.id];
+                    if (c.level, c.optname) == option::ACK_TIMEOUT {
+                        id.ack_timeout = value;
+                    }
+                    Ok(())
+                })
+            }
             JoinMcast::CODE => answer(call, |c: JoinMcast| self.usable(file, c.id)?.join(c.id, c.uid)),
             LeaveMcast::CODE => answer(call, |LeaveMcast { id, .. }| {
                 let owner = self.abandon(id)?;
@@ -62,6 +71,9 @@ impl State {
                 self.leave(id);
                 Ok(0)
             }),
+            QueryPath::CODE if call.reply().len() == size_of::<PathReply>() => {
+                answer(call, |c: QueryPath| Ok(self.usable(file, c.id)?.paths(c.id)))
+            }
             QueryAddr::CODE => Err(ENOSYS),
             _ => Err(EINVAL),
         }

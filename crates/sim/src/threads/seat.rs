@@ -1,0 +1,247 @@
+//! A thread's part in a run: taking its turn, and handing it on.
+
+use std::cell::{Cell, OnceCell};
+use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use fastrand::Rng;
+use ucma::internal::simulation::{self, Host, outside};
+use ucma::internal::{lock, set_lock_hook};
+
+use super::scheduler::{Scheduler, Verdict, Wait};
+use crate::world::World;
+
+/// The simulated time that a call takes.
+const STEP: Duration = Duration::from_nanos(100);
+/// A thread that never waits gives way after this many.
+const SLICE: u32 = 256;
+/// After this many looks that find nothing, a thread is taken to be spinning, and time speeds up for it.
+const SPINS: u32 = 1000;
+
+// What a thread is told.
+const WAIT: u32 = 0;
+const RUN: u32 = 1;
+const DIE: u32 = 2;
+
+/// All that the threads of one run share.
+pub struct Core {
+    state: Mutex<(World, Scheduler)>,
+    has_ended: Condvar,
+    /// What the real clocks showed at the start.
+    pub monotonic_origin: Duration,
+    pub realtime_origin: Duration,
+    /// What the library is to see on each thread.
+    host: &'static (dyn Host + Sync),
+}
+
+impl Core {
+    pub fn new(world: World, scheduler: Scheduler, host: &'static (dyn Host + Sync)) -> Arc<Self> {
+        let read = |clock| {
+            let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+            // SAFETY: it only fills the struct.
+            unsafe { libc::clock_gettime(clock, &mut time) };
+            Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+        };
+        Arc::new(Self {
+            state: Mutex::new((world, scheduler)),
+            has_ended: Condvar::new(),
+            monotonic_origin: read(libc::CLOCK_MONOTONIC),
+            realtime_origin: read(libc::CLOCK_REALTIME),
+            host,
+        })
+    }
+
+    /// One atomic step of the simulator, whose own calls are real.
+    pub fn with<T>(&self, step: impl FnOnce(&mut World, &mut Scheduler) -> T) -> T {
+        outside(|| {
+            let (world, scheduler) = &mut *lock(&self.state);
+            step(world, scheduler)
+        })
+    }
+
+    pub fn with_world<T>(&self, step: impl FnOnce(&mut World) -> T) -> T {
+        self.with(|world, _| {
+            let outcome = step(world);
+            world.settle();
+            outcome
+        })
+    }
+
+    /// A place for a new thread of the process.
+    pub fn add_thread(self: &Arc<Self>, process: usize) -> Arc<Seat> {
+        let core = Arc::clone(self);
+        let seat = |id, rng| Seat { core, id, process, rng: Mutex::new(rng), turn: AtomicU32::new(WAIT) };
+        self.with(|_, scheduler| scheduler.add(seat))
+    }
+
+    /// Ends the run at the next switch, unless it has a verdict already.
+    pub fn end(&self, verdict: Verdict) {
+        self.with(|_, scheduler| {
+            scheduler.verdict.get_or_insert(verdict);
+        });
+    }
+
+    /// Gives the first turn, and waits for the end. Threads that are left then are killed.
+    pub fn supervise(&self) -> Verdict {
+        self.switch(None, |_, _| {});
+        let waiting = self.has_ended.wait_while(lock(&self.state), |(_, scheduler)| !scheduler.is_over);
+        let (_, scheduler) = &mut *waiting.unwrap_or_else(PoisonError::into_inner);
+        scheduler.kill(|_| true);
+        scheduler.verdict.replace(Verdict::Finished).unwrap_or(Verdict::Finished)
+    }
+
+    /// Takes a step and hands the turn on. Tells whether it stays with the thread `own`.
+    fn switch(&self, own: Option<usize>, step: impl FnOnce(&mut World, &mut Scheduler)) -> bool {
+        let next = self.with(|world, scheduler| {
+            step(world, scheduler);
+            let next = scheduler.pick(world);
+            scheduler.is_over = next.is_none();
+            next
+        });
+        match next {
+            Some(next) if Some(next.id) == own => return true,
+            Some(next) => next.tell(RUN),
+            None => self.has_ended.notify_all(),
+        }
+        false
+    }
+}
+
+/// One simulated thread. Its methods are for that thread, while it is [`outside`].
+pub struct Seat {
+    pub core: Arc<Core>,
+    pub id: usize,
+    pub process: usize,
+    pub rng: Mutex<Rng>,
+    turn: AtomicU32,
+}
+
+/// Hands the turn on as its thread ends. It is made before the thread's other locals, and so dropped after them.
+struct Occupant(Arc<Seat>);
+
+impl Drop for Occupant {
+    fn drop(&mut self) {
+        simulation::set_host(None);
+        // SAFETY: it has no preconditions.
+        let pthread = unsafe { libc::pthread_self() };
+        self.0.core.switch(None, |_, scheduler| {
+            scheduler.pthreads.remove(&pthread);
+            scheduler.finish(self.0.id);
+        });
+    }
+}
+
+thread_local! {
+    static OCCUPANT: OnceCell<Occupant> = const { OnceCell::new() };
+    /// Since the thread last waited.
+    static STEPS: Cell<u32> = const { Cell::new(0) };
+    static EMPTY_LOOKS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Runs `work` [`outside`] if the calling thread is a simulated one.
+#[inline]
+pub fn current<T>(work: impl FnOnce(&Seat) -> T) -> Option<T> {
+    simulation::host()?;
+    outside(|| OCCUPANT.with(|occupant| occupant.get().map(|occupant| work(&occupant.0))))
+}
+
+/// A point at which the calling thread may be preempted.
+pub fn step() {
+    current(|seat| {
+        STEPS.set(STEPS.get() + 1);
+        let stall = seat.core.with(|world, scheduler| {
+            world.network.now += STEP;
+            scheduler.draw_stall()
+        });
+        if let Some(stall) = stall.or(STEPS.get().is_multiple_of(SLICE).then_some(Duration::ZERO)) {
+            seat.give_way(Wait::Stall, stall);
+        }
+    });
+}
+
+/// Notes whether a look at a queue or at the clock has led anywhere.
+pub fn note_progress(has_progress: bool) {
+    current(|seat| if has_progress { EMPTY_LOOKS.set(0) } else { seat.spin() });
+}
+
+impl Seat {
+    /// Makes the calling thread this one, and returns at its first turn.
+    pub fn occupy(self: Arc<Self>) {
+        self.await_turn();
+        let host = self.core.host;
+        OCCUPANT.with(|occupant| {
+            occupant.get_or_init(|| Occupant(self));
+        });
+        set_lock_hook(Some(|_| step()));
+        simulation::set_host(Some(host));
+    }
+
+    pub fn now(&self) -> Duration {
+        self.core.with(|world, _| world.network.now)
+    }
+
+    /// Reading the clock takes time, or a loop on it would never end.
+    pub fn read_clock(&self) -> Duration {
+        self.spin();
+        self.core.with(|world, _| {
+            world.network.now += STEP / 5;
+            world.network.now
+        })
+    }
+
+    pub fn spin(&self) {
+        EMPTY_LOOKS.set(EMPTY_LOOKS.get().saturating_add(1));
+        if let Some(excess) = EMPTY_LOOKS.get().checked_sub(SPINS) {
+            self.give_way(Wait::Nothing, Duration::from_micros(excess.min(1000).into()));
+        }
+    }
+
+    pub fn give_way(&self, wait: Wait, time: Duration) {
+        self.suspend(wait, Some(self.now().saturating_add(time)));
+    }
+
+    /// Waits for that, or until the deadline.
+    pub fn wait(&self, wait: Wait, deadline: Option<Duration>) {
+        STEPS.set(0);
+        EMPTY_LOOKS.set(0);
+        self.suspend(wait, deadline);
+    }
+
+    fn suspend(&self, wait: Wait, deadline: Option<Duration>) {
+        if !self.core.switch(Some(self.id), |_, scheduler| scheduler.suspend(self.id, wait, deadline)) {
+            self.await_turn();
+        }
+    }
+
+    pub(super) fn kill(&self) {
+        self.tell(DIE);
+    }
+
+    fn tell(&self, order: u32) {
+        self.turn.store(order, Ordering::Release);
+        self.futex(libc::FUTEX_WAKE, 1);
+    }
+
+    fn await_turn(&self) {
+        loop {
+            match self.turn.swap(WAIT, Ordering::Acquire) {
+                WAIT => self.futex(libc::FUTEX_WAIT, WAIT),
+                RUN => return,
+                // A killed process runs no destructor.
+                // SAFETY: libc is not told, so the stack is not freed, and all that borrows from it stays valid.
+                _ => unsafe {
+                    libc::syscall(libc::SYS_exit, 0);
+                },
+            }
+        }
+    }
+
+    fn futex(&self, operation: i32, value: u32) {
+        // Not a private one: recent kernels keep those in a table that is sized for the CPUs, not the threads.
+        let no_timeout = ptr::null::<libc::timespec>();
+        // SAFETY: the word is alive. A wait that ends early is repeated.
+        unsafe { libc::syscall(libc::SYS_futex, self.turn.as_ptr(), operation, value, no_timeout) };
+    }
+}

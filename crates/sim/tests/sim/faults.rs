@@ -1,0 +1,102 @@
+//! Each fault, and what a program sees of it.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ucma::ErrorKind;
+use ucma::net::Connection;
+
+use crate::support::{SERVER, echo_server, on_both, ping};
+
+#[test]
+fn a_killed_peer_is_noticed_at_once() {
+    // On some seeds the server dies before the client's confirmation has reached it.
+    on_both(0..20, |fabric| {
+        let server = echo_server(fabric);
+        let client = Connection::connect(SERVER).unwrap();
+        ping(&client).unwrap();
+        let start = Instant::now();
+        server.kill();
+        assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert!(start.elapsed() < Duration::from_millis(1));
+    });
+}
+
+#[test]
+fn a_crashed_host_is_silent_until_it_starts_again() {
+    on_both(0..3, |fabric| {
+        echo_server(fabric);
+        let client = Connection::connect(SERVER).unwrap();
+        ping(&client).unwrap();
+        let start = Instant::now();
+        fabric.host("server").crash();
+        assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert!((10..120).contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
+        assert_eq!(Connection::connect(SERVER).unwrap_err().kind(), ErrorKind::TimedOut);
+
+        echo_server(fabric);
+        ping(&Connection::connect(SERVER).unwrap()).unwrap();
+    });
+}
+
+#[test]
+fn a_connection_outlives_a_short_cut_and_not_a_long_one() {
+    on_both(0..3, |fabric| {
+        let (server, here, there) = (echo_server(fabric), fabric.host("test"), fabric.host("server"));
+        let client = Connection::connect(SERVER).unwrap();
+        ping(&client).unwrap();
+        fabric.cut(&here, &there);
+        client.send(b"late").unwrap();
+        assert_eq!(client.recv_timeout(Duration::from_secs(1)).unwrap_err().kind(), ErrorKind::TimedOut);
+        fabric.heal(&here, &there);
+        assert_eq!(*client.recv().unwrap(), *b"late");
+
+        fabric.cut(&here, &there);
+        assert_eq!(ping(&client).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(server.join().unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn traffic_can_be_delayed_and_held() {
+    on_both(0..3, |fabric| {
+        let (_server, here, there) = (echo_server(fabric), fabric.host("test"), fabric.host("server"));
+        let client = Connection::connect(SERVER).unwrap();
+        ping(&client).unwrap();
+        fabric.delay(&here, &there, Duration::from_millis(40));
+        let start = Instant::now();
+        ping(&client).unwrap();
+        assert_eq!(start.elapsed().as_millis(), 80);
+
+        // Longer than RoCE would resend.
+        fabric.hold(&here, &there);
+        client.send(b"held").unwrap();
+        thread::sleep(Duration::from_secs(8));
+        assert!(client.try_recv().unwrap().is_none());
+        fabric.heal(&here, &there);
+        assert_eq!(*client.recv().unwrap(), *b"held");
+    });
+}
+
+#[test]
+fn a_device_is_removed_from_under_its_users() {
+    on_both(0..10, |fabric| {
+        let server = echo_server(fabric);
+        let client = Connection::connect(SERVER).unwrap();
+        ping(&client).unwrap();
+        fabric.host("server").remove_device();
+        assert_eq!(server.join().unwrap_err().kind(), ErrorKind::DeviceRemoved);
+        assert_eq!(ping(&client).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn locked_memory_runs_out() {
+    on_both(0..1, |fabric| {
+        echo_server(fabric);
+        fabric.host("test").limit_locked_memory(4096);
+        let error = Connection::connect(SERVER).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ResourceExhausted);
+        assert!(error.to_string().contains("limited to 4 KiB"), "{error}");
+    });
+}

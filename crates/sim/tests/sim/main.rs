@@ -1,0 +1,8 @@
+//! The simulator's promises, its likeness to real devices, and `net` under it.
+
+mod explore;
+mod faults;
+mod killed_peer;
+mod runs;
+mod scenarios;
+mod support;
