@@ -147,9 +147,13 @@ impl Batch {
     /// Empties it, and drops any buffers.
     pub fn clear(&mut self) {
         self.0.restart();
-        self.0.entries.iter_mut().for_each(|entry| entry.held.clear());
-        // SAFETY: shortening a vector exposes nothing.
-        unsafe { self.0.entries.set_len(0) };
+        let entries = ptr::from_mut(&mut self.0.entries[..]);
+        // SAFETY: the entries stay where they are, and nothing else reaches them once the vector is empty. That
+        // comes first, so that a destructor which panics leaves no work behind without its memory.
+        unsafe {
+            self.0.entries.set_len(0);
+            (*entries).iter_mut().for_each(|entry| entry.held.clear());
+        }
     }
 
     /// If it can be posted to `queue`, the kind of its last work and the places that it takes.
