@@ -59,6 +59,5 @@ pub use error::{Error, ErrorKind, Result};
 #[cfg(all(doctest, feature = "tokio"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
-#[doc = include_str!("../docs/stream.md")]
 #[doc = include_str!("../docs/verbs.md")]
 struct Manual;

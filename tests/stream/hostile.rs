@@ -1,4 +1,4 @@
-//! A peer that breaks the protocol, played by a plain `Connection`. `docs/stream.md` has its bytes.
+//! A peer that breaks the protocol, played by a plain `Connection`. `rsocket/wire.rs` has its bytes.
 
 use std::io::{ErrorKind, Write};
 

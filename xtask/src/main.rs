@@ -1,4 +1,15 @@
 //! The project's own commands, run as `cargo xtask COMMAND`. See `docs/contributing.md`.
+//!
+//! A new command is a module and a line in [`Task`]. These modules are there to share:
+//!
+//! | Module | Offers |
+//! |---|---|
+//! | `process` | `run`, `read` and `start` on a `Command`, with errors that quote it; `step` for progress |
+//! | `packages`, `archive` | `install`; downloading without installing |
+//! | `cargo`, `cc` | `command`, `build` and `find` for Rust artifacts; `compiler` and `build_folder` for C |
+//! | `guest` | `Guest::prepare(options)?.run(&command)`, with `Options` to flatten into your arguments |
+//! | `devices` | The machine's own usable devices |
+//! | `paths` | The workspace, the build folder, the cache and scratch folders |
 
 mod archive;
 mod bench;

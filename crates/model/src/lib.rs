@@ -1,8 +1,12 @@
 //! A model of the kernel's connection manager, and the fuzzers' drivers. `docs/guarantees.md` says
 //! what they check.
 //!
-//! The model knows RoCE over IPv4. It serves to explore orders of calls, and is no proof that a
-//! feature works. The scenarios in `tests/` run on it and on the real kernel, to keep the two alike.
+//! The model knows RoCE over IPv4, here with no delays: handle reuse, a request's id that is silent until it is
+//! accepted, the backlog, migration, datagram lookups, multicast and device removal. It fails a test for what the
+//! real kernel would forgive: a command on a stale handle, or a descriptor that closes with ids still on it.
+//!
+//! It serves to explore orders of calls, and is no proof that a feature works. The scenarios in `tests/` run on it
+//! and on the real kernel, to keep the two alike.
 
 pub mod fuzz;
 // Not a dependency, which would put its stand-ins for libc between the fuzzers and their sanitizer.

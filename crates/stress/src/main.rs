@@ -1,5 +1,18 @@
-//! Races and faults on the real kernel. `cargo xtask stress` runs it in the guest, and
-//! `docs/guarantees.md` says what it checks.
+//! Races and faults on the real kernel. `cargo xtask stress` runs it in the guest.
+//!
+//! Three threads take RoCE handshakes to a random step, migrate ids, and drop them while an event is on its way.
+//! Four threads fetch those events and check each one. Six more make `net` connections over RoCE and iWARP,
+//! within the process and with another, and compare echoed data. Meanwhile packets are lost, delayed and
+//! duplicated, the other process is killed, devices are removed and added, descriptors run out, and signals
+//! interrupt every thread.
+//!
+//! The link's queueing discipline stays in place throughout. Adding or removing one under traffic can put
+//! Soft-RoCE's management queue pair into its error state on Linux 6.12, and no handshake works after that.
+//!
+//! A step that takes three minutes counts as a hang. Afterwards every server must answer again. The kernel's
+//! ids, queue pairs, completion queues, regions and protection domains, and the process's threads and
+//! descriptors, must be back where they began, and the heap within 16 KiB. The kernel's log must show no
+//! warning, no oops, and no destroy that took ten seconds.
 
 mod connections;
 mod faults;

@@ -1,6 +1,55 @@
-//! What the tests of this workspace share. `docs/contributing.md` shows how to use it.
+//! What the tests of this workspace share. Everything here panics on failure, with a message that names the cause.
 //!
-//! Everything here panics on failure, with a message that names the cause.
+//! Add the testkit with `testkit.workspace = true` under `[dev-dependencies]`. Write a function, and
+//! name it in a macro:
+//!
+//! ```no_run
+//! use std::process::Command;
+//! use testkit::{Child, Fabric, free_port, on_both};
+//!
+//! on_both!(rping_listens);
+//!
+//! fn rping_listens(fabric: Fabric) {
+//!     let address = fabric.v4(free_port());
+//!     let (ip, port) = (address.ip().to_string(), address.port().to_string());
+//!     let mut server = Child::spawn(Command::new("rping").args(["-s", "-a", &ip, "-p", &port]));
+//!     server.wait_until_listening(address.port());
+//! }
+//! ```
+//!
+//! | Macro | Function | Tests |
+//! |---|---|---|
+//! | `on_both!(a, b)` | `fn a(fabric: Fabric)` | `a::roce`, `a::iwarp` |
+//! | `on_roce!(a)`, `on_iwarp!(a)` | the same | one of those |
+//! | `on_both!(guest: a)`, and so on | the same | `a::guest::roce`, `a::guest::iwarp` |
+//! | `in_guest!(a)` | `fn a()` | `a::guest` |
+//!
+//! The functions may return a `Result`. The tests are `#[ignore]`d, which marks them as device tests, and
+//! they fail without a device. Use the guest forms for a test that changes devices or the network, needs
+//! root, or needs both RoCE devices. Assert outcomes and never speed: the guest is usually emulated.
+//!
+//! | To do this | Use |
+//! |---|---|
+//! | Get addresses and names | `fabric.v4(port)`, `.v6(port)`, `.device`, `.interface.name`, `.is_iwarp()`, `free_port()` |
+//! | Reach the guest's other interfaces | `Fabric::roce_peer()`, `Interface::without_rdma()` |
+//! | Wait | `eventually("it closes", condition)`, `eventually_eq(observe, expected)`, `PATIENCE` for your own timeouts |
+//! | Run a program to its end | `run(&mut command).success().stdout`, `shell("script")` |
+//! | Run one beside the test | `Child::spawn`, `wait_for_line`, `wait_until_listening`, `send_line`, `signal`, `wait`, `kill` |
+//! | Find a program | `example("echo_server")`, `binary("ucma")`, `c_program("peer")`, `build_dir()` |
+//! | Talk to the last release | `released("echo_server")`, `"echo_client"`, or `"NAME"` for `tests/released/NAME.rs`, in a module named `released` |
+//! | Run part of a test in another process | `rerun("client")`, and `role()` at the top of the test |
+//! | Look for leaks | `Resources::current()`, `Resources::cm_ids()`, `Resources::of(pid)`, `open_descriptors()` |
+//! | Lose or delay packets (guest) | `Netem::new("loss 100%")` |
+//! | Remove and add a device (guest) | `ScratchDevice::new(fabric.transport)`, `fabric`, `delete`, `add` |
+//! | Leave only the iWARP device (guest) | `WithoutRoce::new()` |
+//! | Hide a library or a device node (guest) | `hiding(&[Hidden::Librdmacm], &command)` |
+//! | Check the kernel's log (guest) | `KernelLog::mark()`, `messages`, `assert_clean` |
+//! | Count allocations | `CountingAllocator` as the `#[global_allocator]`, `measure`, `live_bytes` |
+//! | Get random numbers | `rng()`, which prints the `UCMA_SEED` that repeats them |
+//!
+//! Each `tests/c/NAME.c` of a package under test becomes `c_program("NAME")`, linked with librdmacm and
+//! libibverbs if it uses them. Names are shared by the whole workspace. Headers beside it may hold
+//! common code, and `tests/c/preload/NAME.c` becomes the library `NAME.so` beside the programs.
 
 mod allocator;
 mod child;

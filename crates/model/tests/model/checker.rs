@@ -1,4 +1,8 @@
 //! Runs the library under shuttle, which may switch tasks before each lock and each system call.
+//!
+//! The library is the ordinary debug build, whose locks call a hook. Release builds have no such call. Memory is taken
+//! to be sequentially consistent. Of the state of channels and ids, threads change only reference counts, the counter
+//! of keys and the shutdown flag without a lock.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -3,6 +3,7 @@
 mod explore;
 mod faults;
 mod killed_peer;
+mod readme;
 mod runs;
 mod scenarios;
 mod support;

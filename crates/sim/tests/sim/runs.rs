@@ -150,7 +150,8 @@ fn what_is_not_modelled_is_unsupported() {
 }
 
 #[test]
-fn the_manual_shows_a_test_that_runs() {
+fn the_manual_shows_tests_that_run() {
+    assert!(include_str!("../../../../README.md").contains(include_str!("readme.rs")));
     assert!(include_str!("../../../../docs/testing.md").contains(include_str!("killed_peer.rs")));
 }
 

@@ -1,6 +1,6 @@
 //! The rsocket stream protocol, as a state machine that does no I/O of its own.
 //!
-//! `docs/stream.md` has the wire format. A driver owns one RC queue pair, one completion queue and
+//! `wire.rs` has the wire format. A driver owns one RC queue pair, one completion queue and
 //! three registered [`Region`]s, and lends them to each call as a [`Io`]. No call blocks, and
 //! only set-up, [`Machine::map`] and errors allocate.
 //!

@@ -1,4 +1,90 @@
 //! The bytes that cross the wire.
+//!
+//! A stream speaks version 1 of rdma-core's rsocket protocol over one reliable connection.
+//!
+//! Each end owns a receive ring and offers it to the other one half at a time. The sender fills the
+//! offered buffers in order with RDMA writes, and follows each write with a 32-bit message that gives
+//! its length. When the reader has emptied a half, it offers that half again by writing an entry into
+//! the sender's *target list*.
+//!
+//! # Private data
+//!
+//! The request and the reply each carry these 40 bytes. Numbers are big-endian, and padding after
+//! them is ignored.
+//!
+//! | Offset | Bytes | Field |
+//! |---|---|---|
+//! | 0 | 1 | Version: 1 |
+//! | 1 | 1 | Flags: 1 if this host is big-endian, 2 if the byte at offset 7 is valid, 128 if it is `ucma` |
+//! | 2 | 2 | Credits that the other end starts with |
+//! | 4 | 3 | Zero |
+//! | 7 | 1 | Entries in this end's mapping table: `n` up to 128, and `(n - 128) * 256` above |
+//! | 8 | 16 | This end's target list, as a buffer entry whose length counts entries (ours has 2) |
+//! | 24 | 16 | The first buffer on offer, as a buffer entry |
+//!
+//! # Tables
+//!
+//! A **buffer entry** is an address (8 bytes), a remote key (4) and a length (4). The first buffer
+//! stands for entry 0 of the target list, so offers begin at entry 1 and go round. The list's owner
+//! blanks an entry before the write that fills its buffer; a length of zero means no offer.
+//!
+//! A **mapping entry** is an offset (8 bytes) and then a buffer entry. The mapping table lies directly
+//! behind the target list, under the same key. `riomap` writes an entry into the peer's table, after
+//! which the peer's `riowrite` goes straight to that buffer with no message. `riounmap` sends nothing.
+//!
+//! Entries written into a table use the byte order of the table's owner.
+//!
+//! # Messages
+//!
+//! The top 3 bits are the type and the other 29 the value. On InfiniBand and RoCE a message is the
+//! immediate data of the write that it describes, or of an empty write. iWARP has no immediate data,
+//! so there it is a 4-byte send after the write, in the sender's byte order.
+//!
+//! | Type | Name | Value | Costs a credit |
+//! |---|---|---|---|
+//! | 0 | Data | Bytes written to the current buffer | Yes |
+//! | 4 | Credit | The new limit, in the low 16 bits. Also follows every offer. | No |
+//! | 6 | Mapped | Index of the mapping entry written | Yes |
+//! | 7 | Control | 0 disconnect, 1 keep-alive (ignored), 2 shutdown | No |
+//!
+//! Each end counts the messages that cost it a credit, modulo 65536, and stops at the limit.
+//! The receiver raises the limit with every offer, and whenever half of the credits are used.
+//!
+//! *Shutdown* says that the sender will write no more, and *disconnect* that it will not read either.
+//! Either one is the end of the stream. A connection that goes down without one is broken: the reader
+//! gets the bytes that arrived, and then an error. The keep-alive probe that is actually sent is an
+//! empty RDMA write, or on iWARP a read, which the peer's device answers alone.
+//!
+//! # Where we differ from rdma-core
+//!
+//! None of these needs the peer's cooperation.
+//!
+//! - Control messages need a receive but no credit, and a missing receive is fatal on iWARP. So we post
+//!   at least 8 more receives than we give credits, and leave up to 8 of the peer's credits unused.
+//! - Credits return when a message arrives, not when it is read, and mapped messages return theirs too.
+//!   rdma-core never returns those, so it can take only so many mappings in one connection's life.
+//! - The second half of the ring is first offered when data has arrived.
+//! - Flag 128 promises a disconnect message even at exit, and on iWARP lets the first byte of the target list be read.
+//! - Where mappings overlap, the newest wins.
+//!
+//! # What a peer must obey
+//!
+//! Breaking a rule ends the connection with `ErrorKind::Protocol`. Bytes that arrived before stay readable.
+//!
+//! | Subject | Rule |
+//! |---|---|
+//! | Private data | At least 40 bytes, version 1, at least one credit, a first buffer that is not empty, and a target list of 2 to 65535 entries |
+//! | Ranges | No buffer, table or mapping wraps around the 64-bit addresses or offsets |
+//! | Messages | Only the types and control values above; on iWARP exactly 4 bytes |
+//! | Data | Not empty, within what is left of the current buffer, and not after a shutdown |
+//! | Its credits | No data or mapped message beyond the limit |
+//! | Our credits | The limit never moves back, and never leaves us more than we started with; its value is below 2^17 |
+//! | Mapped | The index lies within our table |
+//!
+//! The peer can write to the receive ring and the tables at any time. So an entry is copied out when
+//! its message arrives, and only the checked copy is used. No position in local memory comes from a
+//! table. A peer that scribbles on the ring changes only the bytes that it is sending. Everything
+//! after a disconnect message is ignored.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 

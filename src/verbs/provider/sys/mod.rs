@@ -1,4 +1,9 @@
 //! libibverbs as C sees it: its types, and its functions, found at run time.
+//!
+//! The types are bindgen's output, checked in. The `-sys` crates need a C compiler, a build of rdma-core or librdmacm.
+//! This way the crate builds with cargo alone, claims no `links` key that could clash with another RDMA crate, and
+//! starts on a machine without RDMA. A test has the C compiler compare every size, offset and constant with the
+//! system's `<infiniband/verbs.h>`.
 
 #[allow(dead_code, non_camel_case_types, clippy::all)]
 mod bindings;
