@@ -46,7 +46,7 @@ impl AddressHandle {
                 "the completion holds no received datagram",
             ));
         };
-        let (mut entry, mut address) = (received.raw, sys::ibv_ah_attr::zeroed());
+        let (mut entry, mut address) = (received.sender(), sys::ibv_ah_attr::zeroed());
         // SAFETY: a routing header is 40 bytes of integers, the context is open, and the other
         // pointers are to the structs that the call takes.
         let code = unsafe {

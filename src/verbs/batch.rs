@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::{fmt, ptr};
 
-use super::held::{Compound, Entry, Settled};
+use super::held::{Compound, Entry};
 use super::ledger::{self, Lease};
 use super::local::Memory;
 use super::request::{Prepared, Request, Rules};
@@ -50,6 +50,8 @@ pub(super) struct Contents {
     /// How many entries it takes. Less for each split read, and 0 from its post until it is drained.
     limit: usize,
     has_read: bool,
+    /// Whether its entries hold more than regions.
+    holds_more: bool,
     /// `None` until it is posted.
     outcome: Option<Outcome>,
 }
@@ -90,6 +92,7 @@ impl Batch {
             inline: Box::default(),
             limit: capacity,
             has_read: false,
+            holds_more: false,
             outcome: None,
         });
         (0..capacity).for_each(|index| contents.requests[index].raw.next = contents.after(index));
@@ -140,19 +143,23 @@ impl Batch {
             if opcode.fills() {
                 held.set_filled(Completion::filled_len(&raw, opcode, len));
             }
-            Completion::new(&raw, Settled { token, opcode, len, returned: held.give_back() })
+            Completion::new(&raw, token, opcode, len, held.give_back())
         })
     }
 
     /// Empties it, and drops any buffers.
     pub fn clear(&mut self) {
+        let holds_more = self.0.holds_more;
         self.0.restart();
+        if holds_more {
+            return self.0.entries.clear();
+        }
         let entries = ptr::from_mut(&mut self.0.entries[..]);
         // SAFETY: the entries stay where they are, and nothing else reaches them once the vector is empty. That
         // comes first, so that a destructor which panics leaves no work behind without its memory.
         unsafe {
             self.0.entries.set_len(0);
-            (*entries).iter_mut().for_each(|entry| entry.held.clear());
+            (*entries).iter_mut().for_each(|entry| ptr::drop_in_place(&raw mut entry.held.region));
         }
     }
 
@@ -171,11 +178,12 @@ impl Batch {
     }
 
     /// Ends the chain at its last work, which is signalled and has `id`, and gives the first request.
-    pub(super) fn chain(&mut self, id: u64, qp_number: u32) -> *mut sys::ibv_send_wr {
+    pub(super) fn chain(&mut self, mut id: u64, qp_number: u32) -> *mut sys::ibv_send_wr {
         let contents = &mut *self.0;
         let len = contents.entries.len();
-        for (before_last, request) in contents.requests[..len].iter_mut().rev().enumerate() {
-            request.raw.wr_id = ledger::chain_id(id, before_last);
+        for request in contents.requests[..len].iter_mut().rev() {
+            request.raw.wr_id = id;
+            id = ledger::previous_id(id);
         }
         for (index, half) in &mut contents.halves {
             half.raw.wr_id = contents.requests[*index].raw.wr_id;
@@ -219,6 +227,7 @@ impl Contents {
         let opcode = work.action.opcode();
         self.has_read |= opcode.fills();
         let entry = Entry { token: work.token, opcode, len, held: work.take_held() };
+        self.holds_more |= !entry.held.is_region_at_most();
         // SAFETY: as above.
         unsafe {
             self.entries.as_mut_ptr().add(index).write(entry);
@@ -275,7 +284,7 @@ impl Contents {
         while let Some((index, _)) = self.halves.pop() {
             self.requests[index].raw.next = self.after(index);
         }
-        (self.limit, self.has_read) = (self.requests.len(), false);
+        (self.limit, self.has_read, self.holds_more) = (self.requests.len(), false, false);
         self.outcome.take().unwrap_or_default()
     }
 }

@@ -233,6 +233,11 @@ impl Buffer {
         (&self.registration, self.start)
     }
 
+    #[inline]
+    pub(super) fn into_registration(self) -> Arc<Registration> {
+        self.registration
+    }
+
     /// Records what the device wrote. Its count is not trusted.
     #[inline]
     pub(super) fn set_filled(&mut self, len: u32) {

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::held::{Returned, Settled};
-use super::{Buffer, Opcode, sys};
+use super::held::Returned;
+use super::sys::{self, Zeroed};
+use super::{Buffer, Opcode};
 use crate::{Error, ErrorKind, Result};
 
 /// The bytes of routing header in front of every received datagram. Its receive needs room for them.
@@ -14,19 +15,52 @@ pub const GRH_LEN: usize = 40;
 /// That of a [`Batch`](super::Batch) has the outcome and the kind of the work that failed, or else of the last.
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
-    /// Only its status, vendor's code and queue pair are defined, unless a receive has succeeded.
-    pub(super) raw: sys::ibv_wc,
     token: u64,
-    /// As posted.
     opcode: Opcode,
-    posted_len: u32,
+    status: u32,
+    vendor_code: u32,
+    /// What a receive has got, or else what was posted.
+    len: u32,
+    qp_number: u32,
+    /// Zeros, unless a receive has succeeded.
+    arrival: Arrival,
     pub(super) returned: Returned,
 }
 
+/// The fields of `ibv_wc` that tell of a message.
+#[derive(Clone, Copy, Default)]
+struct Arrival {
+    wc_flags: u32,
+    imm_data: u32,
+    src_qp: u32,
+    slid: u16,
+    sl: u8,
+    dlid_path_bits: u8,
+}
+
 impl Completion {
+    /// For work that was posted with `token`, `opcode` and `len`.
     #[inline(always)]
-    pub(super) fn new(raw: &sys::ibv_wc, Settled { token, opcode, len, returned }: Settled) -> Self {
-        Self { raw: *raw, token, opcode, posted_len: len, returned }
+    pub(super) fn new(raw: &sys::ibv_wc, token: u64, opcode: Opcode, len: u32, returned: Returned) -> Self {
+        let (status, vendor_code, qp_number) = (raw.status, raw.vendor_err, raw.qp_num);
+        let (mut opcode, mut len, mut arrival) = (opcode, len, Arrival::default());
+        if opcode == Opcode::Receive && status == sys::IBV_WC_SUCCESS {
+            let sys::ibv_wc { wc_flags, src_qp, slid, sl, dlid_path_bits, .. } = *raw;
+            // SAFETY: both arms of the union are a `u32`.
+            let imm_data = unsafe { raw.__bindgen_anon_1.imm_data };
+            arrival = Arrival { wc_flags, imm_data, src_qp, slid, sl, dlid_path_bits };
+            len = raw.byte_len;
+            if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+                opcode = Opcode::ReceiveWrite;
+            }
+        }
+        Self { token, opcode, status, vendor_code, len, qp_number, arrival, returned }
+    }
+
+    /// What `ibv_init_ah_from_wc` needs to find the way back to a datagram's sender.
+    pub(super) fn sender(&self) -> sys::ibv_wc {
+        let Arrival { wc_flags, src_qp, slid, sl, dlid_path_bits, .. } = self.arrival;
+        sys::ibv_wc { wc_flags, src_qp, slid, sl, dlid_path_bits, ..Zeroed::zeroed() }
     }
 
     /// How much the device wrote for work that fills its memory.
@@ -40,45 +74,36 @@ impl Completion {
         }
     }
 
-    /// What the device says of a receive that has succeeded.
-    #[inline(always)]
-    fn received(&self) -> Option<&sys::ibv_wc> {
-        (self.opcode == Opcode::Receive && self.is_success()).then_some(&self.raw)
-    }
-
     /// Whether the work succeeded and, if not, why. On a connection, one failure flushes all later work.
     #[inline]
     pub fn result(&self) -> Result<()> {
         if self.is_success() {
             return Ok(());
         }
-        Err(explain(self.opcode, self.posted_len, self.raw.status, self.raw.vendor_err))
+        Err(explain(self.opcode, self.len, self.status, self.vendor_code))
     }
 
     /// Whether the work succeeded.
     #[inline]
     pub fn is_success(&self) -> bool {
-        self.raw.status == sys::IBV_WC_SUCCESS
+        self.status == sys::IBV_WC_SUCCESS
     }
 
     /// Whether the work was abandoned because its queue pair had failed or been disconnected.
     #[inline]
     pub fn is_flushed(&self) -> bool {
-        self.raw.status == sys::IBV_WC_WR_FLUSH_ERR
+        self.status == sys::IBV_WC_WR_FLUSH_ERR
     }
 
     /// The value of `enum ibv_wc_status`.
     pub fn raw_status(&self) -> u32 {
-        self.raw.status
+        self.status
     }
 
     /// The kind of work.
     #[inline]
     pub fn opcode(&self) -> Opcode {
-        match self.received() {
-            Some(raw) if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM => Opcode::ReceiveWrite,
-            _ => self.opcode,
-        }
+        self.opcode
     }
 
     /// The token that the work was posted with.
@@ -90,46 +115,43 @@ impl Completion {
     /// The bytes moved, or 0 after a failure and for a batch. For a datagram it includes [`GRH_LEN`].
     #[inline]
     pub fn byte_len(&self) -> usize {
-        let moved = if self.opcode == Opcode::Receive { self.raw.byte_len } else { self.posted_len };
-        if self.is_success() { moved as usize } else { 0 }
+        if self.is_success() { self.len as usize } else { 0 }
     }
 
     /// The immediate data that came with a message or a write.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        let raw = self.received().filter(|raw| raw.wc_flags & sys::IBV_WC_WITH_IMM != 0)?;
-        // SAFETY: both arms of the union are a `u32`.
-        Some(u32::from_be(unsafe { raw.__bindgen_anon_1.imm_data }))
+        (self.arrival.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(self.arrival.imm_data))
     }
 
     /// The number of the local queue pair.
     #[inline]
     pub fn qp_number(&self) -> u32 {
-        self.raw.qp_num
+        self.qp_number
     }
 
     /// The number of the queue pair that sent a received datagram. It means nothing for other work.
     #[inline]
     pub fn source_qp_number(&self) -> u32 {
-        self.received().map_or(0, |raw| raw.src_qp)
+        self.arrival.src_qp
     }
 
     /// The work's buffer. If the work fills it, its length is what arrived; otherwise it is unchanged.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
-        self.returned.buffer.as_ref()
+        self.returned.buffer()
     }
 
     /// Takes the buffer, and keeps the rest.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.returned.buffer.take()
+        self.returned.take_buffer()
     }
 
     /// Takes the buffer.
     #[inline]
-    pub fn into_buffer(self) -> Option<Buffer> {
-        self.returned.buffer
+    pub fn into_buffer(mut self) -> Option<Buffer> {
+        self.returned.take_buffer()
     }
 
     /// Takes all the buffers of the work, in order, as of a [list](super::Local::list).

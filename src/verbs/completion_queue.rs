@@ -15,6 +15,8 @@ const POLL: &str = "poll the completion queue";
 
 /// Completions taken from the provider in one call.
 const BATCH: usize = 16;
+/// The same for the first call, which mostly finds next to nothing.
+const FIRST_BATCH: usize = 4;
 
 /// Where finished work is reported. Clones are handles to the same one.
 ///
@@ -101,31 +103,34 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut room = [sys::ibv_wc::zeroed()];
         while let [entry] = self.fetch(&mut room)? {
-            if let Some(settled) = ledger::settle(entry) {
-                return Ok(Some(Completion::new(entry, settled)));
+            if let Some(completion) = ledger::settle(entry) {
+                return Ok(Some(completion));
             }
         }
         Ok(None)
     }
 
     /// Appends up to `limit` completions and gives their number. Fewer means that it ran empty.
+    #[inline]
     pub fn poll_into(&self, completions: &mut impl Extend<Completion>, limit: usize) -> Result<usize> {
         // Zeroed, because providers leave the fields that do not apply as they were.
-        let mut room = [sys::ibv_wc::zeroed(); BATCH];
+        let (mut first_room, mut later_room) = ([sys::ibv_wc::zeroed(); FIRST_BATCH], None);
+        let mut room = &mut first_room[..];
         let mut count = 0;
         while count < limit {
-            let wanted = BATCH.min(limit - count);
+            let wanted = room.len().min(limit - count);
             let entries = self.fetch(&mut room[..wanted])?;
             // One by one, because a collection need not exhaust an iterator, and each must be settled.
             for entry in &mut *entries {
-                if let Some(settled) = ledger::settle(entry) {
-                    completions.extend(std::iter::once(Completion::new(entry, settled)));
+                if let Some(completion) = ledger::settle(entry) {
+                    completions.extend(std::iter::once(completion));
                     count += 1;
                 }
             }
             if entries.len() < wanted {
                 break;
             }
+            room = later_room.get_or_insert_with(|| [sys::ibv_wc::zeroed(); BATCH]);
         }
         Ok(count)
     }

@@ -4,10 +4,11 @@
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use super::region::Claim;
+use super::registration::Registration;
 use super::{Buffer, Opcode, Region, sys};
 
 /// One piece of posted work, or one batch.
@@ -18,14 +19,6 @@ pub(super) struct Entry {
     /// The bytes that it moves, or has room for.
     pub len: u32,
     pub held: Held,
-}
-
-/// An entry whose work is over.
-pub(super) struct Settled {
-    pub token: u64,
-    pub opcode: Opcode,
-    pub len: u32,
-    pub returned: Returned,
 }
 
 /// What the device uses while work is posted.
@@ -72,32 +65,8 @@ pub(super) trait Compound: Any + Debug + Send + Sync {
 /// What the poster gets back.
 #[derive(Debug, Default)]
 pub(super) struct Returned {
-    pub buffer: Option<Buffer>,
-    pub compound: Option<Boxed>,
-}
-
-/// A box whose destructor is kept out of line, so that a completion's is short enough to be inlined.
-#[derive(Debug)]
-pub(super) struct Boxed(ManuallyDrop<Box<dyn Compound>>);
-
-impl Boxed {
-    fn into_inner(self) -> Box<dyn Compound> {
-        // SAFETY: the destructor does not run, so the box is taken once.
-        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
-    }
-
-    pub fn summary(&self) -> Option<(sys::ibv_wc, Opcode, u32)> {
-        self.0.summary()
-    }
-}
-
-impl Drop for Boxed {
-    #[cold]
-    #[inline(never)]
-    fn drop(&mut self) {
-        // SAFETY: this is the last use of the box.
-        unsafe { ManuallyDrop::drop(&mut self.0) };
-    }
+    buffer: ManuallyDrop<Option<Buffer>>,
+    compound: ManuallyDrop<Option<Box<dyn Compound>>>,
 }
 
 impl Held {
@@ -124,46 +93,72 @@ impl Held {
         }
     }
 
-    /// Drops what it holds, faster than its destructor does.
+    /// Whether dropping it is no more than letting go of a region.
     #[inline(always)]
-    pub fn clear(&mut self) {
-        if self.buffer.is_some() {
-            self.buffer = None;
-        }
-        self.region = None;
-        if self.extra.is_some() {
-            self.extra = None;
-        }
+    pub fn is_region_at_most(&self) -> bool {
+        self.buffer.is_none() && self.extra.is_none()
     }
 
     #[inline(always)]
     pub fn give_back(self) -> Returned {
         let Self { buffer, region, extra } = self;
         drop(region);
-        Returned { buffer, compound: extra.and_then(Extra::give_back) }
+        Returned::new(buffer, extra.and_then(Extra::give_back))
     }
 }
 
 impl Extra {
-    pub fn give_back(self) -> Option<Boxed> {
+    pub fn give_back(self) -> Option<Box<dyn Compound>> {
         let Self::Compound(mut compound) = self else { return None };
         compound.release();
-        Some(Boxed(ManuallyDrop::new(compound)))
+        Some(compound)
     }
 }
 
 impl Returned {
+    #[inline(always)]
+    pub fn new(buffer: Option<Buffer>, compound: Option<Box<dyn Compound>>) -> Self {
+        Self { buffer: ManuallyDrop::new(buffer), compound: ManuallyDrop::new(compound) }
+    }
+
+    #[inline(always)]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        self.buffer.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.buffer.take()
+    }
+
     pub fn take_buffers(&mut self) -> Vec<Buffer> {
         match self.compound.take() {
-            Some(compound) => compound.into_inner().into_buffers(),
+            Some(compound) => compound.into_buffers(),
             None => self.buffer.take().into_iter().collect(),
         }
     }
 
+    #[inline]
     pub fn take_compound<T: Compound>(&mut self) -> Option<Box<T>> {
-        let compound = self.compound.take_if(|compound| (&**compound.0 as &dyn Any).is::<T>())?;
-        let compound: Box<dyn Any> = compound.into_inner();
+        let compound: Box<dyn Any> = self.compound.take_if(|compound| (&**compound as &dyn Any).is::<T>())?;
         compound.downcast().ok()
+    }
+}
+
+/// The fields' own destructors would take their addresses, and so keep every completion out of registers.
+impl Drop for Returned {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn discard(_: Option<Arc<Registration>>, _: Option<Box<dyn Compound>>) {}
+
+        let (registration, compound) =
+            (self.buffer.take().map(Buffer::into_registration), self.compound.take());
+        if registration.is_some() || compound.is_some() {
+            discard(registration, compound);
+        } else {
+            mem::forget((registration, compound));
+        }
     }
 }
 
@@ -171,6 +166,6 @@ impl Returned {
 #[inline(always)]
 pub fn fill<T>(empty: &mut Option<T>, value: Option<T>) {
     if let Some(value) = value {
-        std::mem::forget(empty.replace(value));
+        mem::forget(empty.replace(value));
     }
 }

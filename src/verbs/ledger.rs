@@ -10,7 +10,7 @@ use std::{array, mem, ptr};
 
 use super::device::MAX_DEPTH;
 use super::fast_lock::{FastLock, Guard};
-use super::held::{Boxed, Entry, Extra, Held, Returned, Settled, fill};
+use super::held::{Compound, Entry, Extra, Held, Returned, fill};
 use super::{Buffer, Completion, Opcode, sys};
 use crate::process::ProcessLocal;
 use crate::{Error, ErrorKind, Result};
@@ -29,11 +29,11 @@ const fn ones(bits: u32) -> u64 {
     (1 << bits) - 1
 }
 
-/// The id of the work `before_last` places from the end of a batch. The last has the id of the slot, and the
-/// others borrow those of its earlier uses.
+/// The id of the work before the one with `id` in a batch. The last has the id of the slot, and the others borrow
+/// those of its earlier uses.
 #[inline(always)]
-pub fn chain_id(last: u64, before_last: usize) -> u64 {
-    last.wrapping_sub((before_last as u64) << USE_SHIFT)
+pub fn previous_id(id: u64) -> u64 {
+    id.wrapping_sub(1 << USE_SHIFT)
 }
 
 /// Pages are made this many at a time, and are never moved or freed. So finding one takes no shared lock.
@@ -154,7 +154,7 @@ impl Lease {
         }
         let mut slots = mem::replace(&mut *self.page(), Page::CLOSED).slots;
         for mut returned in slots.drain(..).map(|slot| slot.entry.held.give_back()) {
-            match returned.buffer {
+            match returned.take_buffer() {
                 Some(buffer) => take(buffer),
                 None => returned.take_buffers().into_iter().for_each(&mut take),
             }
@@ -211,7 +211,7 @@ pub fn note_failure(raw: &sys::ibv_wc) {
 /// Matches a completion to its work. Gives `None` if that is gone, or is not to be reported. For a
 /// batch, `raw` becomes the outcome of all of it.
 #[inline(always)]
-pub(super) fn settle(raw: &mut sys::ibv_wc) -> Option<Settled> {
+pub(super) fn settle(raw: &mut sys::ibv_wc) -> Option<Completion> {
     let id = raw.wr_id;
     let mut guard = find_page(page_number(id))?.0.lock();
     let page = &mut *guard;
@@ -230,7 +230,9 @@ pub(super) fn settle(raw: &mut sys::ibv_wc) -> Option<Settled> {
     slot.vacate(&mut page.next_id);
     page.space += 1;
     let Entry { token, opcode, len, ref mut held } = slot.entry;
-    Some(Settled { token, opcode, len, returned: Returned { buffer: held.buffer.take(), compound } })
+    let returned = Returned::new(held.buffer.take(), compound);
+    drop(guard);
+    Some(Completion::new(raw, token, opcode, len, returned))
 }
 
 impl Spare {
@@ -369,7 +371,7 @@ impl Page {
     /// Does all that settling `raw`'s work takes beyond the usual, and gives its list or batch. Work that is not
     /// reported is gone afterwards.
     #[inline(never)]
-    fn make_plain(&mut self, raw: &mut sys::ibv_wc) -> Option<Boxed> {
+    fn make_plain(&mut self, raw: &mut sys::ibv_wc) -> Option<Box<dyn Compound>> {
         let id = raw.wr_id;
         if self.last_unsignalled == id {
             (self.last_unsignalled, self.unsignalled_run) = (0, 0);
@@ -462,7 +464,7 @@ mod tests {
     }
 
     fn poll(id: u64, status: u32) -> Option<u64> {
-        settle(&mut fetch(id, status)).map(|settled| settled.token)
+        settle(&mut fetch(id, status)).map(|done| done.token())
     }
 
     #[test]
@@ -505,7 +507,7 @@ mod tests {
         let (failed, flushed) = (post(lease, 1, false), post(lease, 2, true));
         let mut in_other_hands = fetch(failed, sys::IBV_WC_REM_ACCESS_ERR);
         assert_eq!(poll(flushed, sys::IBV_WC_WR_FLUSH_ERR), Some(2));
-        assert_eq!(settle(&mut in_other_hands).map(|settled| settled.token), Some(1));
+        assert_eq!(settle(&mut in_other_hands).map(|done| done.token()), Some(1));
         assert_eq!(lease.page().space(), 8);
     }
 }

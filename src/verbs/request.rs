@@ -243,7 +243,9 @@ impl Rules {
         request.send_flags = flag(is_inline, sys::IBV_SEND_INLINE)
             | flag(work.solicited, sys::IBV_SEND_SOLICITED)
             | flag(work.fenced, sys::IBV_SEND_FENCE);
-        request.__bindgen_anon_1.imm_data = work.immediate.unwrap_or(0).to_be();
+        if let Some(immediate) = work.immediate {
+            request.__bindgen_anon_1.imm_data = immediate.to_be();
+        }
         Ok(len)
     }
 

@@ -46,8 +46,8 @@ impl WorkError {
     ///
     /// There is one exception: a device that is gone or not connected may queue work, or part of a batch, and
     /// then fail. That buffer stays with the queue pair, like any that is posted.
-    pub fn into_parts(self) -> (Error, Option<Buffer>) {
-        (self.error, self.returned.buffer)
+    pub fn into_parts(mut self) -> (Error, Option<Buffer>) {
+        (self.error, self.returned.take_buffer())
     }
 
     /// Takes all the buffers of the work, in order, as of a [list](super::Local::list).

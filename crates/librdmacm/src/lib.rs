@@ -5,7 +5,7 @@
 //!
 //! # Layers
 //!
-//! Each row uses only those below it. [`socket`] stands beside them, on `device` and `entry`.
+//! Each row uses only those below it. `socket` stands beside them, on `device` and `entry`.
 //!
 //! | Files | Job |
 //! |---|---|
