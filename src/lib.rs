@@ -8,11 +8,12 @@
 //! | `net` | Listeners, connections and byte streams. Start here. | `verbs`, on by default |
 //! | `net::tokio` | Their async twins | `tokio` |
 //! | | Their glue for `futures`, axum and tonic | `futures`, `axum`, `tonic` |
+//! | | A `Message` as `Bytes`, with no copy | `bytes` |
 //! | `verbs` | Devices, queues and registered memory, on libibverbs loaded at run time | `verbs` |
 //! | [`cm`] | Channels, ids and events, for your own event loop or another crate's queue pairs | |
 //!
-//! With the feature `tracing`, every kernel command and event is traced under the target `ucma`. To find
-//! the counterpart of a C function, search these pages for its name.
+//! With the feature `tracing`, every kernel command and event is traced under the target `ucma`, and a
+//! connection that fails is a warning there. To find the counterpart of a C function, search these pages for its name.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 

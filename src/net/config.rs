@@ -14,6 +14,8 @@ use crate::{Address, Error, ErrorKind, Result};
 pub(super) const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(1);
 
 const DEFAULT_RECEIVE_BUFFERS: (u32, usize) = (16, 4096);
+/// With their trailers and the two spare ones, these fill a page.
+const SMALL_RECEIVE_BUFFERS: (u32, usize) = (6, 508);
 const DEFAULT_QUEUE_DEPTH: u32 = 16;
 const DEFAULT_MAX_MESSAGE_SIZE: usize = 1 << 30;
 const DEFAULT_MAX_UNREAD: usize = 4 << 20;
@@ -56,6 +58,7 @@ pub struct Config {
     has_read_depths: bool,
     pub(super) domains: Vec<ProtectionDomain>,
     pub(super) pool: Option<Pool>,
+    pub(super) shares_queues: bool,
     pub(super) private_data: Vec<u8>,
     pub(super) params: Params<'static>,
     port_space: PortSpace,
@@ -88,6 +91,7 @@ impl Config {
             has_read_depths: false,
             domains: Vec::new(),
             pool: None,
+            shares_queues: false,
             private_data: Vec::new(),
             params: Params::new().retry_count(6).rnr_delay(Duration::from_micros(640)),
             port_space: PortSpace::Tcp,
@@ -201,6 +205,19 @@ impl Config {
         Self { pool: Some(pool.clone()), ..self }
     }
 
+    /// Makes connections cheap to hold by the thousand. The default is `false`.
+    ///
+    /// Several hundred then share each completion queue and its descriptor. The event thread sleeps on that for
+    /// them, which adds a hand-off to each wait. Each keeps its own protection domain and its own receives, so
+    /// a peer that floods or stalls takes nothing from another.
+    ///
+    /// Their default [`receive_buffers`](Self::receive_buffers) become 6 of 508 bytes, which lock one page, and
+    /// longer messages arrive in parts. That is so for a server whose client speaks [`Protocol::Ucma`], and for a
+    /// client that [insists](Self::protocol) on it.
+    pub fn shared_queues(self, shares_queues: bool) -> Self {
+        Self { shares_queues, ..self }
+    }
+
     /// Bytes for the peer to see during the handshake. [`Params::private_data`] gives the limits.
     ///
     /// With more than 40 in a connect or 180 in an accept, or 223 on iWARP, the connection is
@@ -300,12 +317,19 @@ impl Config {
         }
     }
 
+    #[inline]
+    fn receives(&self) -> (u32, usize) {
+        let is_small = self.shares_queues && self.protocol == Some(Protocol::Ucma);
+        self.receive_buffers.unwrap_or(if is_small { SMALL_RECEIVE_BUFFERS } else { DEFAULT_RECEIVE_BUFFERS })
+    }
+
+    #[inline]
     pub(super) fn receive_count(&self) -> u32 {
-        self.receive_buffers.unwrap_or(DEFAULT_RECEIVE_BUFFERS).0
+        self.receives().0
     }
 
     pub(super) fn receive_size(&self) -> usize {
-        self.receive_buffers.unwrap_or(DEFAULT_RECEIVE_BUFFERS).1.max(1)
+        self.receives().1.max(1)
     }
 
     pub(super) fn message_limit(&self) -> usize {
@@ -402,6 +426,7 @@ impl fmt::Debug for Config {
             .field("stream", &self.stream)
             .field("domains", &self.domains)
             .field("pool", &self.pool)
+            .field("shared_queues", &self.shares_queues)
             .field("private_data_len", &self.private_data.len())
             .field("params", &self.params)
             .field("port_space", &self.port_space)

@@ -285,7 +285,17 @@ impl Dialler {
         watch.finished(SetupStep::Establish);
         info.setup_times = Some(watch.stop());
         let (runtime, config) = (self.runtime, Arc::clone(&self.config));
-        Ok(Owner::new(Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config }))
+        Ok(Owner::new(Parts {
+            endpoint,
+            traffic,
+            probe_plan,
+            info,
+            route,
+            reactor,
+            runtime,
+            config,
+            accepted: None,
+        }))
     }
 }
 

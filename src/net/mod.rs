@@ -35,6 +35,8 @@ pub(crate) mod proto;
 mod queues;
 pub(crate) mod reactor;
 mod setup_times;
+mod shared_queue;
+mod stats;
 pub(crate) mod stream;
 mod target;
 #[cfg(feature = "tokio")]
@@ -46,4 +48,5 @@ pub use config::{Config, Protocol};
 pub use messages::Message;
 pub use pool::Pool;
 pub use setup_times::{SetupStep, SetupTimes};
+pub use stats::{ConnectionLimits, ListenerStats, Stats};
 pub use target::ToAddresses;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::shared_queue::Share;
 use crate::Result;
 use crate::cm::Transport;
 use crate::verbs::{
@@ -21,9 +22,10 @@ pub struct Shape {
     pub buffer_size: usize,
     /// Whether it has a probe region on iWARP.
     pub serves_probes: bool,
+    pub shares_cq: bool,
 }
 
-/// One queue pair with one completion queue, whose channel is the connection's only descriptor.
+/// One queue pair with one completion queue, whose channel is the connection's only descriptor, unless it is shared.
 #[derive(Debug)]
 pub struct Queues {
     pub qp: QueuePair,
@@ -34,7 +36,6 @@ pub struct Queues {
 #[derive(Debug)]
 pub struct QueueSet {
     pub shape: Shape,
-    pub channel: CompletionChannel,
     pub cq: CompletionQueue,
     pub pd: ProtectionDomain,
     /// Whether the caller has asked for other connections to use this domain too.
@@ -43,6 +44,8 @@ pub struct QueueSet {
     /// How often its pool had been cleared when the connection began.
     pub generation: u64,
     spare_qp: Option<QueuePair>,
+    /// Dropped after the queue pair, which may have completions in the queue.
+    pub share: Option<Share>,
     /// All of one registration, which has these addresses.
     buffers: Vec<Buffer>,
     addresses: Range<usize>,
@@ -52,13 +55,17 @@ impl QueueSet {
     /// An incomplete set, in `shared` or else in a domain of its own.
     pub fn new(device: &Device, shared: Option<&ProtectionDomain>, shape: Shape) -> Result<Self> {
         let pd = shared.map_or_else(|| ProtectionDomain::new(device), |pd| Ok(pd.clone()))?;
-        let channel = CompletionChannel::new(device)?;
-        let cq =
-            CompletionQueue::with_channel(&channel, shape.send_depth.saturating_add(shape.receive_depth))?;
+        let entries = shape.send_depth.saturating_add(shape.receive_depth);
+        // On iWARP, both halves of a split read can be flushed.
+        let share = shape.shares_cq.then(|| Share::reserve(device, entries.saturating_add(1))).transpose()?;
+        let cq = match &share {
+            Some(share) => share.cq().clone(),
+            None => CompletionQueue::with_channel(&CompletionChannel::new(device)?, entries)?,
+        };
         Ok(Self {
             shape,
-            channel,
             cq,
+            share,
             pd,
             is_domain_shared: shared.is_some(),
             probe_region: None,
@@ -67,6 +74,12 @@ impl QueueSet {
             buffers: Vec::new(),
             addresses: 0..0,
         })
+    }
+
+    /// The channel that is its alone.
+    #[inline]
+    pub fn channel(&self) -> Option<&CompletionChannel> {
+        self.cq.channel().filter(|_| self.share.is_none())
     }
 
     /// Makes whatever it lacks.
@@ -105,6 +118,7 @@ impl QueueSet {
     pub fn open(mut self) -> Result<(Queues, Vec<Buffer>)> {
         self.complete()?;
         let qp = self.spare_qp.take().expect("a complete set has one");
+        self.share.iter().for_each(|share| share.bind(&qp));
         let buffers = std::mem::take(&mut self.buffers);
         Ok((Queues { qp, set: self }, buffers))
     }
@@ -120,8 +134,15 @@ impl QueueSet {
         }
         self.buffers = buffers;
         let is_blank = |region: &Region| region.write_at(0, &[0; PROBE_REGION_LEN]).is_ok();
-        // Completions of the old queue pair are never reported, but take up room until polled.
-        self.probe_region.as_ref().is_none_or(is_blank) && matches!(self.cq.poll(), Ok(None))
+        self.probe_region.as_ref().is_none_or(is_blank) && self.is_cq_empty()
+    }
+
+    /// Completions of the old queue pair are never reported, but take up room until polled.
+    fn is_cq_empty(&self) -> bool {
+        match &self.share {
+            Some(share) => matches!(share.poll_into(&mut Vec::new()), Ok(0)),
+            None => matches!(self.cq.poll(), Ok(None)),
+        }
     }
 }
 
@@ -134,8 +155,14 @@ impl Queues {
     pub fn stop(self, keep_queue_pair: bool) -> (QueueSet, Vec<Buffer>) {
         let Self { mut qp, mut set } = self;
         let is_reusable = keep_queue_pair && qp.device().capabilities().reuses_queue_pairs();
-        let Some(Ok(posted)) = is_reusable.then(|| qp.reset()) else { return (set, qp.into_buffers()) };
-        set.spare_qp = Some(qp);
+        let mut posted = match is_reusable.then(|| qp.reset()) {
+            Some(Ok(posted)) => {
+                set.spare_qp = Some(qp);
+                posted
+            }
+            _ => qp.into_buffers(),
+        };
+        posted.extend(set.share.iter().flat_map(Share::unbind));
         (set, posted)
     }
 }

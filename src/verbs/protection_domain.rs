@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::sys::{self, Handle};
 use super::{Device, diagnosis};
@@ -19,6 +20,7 @@ pub struct ProtectionDomain(Arc<Domain>);
 struct Domain {
     raw: Handle<sys::ibv_pd>,
     device: Device,
+    locked_bytes: AtomicUsize,
 }
 
 impl ProtectionDomain {
@@ -30,13 +32,22 @@ impl ProtectionDomain {
         // SAFETY: the context is open.
         let raw = Handle::new(unsafe { (library.ibv_alloc_pd)(device.raw()) })
             .map_err(|errno| diagnosis::explain(CREATE, errno))?;
-        Ok(Self(Arc::new(Domain { raw, device: device.clone() })))
+        Ok(Self(Arc::new(Domain { raw, device: device.clone(), locked_bytes: AtomicUsize::new(0) })))
     }
 
     /// The device that it is on.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// The whole pages that are registered in it, in bytes, as they count against `ulimit -l`.
+    pub fn locked_bytes(&self) -> usize {
+        self.0.locked_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn note_locked(&self, bytes: isize) {
+        self.0.locked_bytes.fetch_add(bytes.cast_unsigned(), Ordering::Relaxed);
     }
 
     /// The `struct ibv_pd *`, valid while this handle lives. Do not deallocate it.

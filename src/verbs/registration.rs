@@ -110,7 +110,17 @@ impl Registration {
         let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
         let (start, len) = (memory.cast(), memory.len());
         let (raw, domain, owner) = (Some(raw), pd.id(), Some(owner));
-        Self { raw, domain, start, len, local_key, remote_key, access, pd: pd.clone(), owner }
+        let registration =
+            Self { raw, domain, start, len, local_key, remote_key, access, pd: pd.clone(), owner };
+        pd.note_locked(registration.locked_bytes());
+        registration
+    }
+
+    fn locked_bytes(&self) -> isize {
+        // SAFETY: the call touches no memory.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let span = self.start.addr().get() % page + self.len;
+        if self.is_mapped() { span.next_multiple_of(page).cast_signed() } else { 0 }
     }
 
     /// Holds `bytes`, which must not be empty, with no registration. Every post refuses it.
@@ -193,7 +203,10 @@ impl Registration {
         let Some(library) = self.pd.device().library_if_ours() else { return sys::Teardown::Failed };
         // SAFETY: all posted work that used the memory held the registration.
         let teardown = sys::Teardown::of(unsafe { (library.ibv_dereg_mr)(raw.as_ptr()) });
-        self.raw.take_if(|_| teardown == sys::Teardown::Done);
+        if teardown == sys::Teardown::Done {
+            self.raw = None;
+            self.pd.note_locked(-self.locked_bytes());
+        }
         teardown
     }
 

@@ -12,7 +12,11 @@ use crate::support::assert_nothing_is_left;
 
 on_iwarp!(dropping_an_unanswered_connect_does_not_block_the_runtime);
 on_both!(a_cancelled_accept_hands_its_client_to_the_next);
-on_roce!(tracing_shows_every_command_and_event, a_panic_on_the_librarys_threads_stops_no_later_connect);
+on_roce!(
+    tracing_shows_every_command_and_event,
+    tracing_names_the_peer_and_the_cause_of_a_failure,
+    a_panic_on_the_librarys_threads_stops_no_later_connect
+);
 
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
@@ -101,6 +105,21 @@ fn tracing_shows_every_command_and_event(fabric: Fabric) {
     for name in commands.split(' ').chain(events) {
         assert!(log.contains(name), "{name} is not in {log}");
     }
+    assert!(!log.contains("failed"), "{log}");
+}
+
+fn tracing_names_the_peer_and_the_cause_of_a_failure(fabric: Fabric) {
+    tracing::subscriber::set_global_default(Recorder).unwrap();
+    runtime().block_on(async {
+        let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+        let (client, server) = tokio::join!(Connection::connect(listener.local_addr()), listener.accept());
+        let (client, _server) = (client.unwrap(), server.unwrap());
+        client.read(&mut [0], ucma::verbs::RemoteRegion::new(4096, 1, 0xBAD)).await.unwrap_err();
+        let expected =
+            format!("a connection failed {} PermissionDenied the peer refused access", client.peer_addr());
+        let log = LOG.lock().unwrap().clone();
+        assert!(log.contains(&expected), "{expected} is not in {log}");
+    });
 }
 
 /// A subscriber is the application's code, and runs on our threads.

@@ -141,6 +141,10 @@ mod front_end {
             run(self.0.close())
         }
 
+        pub fn closed(&self) -> Result<()> {
+            run(self.0.closed())
+        }
+
         pub fn into_split(self) -> (SendHalf, RecvHalf) {
             let (send, recv) = self.0.into_split();
             (SendHalf(send), RecvHalf(recv))

@@ -9,6 +9,7 @@ mod items;
 mod messages;
 mod net;
 mod pair;
+mod peers;
 mod stream;
 mod timers;
 mod transfer;
@@ -21,6 +22,7 @@ use figures::Figures;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use testkit::CountingAllocator;
 use ucma::Address;
+use ucma::net::{Config, Protocol};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -43,8 +45,13 @@ fn main() -> Result {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let figures = match (workload.as_str(), numbers.as_slice()) {
         ("connect", &[in_flight, count]) => connect::churn(local, in_flight, count),
-        ("pool", &[in_flight, count]) => net::pool(local, in_flight, count),
+        ("pool", &[in_flight, count]) => net::pool(local, Config::new(), in_flight, count),
+        ("plain-pool", &[in_flight, count]) => {
+            net::pool(local, Config::new().protocol(Protocol::Plain), in_flight, count)
+        }
         ("connect-many", &[parallelism, count]) => net::connect_many(local, parallelism, count),
+        ("peers", &[count, is_shared]) => peers::hold(local, count, is_shared != 0),
+        ("peers-server", &[is_shared]) => peers::serve(local, is_shared != 0),
         ("memory", &[count]) => ids::memory(local, count),
         ("idle", &[count]) => ids::idle(count),
         ("unfetched", &[count]) => ids::unfetched(ip, count),

@@ -11,11 +11,11 @@ use crate::pair::Host;
 use crate::{Figures, Result};
 
 /// Waves of `in_flight` connections from a warm pool. Each round ends when all is back in the pool.
-pub fn pool(local: Address, in_flight: usize, count: usize) -> Result<Figures> {
+pub fn pool(local: Address, config: Config, in_flight: usize, count: usize) -> Result<Figures> {
     // Enough that none has to wait out its rest.
     let size = 2 * count * (1 + ROUNDS);
     let pool = Pool::new(size);
-    let config = Config::new().local_addr(local).pool(&pool);
+    let config = config.local_addr(local).pool(&pool);
     pool.warm_up(&config, &device(local)?, size)?;
     let listener = Listener::bind_with(local, &config)?;
     let serve = || -> Result {

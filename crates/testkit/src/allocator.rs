@@ -50,15 +50,30 @@ fn assert_installed() {
     assert!(MADE.get() != before, "CountingAllocator is not this test binary's #[global_allocator]");
 }
 
+fn count(size: usize) {
+    let made = MADE.get();
+    MADE.set(Allocations { count: made.count + 1, bytes: made.bytes + size });
+    LIVE_BYTES.fetch_add(size, Ordering::Relaxed);
+}
+
 // SAFETY: every request goes to the system's allocator unchanged, and the counting allocates nothing.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's duties are the same.
         let block = unsafe { System.alloc(layout) };
         if !block.is_null() {
-            let made = MADE.get();
-            MADE.set(Allocations { count: made.count + 1, bytes: made.bytes + layout.size() });
-            LIVE_BYTES.fetch_add(layout.size(), Ordering::Relaxed);
+            count(layout.size());
+        }
+        block
+    }
+
+    // Left to the trait, growing a block would always copy it.
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller's duties are the same.
+        let block = unsafe { System.realloc(block, layout, size) };
+        if !block.is_null() {
+            count(size);
+            LIVE_BYTES.fetch_sub(layout.size(), Ordering::Relaxed);
         }
         block
     }

@@ -13,6 +13,7 @@ use crate::net::dial;
 use crate::net::messages::{Message, Messages, Pending};
 use crate::net::reactor::{Runtime, block_on};
 use crate::net::setup_times::SetupTimes;
+use crate::net::stats::{ConnectionLimits, Stats};
 use crate::net::target::ToAddresses;
 use crate::verbs::{Buffer, Completion, Opcode, ProtectionDomain, Region, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
@@ -85,7 +86,8 @@ impl Connection {
     /// # Ok(()) }
     /// ```
     ///
-    /// A [plain](Protocol::Plain) peer that dies cannot be told from one that closes.
+    /// A [plain](Protocol::Plain) peer that dies cannot be told from one that closes. Nor, on iWARP, can one whose
+    /// last burst took every [receive buffer](Config::receive_buffers) and may have been longer: that is an error.
     pub fn next_message(&self) -> Result<Option<Message>> {
         block_on(self.0.next_message())
     }
@@ -204,6 +206,12 @@ impl Connection {
         block_on(self.0.close())
     }
 
+    /// Waits until either end has closed the connection, or fails with what broke it. It takes no message, so it
+    /// also serves a connection that only reads and writes, and [`Config::io_timeout`] does not apply.
+    pub fn closed(&self) -> Result<()> {
+        block_on(self.0.closed())
+    }
+
     /// Halves that can be owned separately. The connection closes when both are dropped.
     pub fn into_split(self) -> (SendHalf, RecvHalf) {
         let shared = Arc::new(self);
@@ -213,6 +221,16 @@ impl Connection {
     /// What the two ends have agreed to speak.
     pub fn protocol(&self) -> Protocol {
         self.0.protocol()
+    }
+
+    /// What the handshake and the device allow.
+    pub fn limits(&self) -> ConnectionLimits {
+        self.0.limits()
+    }
+
+    /// Its counters, as of the last completions that were taken.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
     }
 
     /// This end's address.

@@ -10,6 +10,7 @@ use crate::net::config::Config;
 use crate::net::listen::{Acceptor, Client};
 use crate::net::messages::Messages;
 use crate::net::reactor::{Runtime, block_on};
+use crate::net::stats::ListenerStats;
 use crate::net::target::ToAddresses;
 use crate::{Address, Result};
 
@@ -83,6 +84,11 @@ impl Listener {
     /// the listener is dropped.
     pub fn shutdown(&self) {
         self.0.shutdown();
+    }
+
+    /// Its counters, with those of all its connections. It takes time in line with how many are open.
+    pub fn stats(&self) -> ListenerStats {
+        self.0.stats()
     }
 
     /// The address that it listens on.

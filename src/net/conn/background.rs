@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use super::state::{Activity, IDLE, State};
 use super::traffic::Traffic;
 use crate::net::proto::liveness::Verdict;
-use crate::net::reactor::Source;
+use crate::net::reactor::{Interest, Source};
 use crate::{Error, ErrorKind};
 
-/// After being idle for this long, a connection gives up the memory of its last burst.
-const TRIM: Duration = Duration::from_secs(1);
+/// A connection gives up the memory of a burst once that has lain unused for one to two of these.
+const TRIM: Duration = Duration::from_millis(500);
 
 impl<T: Traffic> State<T> {
     /// Notes a call by the program.
@@ -20,7 +20,7 @@ impl<T: Traffic> State<T> {
         match self.activity {
             Activity::Busy { .. } => {}
             Activity::Quiet { check_at } => self.activity = Activity::Busy { check_at },
-            Activity::Idle { .. } => self.resume(),
+            Activity::Idle => self.resume(),
         }
     }
 
@@ -31,10 +31,6 @@ impl<T: Traffic> State<T> {
             self.activity = Activity::Quiet { check_at };
             self.registration.wake_by(check_at);
         }
-    }
-
-    pub(super) fn is_idle(&self) -> bool {
-        matches!(self.activity, Activity::Idle { .. })
     }
 
     /// `None` stops the probes.
@@ -55,21 +51,29 @@ impl<T: Traffic> State<T> {
 
         let now = Instant::now();
         self.check_liveness(now);
-        let mut surplus = None;
-        self.activity = match self.activity {
-            Activity::Busy { check_at } if check_at <= now => Activity::Quiet { check_at: now + IDLE },
-            Activity::Quiet { check_at } if check_at <= now => {
-                Activity::Idle { trim_at: self.traffic.has_surplus().then(|| now + TRIM) }
-            }
-            Activity::Idle { trim_at: Some(trim_at) } if trim_at <= now => {
-                surplus = self.traffic.trim();
-                Activity::Idle { trim_at: None }
-            }
-            unchanged => unchanged,
-        };
+        self.check_activity(now);
+        let surplus = self.trim_at.take_if(|trim_at| *trim_at <= now).and_then(|_| self.traffic.trim());
+        self.plan_trim();
         self.watch_if_unattended(has_waiters);
         self.settle(now);
         surplus
+    }
+
+    fn check_activity(&mut self, now: Instant) {
+        let sent = self.traffic.progress().unproven;
+        (self.activity, self.sent_by_checks) = match self.activity {
+            Activity::Busy { check_at } if check_at <= now => {
+                (Activity::Quiet { check_at: now + IDLE }, [self.sent_by_checks[1], sent])
+            }
+            Activity::Quiet { check_at } if check_at <= now => (Activity::Idle, [sent; 2]),
+            _ => return,
+        };
+    }
+
+    fn plan_trim(&mut self) {
+        if self.trim_at.is_none() && !self.has_ended() && self.traffic.has_surplus() {
+            self.registration.wake_by(*self.trim_at.insert(Instant::now() + TRIM));
+        }
     }
 
     fn check_liveness(&mut self, now: Instant) {
@@ -89,10 +93,10 @@ impl<T: Traffic> State<T> {
     }
 
     /// Takes the completions that the reactor was told of.
-    pub(super) fn on_readable(&mut self, has_waiters: bool) {
+    pub(super) fn on_readable(&mut self, awaited: Interest) {
         self.is_watched = false;
-        self.serve(has_waiters);
-        self.watch_if_unattended(has_waiters);
+        self.serve(awaited.intersects(Interest::READ));
+        self.watch_if_unattended(!awaited.is_empty());
     }
 
     /// Takes a notification and its completions, on behalf of whoever waits or is away.
@@ -102,10 +106,8 @@ impl<T: Traffic> State<T> {
         if !has_reader {
             self.relieve();
         }
-        if self.activity == (Activity::Idle { trim_at: None }) && self.traffic.has_surplus() {
-            let trim_at = Instant::now() + TRIM;
-            self.activity = Activity::Idle { trim_at: Some(trim_at) };
-            self.registration.wake_by(trim_at);
+        if self.activity == Activity::Idle {
+            self.plan_trim();
         }
     }
 
@@ -120,7 +122,12 @@ impl<T: Traffic> State<T> {
     fn watch_if_unattended(&mut self, has_waiters: bool) {
         let is_needed = match self.orphan {
             Some(_) => !self.has_ended() || !self.traffic.progress().is_flushed,
-            None => !self.has_ended() && self.is_idle() && !has_waiters && self.traffic.needs_service(),
+            None => {
+                !self.has_ended()
+                    && self.activity == Activity::Idle
+                    && !has_waiters
+                    && self.traffic.needs_service()
+            }
         };
         let Some(channel) = self.channel().filter(|_| is_needed && !self.is_watched).cloned() else { return };
         self.is_watched = self.registration.watch(channel.as_fd()).is_ok();

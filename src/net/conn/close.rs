@@ -84,10 +84,10 @@ impl<T: Traffic> Drop for Owner<T> {
         if state.id().is_none() {
             return;
         }
+        state.is_abandoned = std::thread::panicking();
         state.drain();
         // A thread waits for what it has just sent, because it may end the process in a way that runs no handlers.
-        let is_sending = state.traffic.progress().has_unfinished_data
-            || (!state.is_idle() && state.has_undelivered_data());
+        let is_sending = state.is_sending();
         // A pool needs the peer's answer. On iWARP, destroying the id any earlier could reset the connection.
         let awaits_answer =
             self.config.pool.is_some() || self.pd.device().capabilities().loses_unsent_data_at_close;

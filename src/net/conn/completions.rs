@@ -20,7 +20,10 @@ impl<T: Traffic> State<T> {
         };
         let (traffic, prober, qp) = (&mut self.traffic, &mut self.prober, &endpoint.queues.qp);
         let mut batch = Batch { traffic, prober, qp, summary: Summary::default() };
-        let outcome = endpoint.queues.set.cq.poll_into(&mut batch, usize::MAX);
+        let outcome = match &endpoint.queues.set.share {
+            None => endpoint.queues.set.cq.poll_into(&mut batch, usize::MAX),
+            Some(share) => share.poll_into(&mut batch),
+        };
         if matches!(outcome, Ok(0)) {
             return false;
         }

@@ -18,6 +18,7 @@ use crate::net::proto::messages::Role;
 use crate::net::reactor::{
     Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, yield_to_exit,
 };
+use crate::net::stats::{Accepted, Counted, Stats};
 use crate::sync::Mutex;
 use crate::verbs::ProtectionDomain;
 use crate::{Error, Result};
@@ -48,12 +49,14 @@ pub struct Parts<T> {
     pub reactor: Reactor,
     pub runtime: Runtime,
     pub config: Arc<Config>,
+    /// A server's listener counts it.
+    pub accepted: Option<Arc<Accepted>>,
 }
 
 impl<T: Traffic> Conn<T> {
     /// Takes over from the handshake, which for a server still awaits the client's confirmation.
     pub(super) fn new(parts: Parts<T>) -> Arc<Self> {
-        let Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config } = parts;
+        let Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config, accepted } = parts;
         let conn = Arc::new_cyclic(|this: &Weak<Self>| {
             let pd = endpoint.queues.set.pd.clone();
             let registration = reactor.register(this.clone());
@@ -73,7 +76,10 @@ impl<T: Traffic> Conn<T> {
                 pd,
             }
         });
-        conn.lock().start();
+        let mut state = conn.lock();
+        state.entry = accepted.map(|accepted| accepted.insert(conn.this.clone()));
+        state.start(conn.this.clone());
+        drop(state);
         route.forward_to(&conn);
         conn
     }
@@ -102,6 +108,10 @@ impl<T: Traffic> Conn<T> {
         Descriptor::get_or_create(&self.descriptor, state.channel().map(AsFd::as_fd))
     }
 
+    pub fn stats(&self) -> Stats {
+        Stats { locked_bytes: self.pd.locked_bytes(), ..self.count().0 }
+    }
+
     pub fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(name).field("local", &self.info.local).field("peer", &self.info.peer).finish()
     }
@@ -109,8 +119,8 @@ impl<T: Traffic> Conn<T> {
     /// Destroys the id and stops the queue pair. Waiters are woken when that is done.
     pub(super) fn release(&self, (endpoint, is_reusable): (Endpoint, bool), executor: &Executor) {
         let Some(conn) = self.this.upgrade() else { return };
-        if let Some(descriptor) = self.descriptor.get() {
-            descriptor.remove(endpoint.queues.set.channel.as_fd());
+        if let Some((descriptor, channel)) = self.descriptor.get().zip(endpoint.queues.set.channel()) {
+            descriptor.remove(channel.as_fd());
         }
         executor.spawn(move || {
             endpoint.dismantle(&conn.config, is_reusable, |posted, wanted| {
@@ -156,7 +166,7 @@ impl<T: Traffic> Source for Conn<T> {
     }
 
     fn on_readable(&self) {
-        self.lock().on_readable(self.has_waiters());
+        self.lock().on_readable(self.waiters.interest());
     }
 
     fn on_channel(&self, channel: Result<&EventChannel, &Error>) {
@@ -173,6 +183,12 @@ impl<T: Traffic> Source for Conn<T> {
             self.this.upgrade().into_iter().for_each(|this| state.orphan(this));
         }
         state.has_ended()
+    }
+}
+
+impl<T: Traffic> Counted for Conn<T> {
+    fn count(&self) -> (Stats, &ProtectionDomain) {
+        (self.enter("count").map(|state| state.traffic.stats()).unwrap_or_default(), &self.pd)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a connection's lock guards.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::endpoint::Endpoint;
@@ -12,6 +12,7 @@ use crate::net::config::Config;
 use crate::net::proto::lifecycle::{self, Action, End, Lifecycle};
 use crate::net::proto::messages::Role;
 use crate::net::reactor::{Interest, Registration, Source};
+use crate::net::stats::Entry;
 use crate::verbs::{CompletionChannel, QueuePair};
 use crate::{Error, ErrorKind};
 
@@ -25,6 +26,7 @@ pub(super) const IDLE: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Notification {
     Unarmed,
+    /// A shared queue always is.
     Armed,
     /// The completion queue or its channel has failed, as when the device is removed.
     Broken,
@@ -40,9 +42,7 @@ pub(super) enum Activity {
     Quiet {
         check_at: Instant,
     },
-    Idle {
-        trim_at: Option<Instant>,
-    },
+    Idle,
 }
 
 pub struct State<T> {
@@ -53,15 +53,22 @@ pub struct State<T> {
     pub(super) prober: Prober,
     pub(super) notification: Notification,
     pub(super) activity: Activity,
+    /// How much of the caller's data was sent by the last check of activity but one, and by the last.
+    pub(super) sent_by_checks: [u64; 2],
+    pub(super) trim_at: Option<Instant>,
     pub(super) registration: Registration,
     /// Whether the reactor will hear of the next notification.
     pub(super) is_watched: bool,
     /// Once the owner is gone, the connection keeps itself alive until it is released.
     pub(super) orphan: Option<Arc<dyn Source>>,
+    /// Whether the owner was dropped by a panic.
+    pub(super) is_abandoned: bool,
     /// The caller's thread may not disconnect, so the reactor's has to.
     pub(super) owes_disconnect: bool,
     /// Whether a call has returned the cause of the end.
     is_end_reported: bool,
+    /// A server's place in its listener's statistics, until it is released.
+    pub(super) entry: Option<Entry>,
     /// Who has to look again.
     pub(super) changed: Interest,
     #[cfg(feature = "tokio")]
@@ -92,20 +99,25 @@ impl<T: Traffic> State<T> {
         };
         let activity = match traffic.needs_service() {
             true => Activity::Quiet { check_at: now + IDLE },
-            false => Activity::Idle { trim_at: None },
+            false => Activity::Idle,
         };
+        let is_shared = endpoint.queues.set.share.is_some();
         Self {
             traffic,
             endpoint: Some(endpoint),
             lifecycle,
             prober,
-            notification: Notification::Unarmed,
+            notification: if is_shared { Notification::Armed } else { Notification::Unarmed },
             activity,
+            sent_by_checks: [0; 2],
+            trim_at: None,
             registration,
             is_watched: false,
             orphan: None,
+            is_abandoned: false,
             owes_disconnect: false,
             is_end_reported: false,
+            entry: None,
             changed: Interest::NONE,
             #[cfg(feature = "tokio")]
             tokio: None,
@@ -113,8 +125,12 @@ impl<T: Traffic> State<T> {
     }
 
     /// Call it once the connection can be reached through its registration.
-    pub(super) fn start(&mut self) {
+    pub(super) fn start(&mut self, this: Weak<dyn Source>) {
         self.act(self.lifecycle.may_post().then_some(Action::StartSending));
+        if let Some(share) = self.endpoint.as_ref().and_then(|endpoint| endpoint.queues.set.share.as_ref()) {
+            share.notify(this);
+            self.serve(false);
+        }
         self.settle(Instant::now());
     }
 
@@ -157,7 +173,7 @@ impl<T: Traffic> State<T> {
 
     pub(super) fn channel(&self) -> Option<&CompletionChannel> {
         let endpoint = self.endpoint.as_ref().filter(|_| self.notification != Notification::Broken)?;
-        Some(&endpoint.queues.set.channel)
+        endpoint.queues.set.channel()
     }
 
     /// Makes waiters look again, after a change that no completion announces.
@@ -172,6 +188,10 @@ impl<T: Traffic> State<T> {
     #[cold]
     pub fn end_error(&mut self, operation: &'static str) -> Error {
         self.is_end_reported |= self.has_ended();
+        self.cause(operation)
+    }
+
+    pub(super) fn cause(&self, operation: &'static str) -> Error {
         let end = self.lifecycle.end().unwrap_or(&End::Closed);
         let error = self.traffic.explain(end).unwrap_or_else(|| match end {
             End::Closed | End::GaveUp => {

@@ -8,6 +8,7 @@ use crate::net::proto::messages::Role;
 use crate::net::queues::Queues;
 use crate::net::reactor::Interest;
 use crate::net::setup_times::SetupTimes;
+use crate::net::stats::Stats;
 use crate::verbs::{Buffer, Completion, Device, QueuePair};
 use crate::{Address, Error, Result};
 
@@ -67,19 +68,24 @@ pub trait Traffic: Send + Sized + 'static {
     /// Whether the peer depends on this end's completions being taken.
     fn needs_service(&self) -> bool;
 
-    /// Whether it holds memory for a burst, which [`Self::trim`] gives up.
+    /// Whether it holds memory for a burst, for [`Self::trim`] to give up.
     fn has_surplus(&self) -> bool {
         false
     }
 
+    /// Gives what has not been used since the last call.
     fn trim(&mut self) -> Option<Box<dyn Send>> {
         None
     }
 
-    /// Says goodbye, after all that was sent. The owner may not have finished if it `is_panicking`.
-    fn finish(&mut self, qp: &QueuePair, is_panicking: bool);
+    /// Says goodbye, after all that was sent. If it `is_abandoned`, its owner has panicked, and may not have finished.
+    fn finish(&mut self, qp: &QueuePair, is_abandoned: bool);
 
     fn progress(&self) -> Progress;
+
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
 
     /// After the end, whether something failed that the caller was told is on its way, or has not asked about.
     fn has_lost_data(&self) -> bool;

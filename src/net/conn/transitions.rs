@@ -53,10 +53,10 @@ impl<T: Traffic> State<T> {
         }
         let activity = match self.activity {
             Activity::Busy { check_at } | Activity::Quiet { check_at } => Some(check_at),
-            Activity::Idle { trim_at } => trim_at,
+            Activity::Idle => None,
         };
-        let while_live =
-            [self.prober.liveness.timeout(), activity].map(|time| time.filter(|_| !self.has_ended()));
+        let while_live = [self.prober.liveness.timeout(), activity, self.trim_at];
+        let while_live = while_live.map(|time| time.filter(|_| !self.has_ended()));
         let timeouts = [self.lifecycle.timeout(now, delivery), self.owes_disconnect.then_some(now)];
         if let Some(when) = timeouts.into_iter().chain(while_live).flatten().min() {
             self.registration.wake_by(when);
@@ -72,11 +72,30 @@ impl<T: Traffic> State<T> {
         }
         let has_just_ended = matches!(after, Ended { .. }) && !matches!(before, Ended { .. });
         self.changed |= if has_just_ended || after == Released { Interest::ALL } else { Interest::CLOSE };
+        #[cfg(feature = "tracing")]
+        if has_just_ended {
+            crate::net::reactor::isolate(|| self.trace_failure());
+        }
         self.act(action);
         true
     }
 
+    #[cfg(feature = "tracing")]
+    fn trace_failure(&self) {
+        let cause = match self.end() {
+            Some(End::GaveUp) => {
+                Error::new(ErrorKind::TimedOut, "close", "the peer did not take all that was sent")
+            }
+            _ => self.cause("use the connection"),
+        };
+        if cause.kind() != ErrorKind::Disconnected {
+            let peer = self.id().and_then(|id| id.peer_addr().ok()).map(tracing::field::display);
+            tracing::warn!(target: "ucma", peer, kind = ?cause.kind(), cause = %cause.cause(), "a connection failed");
+        }
+    }
+
     pub(super) fn act(&mut self, action: Option<Action>) {
+        let is_abandoned = self.is_abandoned;
         match (action, self.parts()) {
             (Some(Action::StartSending), (traffic, Some(qp))) => {
                 traffic.start_sending(qp);
@@ -84,7 +103,7 @@ impl<T: Traffic> State<T> {
                 self.advance();
             }
             (Some(Action::Finish), (traffic, Some(qp))) => {
-                traffic.finish(qp, std::thread::panicking());
+                traffic.finish(qp, is_abandoned);
                 self.changed = Interest::ALL;
                 self.advance();
             }
@@ -123,10 +142,21 @@ impl<T: Traffic> State<T> {
         }
     }
 
+    /// How much of the work a probe has shown to have arrived.
+    pub fn confirmed(&self) -> u64 {
+        self.prober.liveness.confirmed()
+    }
+
     /// Whether some of the caller's data is not known to have arrived.
     pub(super) fn has_undelivered_data(&self) -> bool {
         let progress = self.traffic.progress();
-        progress.has_unfinished_data || progress.unproven > self.prober.liveness.confirmed()
+        progress.has_unfinished_data || progress.unproven > self.confirmed()
+    }
+
+    /// The same, for data that is unfinished or was sent just now.
+    pub(super) fn is_sending(&self) -> bool {
+        let progress = self.traffic.progress();
+        progress.has_unfinished_data || progress.unproven > self.confirmed().max(self.sent_by_checks[0])
     }
 
     /// The endpoint and whether its queue pair may be reused, once it is to be released.
@@ -134,7 +164,9 @@ impl<T: Traffic> State<T> {
     pub(super) fn take_endpoint(&mut self) -> Option<(Endpoint, bool)> {
         let lifecycle::State::Releasing { is_reusable } = self.phase() else { return None };
         let endpoint = self.endpoint.take()?;
-        self.registration.unwatch(endpoint.queues.set.channel.as_fd());
+        if let Some(channel) = endpoint.queues.set.channel() {
+            self.registration.unwatch(channel.as_fd());
+        }
         self.registration.cancel_timer();
         self.is_watched = false;
         #[cfg(feature = "tokio")]
@@ -144,6 +176,9 @@ impl<T: Traffic> State<T> {
 
     /// Gives the reference by which an orphan has kept itself alive.
     pub(super) fn finish_release(&mut self) -> Option<Arc<dyn Source>> {
+        if let Some(entry) = self.entry.take() {
+            entry.close(self.traffic.stats());
+        }
         self.handle(Event::Released);
         self.orphan.take()
     }

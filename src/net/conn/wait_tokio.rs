@@ -90,7 +90,7 @@ impl<T: Traffic> Conn<T> {
             waker.wake_by_ref();
             return Ok(None);
         }
-        if state.tokio.is_none() {
+        if state.tokio.is_none() && state.channel().is_some() {
             self.register_with_tokio(&mut state)?;
             if let Some(value) = recheck(&mut state, check) {
                 return Ok(Some(value));

@@ -14,6 +14,7 @@ use crate::net::config::Config;
 use crate::net::conn::{Owner, Traffic, Watch};
 use crate::net::loopback;
 use crate::net::reactor::{Descriptor, Executor, Interest, Reactor, Runtime, Waiter, block_on};
+use crate::net::stats::ListenerStats;
 use crate::net::target::Target;
 use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
@@ -78,6 +79,10 @@ impl<T: Traffic> Acceptor<T> {
         let acceptor = Self { queue, descriptor: OnceLock::new(), local: loopback.unwrap_or(local) };
         let listening = acceptor.queue.enter()?.id.as_ref().map_or(Ok(()), |id| listen::<T>(id, config));
         listening.map(|()| acceptor)
+    }
+
+    pub fn stats(&self) -> ListenerStats {
+        self.queue.stats()
     }
 
     pub fn reconfigure(&self, config: &Config) -> Result<()> {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request};
-use crate::net::config::Config;
+use crate::net::config::{Config, Protocol};
 use crate::net::conn::{Endpoint, Info, Owner, Parts, ProbePlan, Traffic};
 use crate::net::dial::WORDLESS_REJECTION;
 use crate::net::loopback;
 use crate::net::proto::messages::{Padding, Role, Terms};
 use crate::net::queues::Queues;
 use crate::net::reactor::{Executor, Reactor, Route, Runtime};
+use crate::net::stats::Accepted;
 use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -26,9 +27,10 @@ pub struct Client {
     pub params: PeerParams,
     /// Without the offer of our protocol.
     pub private_data: Vec<u8>,
-    /// Whether it would take a rejection with no private data for a dislike of its offer, and ask again.
-    needs_words: bool,
+    has_offer: bool,
+    padding: Padding,
     pub(super) config: Arc<Config>,
+    accepted: Arc<Accepted>,
     reactor: Reactor,
     runtime: Runtime,
 }
@@ -39,6 +41,7 @@ impl Client {
     pub(super) fn new(
         request: Request,
         config: &Arc<Config>,
+        accepted: &Arc<Accepted>,
         reactor: &Reactor,
         runtime: Runtime,
     ) -> Result<Self> {
@@ -53,9 +56,11 @@ impl Client {
             device,
             params: request.peer_params(),
             private_data,
-            needs_words: has_offer && padding == Padding::None,
+            has_offer,
+            padding,
             request: Some(Box::new(request)),
             config: Arc::clone(config),
+            accepted: Arc::clone(accepted),
             reactor: reactor.clone(),
             runtime,
         })
@@ -63,6 +68,11 @@ impl Client {
 
     fn request(&self) -> &Request {
         self.request.as_ref().expect("taken only by the answer")
+    }
+
+    /// Whether it would take a rejection with no private data for a dislike of its offer, and ask again.
+    fn needs_words(&self) -> bool {
+        self.has_offer && self.padding == Padding::None
     }
 
     pub(super) fn is_from_this_host(&self) -> bool {
@@ -104,7 +114,13 @@ impl Client {
         })
     }
 
-    fn answer<T: Traffic>(mut self, config: Arc<Config>) -> Answer<Owner<T>> {
+    fn answer<T: Traffic>(mut self, mut config: Arc<Config>) -> Answer<Owner<T>> {
+        // Small buffers will do for a peer that is sure to send long messages in parts.
+        let will_agree =
+            self.has_offer && config.negotiates() && self.padding.fits_answer(&config.private_data);
+        if config.shares_queues && will_agree {
+            Arc::make_mut(&mut config).protocol = Some(Protocol::Ucma);
+        }
         let mut info = Info {
             role: Role::Server,
             local: self.local,
@@ -142,7 +158,18 @@ impl Client {
             }
         };
         let (endpoint, reactor, runtime) = (Endpoint { id, queues }, self.reactor.clone(), self.runtime);
-        Ok(Owner::new(Parts { endpoint, traffic, probe_plan, info, route, reactor, runtime, config }))
+        let accepted = Some(Arc::clone(&self.accepted));
+        Ok(Owner::new(Parts {
+            endpoint,
+            traffic,
+            probe_plan,
+            info,
+            route,
+            reactor,
+            runtime,
+            config,
+            accepted,
+        }))
     }
 
     fn prepare<T: Traffic>(
@@ -163,7 +190,7 @@ impl Client {
 
     pub fn reject(mut self, private_data: &[u8]) -> Answer<()> {
         let private_data =
-            if private_data.is_empty() && self.needs_words { WORDLESS_REJECTION } else { private_data };
+            if private_data.is_empty() && self.needs_words() { WORDLESS_REJECTION } else { private_data };
         // Not `Request::reject`, which would destroy the id on this thread.
         match self.request().id().reject(private_data) {
             Err(error) if error.kind() == ErrorKind::TooLarge => {
@@ -199,7 +226,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.dispose(self.needs_words.then(|| WORDLESS_REJECTION.to_vec()));
+        self.dispose(self.needs_words().then(|| WORDLESS_REJECTION.to_vec()));
     }
 }
 

@@ -9,6 +9,7 @@ use crate::cm::{Event, EventChannel, EventKind, Identifier};
 use crate::net::config::Config;
 use crate::net::conn::{Owner, Traffic};
 use crate::net::reactor::{Interest, Reactor, Registration, Route, Runtime, Source, Waiters};
+use crate::net::stats::{Accepted, ListenerStats};
 use crate::sync::Mutex;
 use crate::{Address, Error, Result};
 
@@ -22,6 +23,7 @@ pub struct AcceptQueue<T: Traffic> {
     pub waiters: Arc<Waiters>,
     pub reactor: Reactor,
     pub runtime: Runtime,
+    accepted: Arc<Accepted>,
     /// The address that the id is bound to.
     address: Address,
     is_local_only: bool,
@@ -34,6 +36,7 @@ pub struct Queue<T: Traffic> {
     /// How many may be answered ahead of `accept`, and how many of those with all their buffers.
     backlog: (usize, usize),
     pub requests: VecDeque<Client>,
+    request_count: u64,
     /// How many calls of `accept` wait for a worker's answer.
     pub demand: usize,
     answering: usize,
@@ -61,6 +64,7 @@ impl<T: Traffic> AcceptQueue<T> {
                 config: Arc::new(config.clone()),
                 backlog: T::backlog(config),
                 requests: VecDeque::new(),
+                request_count: 0,
                 demand: 0,
                 answering: 0,
                 answered: VecDeque::new(),
@@ -73,6 +77,7 @@ impl<T: Traffic> AcceptQueue<T> {
                 waiters: Arc::default(),
                 reactor,
                 runtime,
+                accepted: Arc::default(),
                 address,
                 is_local_only,
                 this: this.clone(),
@@ -83,6 +88,15 @@ impl<T: Traffic> AcceptQueue<T> {
     /// The queue, unless this came through a fork.
     pub fn enter(&self) -> Result<MutexGuard<'_, Queue<T>>> {
         if self.reactor.is_inherited() { Err(Error::inherited(ACCEPT)) } else { Ok(self.state.lock()) }
+    }
+
+    pub fn stats(&self) -> ListenerStats {
+        if self.reactor.is_inherited() {
+            return ListenerStats::default();
+        }
+        let sum = self.accepted.sum();
+        let queue = self.state.lock();
+        ListenerStats { requests: queue.request_count, pending: queue.requests.len(), ..sum }
     }
 
     /// Gives another config to the clients that are yet to be answered.
@@ -163,9 +177,14 @@ impl<T: Traffic> AcceptQueue<T> {
 
     fn admit(&self, event: Event) {
         let Some(request) = event.into_request() else { return };
-        let config = Arc::clone(&self.state.lock().config);
+        let mut queue = self.state.lock();
+        queue.request_count += 1;
+        let config = Arc::clone(&queue.config);
+        drop(queue);
         // It fails if the request's device has gone, which is no reason to stop listening.
-        let Ok(client) = Client::new(request, &config, &self.reactor, self.runtime) else { return };
+        let Ok(client) = Client::new(request, &config, &self.accepted, &self.reactor, self.runtime) else {
+            return;
+        };
         if self.is_local_only && !client.is_from_this_host() {
             return client.turn_away("the listener is on localhost");
         }

@@ -131,6 +131,7 @@ impl Transfer<'_> {
         }
         let purpose = Purpose::Operation(messages.operations.next_key());
         messages.queue.post_batch(qp, batch, load, purpose)?;
+        messages.note_post(self.opcode, load.len);
         Ok(Some(messages.operations.insert(None, !is_read)))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::message::Message;
 use super::pending::Pending;
 use super::sending::{Step, Transfer, takes_receive};
+use super::spares::Aging;
 use super::state::{Messages, Outgoing};
 use crate::cm::Transport;
 use crate::net::config::Protocol;
@@ -32,10 +33,6 @@ const LARGEST_KEPT_SINK: usize = 1 << 20;
 
 /// Messages.
 impl Conn<Messages> {
-    pub fn protocol(&self) -> Protocol {
-        self.enter(SEND).map_or(Protocol::Plain, |state| state.traffic.protocol())
-    }
-
     /// Unless it `may_block`, it leaves the connection a copy of what has no room yet, if any has gone.
     pub async fn send(&self, data: &[u8], may_block: bool) -> Result<()> {
         let wait = Wait { may_block, ..self.wait(SEND, Interest::WRITE) };
@@ -53,17 +50,27 @@ impl Conn<Messages> {
                 Ok(Step::Continue) => {}
                 Ok(Step::NeedsCopy(size)) => self.copy(data, size, transfer)?,
                 Err(error) if error.kind() == ErrorKind::QueueFull && transfer.offset > 0 => {
-                    let start = std::mem::take(&mut transfer.offset);
-                    let left = Outgoing::Left { bytes: data[start..].to_vec(), start, sent: 0 };
-                    let mut state = self.enter(SEND)?;
-                    state.traffic.outgoing = left;
-                    state.traffic.left_count += 1;
-                    state.advance();
+                    self.leave(data, transfer.offset)?;
+                    transfer.offset = 0;
                     return Ok(());
                 }
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// Leaves the connection a copy of the message from `start` on, unless it has closed meanwhile.
+    fn leave(&self, data: &[u8], start: usize) -> Result<()> {
+        let left = Outgoing::Left { bytes: data[start..].to_vec(), start, sent: 0 };
+        let mut state = self.enter(SEND)?;
+        if let Err(error) = may_post(&mut state, SEND, true) {
+            drop(state);
+            return Err(self.report(error));
+        }
+        state.traffic.outgoing = left;
+        state.traffic.left_count += 1;
+        state.advance();
+        Ok(())
     }
 
     /// Registers and copies with the lock released, since the reactor takes it too.
@@ -97,13 +104,11 @@ impl Conn<Messages> {
             if len > self.config.max_inline as usize && state.traffic.queue.unfinished_copies > 0 {
                 state.drain();
             }
-            let (false, (messages, Some(qp))) = (state.is_closed(), state.parts()) else {
-                return Some(Err(state.end_error(wait.operation)));
-            };
-            if let Some(cause) = messages.refusal(takes_receive) {
-                return Some(Err(Error::new(ErrorKind::Disconnected, wait.operation, cause)));
+            if let Err(error) = may_post(state, wait.operation, takes_receive) {
+                return Some(Err(error));
             }
-            let outcome = post(messages, qp).transpose();
+            let (messages, qp) = state.parts();
+            let outcome = post(messages, qp?).transpose();
             if let Some(fault) = state.traffic.queue.fault.take() {
                 state.fail(fault);
                 return outcome.map(|outcome| outcome.map_err(|_| state.end_error(wait.operation)));
@@ -117,8 +122,22 @@ impl Conn<Messages> {
     pub async fn recv(&self, timeout: Option<Duration>) -> Result<Message> {
         self.check_receive_buffers()?;
         let wait = self.wait(RECEIVE, Interest::READ);
-        let wait = Wait { timeout: timeout.or(wait.timeout), ..wait };
-        self.until(wait, receive).await?.map_err(|error| self.report(error))
+        let (wait, mut arrived) = (Wait { timeout: timeout.or(wait.timeout), ..wait }, 0);
+        loop {
+            match self.until(wait, receive).await {
+                Err(_)
+                    if timeout.is_none()
+                        && self.has_moved(&mut arrived, |messages| messages.inbox.partial_len()) => {}
+                outcome => return outcome?.map_err(|error| self.report(error)),
+            }
+        }
+    }
+
+    /// Whether a wait that has timed out has seen progress since `mark`, and so goes on.
+    #[cold]
+    fn has_moved<M: Copy + PartialEq>(&self, mark: &mut M, measure: impl FnOnce(&Messages) -> M) -> bool {
+        let Ok(now) = self.enter(RECEIVE).map(|state| measure(&state.traffic)) else { return false };
+        std::mem::replace(mark, now) != now
     }
 
     pub fn try_recv(&self) -> Result<Option<Message>> {
@@ -129,7 +148,7 @@ impl Conn<Messages> {
     /// `None` after the last message of a connection that ended in good order.
     pub async fn next_message(&self) -> Result<Option<Message>> {
         match self.recv(None).await {
-            Err(error) if error.kind() == ErrorKind::Disconnected => Ok(None),
+            Err(error) if is_orderly_end(&error) => Ok(None),
             outcome => outcome.map(Some),
         }
     }
@@ -158,15 +177,14 @@ impl Conn<Messages> {
     /// Waits for what was sent before this call, whatever other threads go on sending.
     pub async fn flush(&self) -> Result<()> {
         let (mut unposted, mut marks) = (None, None);
-        let check = |state: &mut State<Messages>| {
+        let mut check = |state: &mut State<Messages>| {
             state.drain();
             if state.has_ended() || state.traffic.peer_end() == PeerEnd::Everything {
                 // Acknowledgements may still come, until the queue pair is released.
                 if !state.traffic.queue.has_completed(state.traffic.queue.next()) {
                     return None;
                 }
-                let lost = state.traffic.has_lost_data();
-                return Some(state.delivery_error(FLUSH).or_else(|| lost.then(|| peer_closed(FLUSH))));
+                return Some(state.delivery_error(FLUSH).or_else(|| loss_to_close(state)));
             }
             let messages = &state.traffic;
             if messages.has_unposted() && *unposted.get_or_insert(messages.left_count) == messages.left_count
@@ -178,8 +196,14 @@ impl Conn<Messages> {
             (messages.queue.has_completed(posted) && state.verify(sent, false) != Delivery::InFlight)
                 .then_some(None)
         };
-        let failure = self.until(self.wait(FLUSH, Interest::FLUSH), check).await?;
-        failure.map_or(Ok(()), |error| Err(self.report(error)))
+        let completed = |messages: &Messages| messages.queue.completed();
+        let mut mark = completed(&self.enter(FLUSH)?.traffic);
+        loop {
+            match self.until(self.wait(FLUSH, Interest::FLUSH), &mut check).await {
+                Err(_) if self.has_moved(&mut mark, completed) => {}
+                outcome => return outcome?.map_or(Ok(()), |error| Err(self.report(error))),
+            }
+        }
     }
 
     fn misuse(&self, cause: &'static str) -> Error {
@@ -203,6 +227,31 @@ fn receive(state: &mut State<Messages>) -> Option<Result<Message>> {
         None if state.drain() => receive(state),
         None => Some(Err(state.end_error(RECEIVE))),
     }
+}
+
+#[inline]
+fn may_post(state: &mut State<Messages>, operation: &'static str, takes_receive: bool) -> Result<()> {
+    if state.is_closed() {
+        return Err(state.end_error(operation));
+    }
+    let refusal = state.traffic.refusal(takes_receive);
+    refusal.map_or(Ok(()), |cause| Err(Error::new(ErrorKind::Disconnected, operation, cause)))
+}
+
+/// What a flush has to report of work that ran into the peer's close.
+fn loss_to_close(state: &State<Messages>) -> Option<Error> {
+    if state.traffic.has_lost_data() {
+        return Some(peer_closed(FLUSH));
+    }
+    let cause = "the peer closed the connection, and a write may not have arrived before that";
+    state
+        .traffic
+        .has_doubtful_write(state.confirmed())
+        .then(|| Error::new(ErrorKind::Disconnected, FLUSH, cause))
+}
+
+pub(super) fn is_orderly_end(error: &Error) -> bool {
+    error.kind() == ErrorKind::Disconnected && error.raw_os_error() != Some(libc::EOVERFLOW)
 }
 
 fn peer_closed(operation: &'static str) -> Error {
@@ -259,7 +308,8 @@ impl Conn<Messages> {
         self.check_read_depth()?;
         let source = source.slice(..into.len()).map_err(|error| error.during(READ))?;
         // A region, because on iWARP the peer can write where a read lands.
-        let kept = self.enter(READ)?.traffic.read_sink.take().filter(|sink| sink.len() >= into.len());
+        let kept = self.enter(READ)?.traffic.read_sink.take();
+        let kept = kept.map(|sink| sink.memory).filter(|sink| sink.len() >= into.len());
         let register = |len: usize| Region::new(&self.pd, len.max(SMALLEST_BLOCK), Access::READ_SINK);
         let sink = kept.map_or_else(|| self.block(into.len(), register), Ok)?;
         for start in (0..into.len().max(1)).step_by(sink.len()) {
@@ -269,7 +319,7 @@ impl Conn<Messages> {
         }
         let mut state = self.enter(READ)?;
         if sink.len() <= LARGEST_KEPT_SINK && !state.has_ended() {
-            let replaced = state.traffic.read_sink.replace(sink);
+            let replaced = state.traffic.read_sink.replace(Aging::new(sink));
             drop(state);
             drop(replaced);
         }

@@ -43,10 +43,21 @@ pub struct Inbox {
     unread: usize,
     /// Whether `recv` has found nothing, and has yet to get a message.
     is_awaited: bool,
-    /// Whether every receive was used up, the last time that one completed.
-    pub ran_dry: bool,
+    overrun: Overrun,
+    /// How many messages have ever arrived, and their bytes.
+    pub total: (u64, u64),
     /// Whether registering a wide buffer has failed, so that it is not tried for each part.
     is_starved: bool,
+}
+
+/// Whether a plain peer may have sent into an empty queue, which on iWARP looks like its close.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Overrun {
+    Impossible,
+    /// Every receive was used up, the last time that one completed.
+    Possible,
+    /// The same, but there are receives again, and the success of this send would show that all is well.
+    Unless(u64),
 }
 
 impl Inbox {
@@ -65,13 +76,40 @@ impl Inbox {
             partial: Vec::new(),
             unread: 0,
             is_awaited: false,
-            ran_dry: false,
+            overrun: Overrun::Impossible,
+            total: (0, 0),
             is_starved: false,
         }
     }
 
     pub fn posted(&self) -> u32 {
         self.posted
+    }
+
+    pub fn unread_count(&self) -> usize {
+        self.arrived.len()
+    }
+
+    /// How much has come of the message that is arriving in parts.
+    pub fn partial_len(&self) -> usize {
+        self.partial.len()
+    }
+
+    pub fn may_have_overrun(&self) -> bool {
+        self.overrun != Overrun::Impossible
+    }
+
+    pub fn note_send(&mut self, number: u64) {
+        if self.overrun == Overrun::Possible && self.posted > 0 {
+            self.overrun = Overrun::Unless(number);
+        }
+    }
+
+    #[inline]
+    pub fn note_success(&mut self, number: u64) {
+        if self.overrun == Overrun::Unless(number) {
+            self.overrun = Overrun::Impossible;
+        }
     }
 
     /// Whether a frame's receive has yet to be replaced, before which nothing may be sent.
@@ -108,7 +146,7 @@ impl Inbox {
             _ => Err(self.too_large()),
         };
         if completion.is_success() {
-            self.ran_dry = self.posted == 0;
+            self.overrun = if self.posted == 0 { Overrun::Possible } else { Overrun::Impossible };
         }
 
         let has_news = match arrival {
@@ -117,6 +155,7 @@ impl Inbox {
                 buffer[len..].fill(0);
                 buffer.truncate(len);
                 self.held += 1;
+                self.count(len);
                 self.arrived.push_back((Body::Registered(buffer), completion.immediate()));
                 return Ok(true);
             }
@@ -129,6 +168,11 @@ impl Inbox {
         };
         self.vacate(buffer, spares);
         has_news
+    }
+
+    #[inline]
+    pub fn count(&mut self, len: usize) {
+        self.total = (self.total.0 + 1, self.total.1 + len as u64);
     }
 
     #[cold]
@@ -151,6 +195,7 @@ impl Inbox {
         self.unread += bytes.len();
         if remaining == 0 {
             self.unread += OVERHEAD;
+            self.count(self.partial.len());
             self.arrived.push_back((Body::Heap(std::mem::take(&mut self.partial)), None));
         }
         Ok(remaining == 0)

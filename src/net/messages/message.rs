@@ -87,6 +87,14 @@ impl From<Message> for Vec<u8> {
     }
 }
 
+/// With no copy. The message keeps its buffer until the last clone is dropped.
+#[cfg(feature = "bytes")]
+impl From<Message> for bytes::Bytes {
+    fn from(message: Message) -> Self {
+        Self::from_owner(message)
+    }
+}
+
 impl Drop for Message {
     #[inline]
     fn drop(&mut self) {

@@ -10,6 +10,7 @@ mod send_queue;
 mod sending;
 mod spares;
 mod state;
+mod status;
 mod traffic;
 
 pub use message::Message;

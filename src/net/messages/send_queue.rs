@@ -102,6 +102,11 @@ impl SendQueue {
         self.first + self.entries.len() as u64
     }
 
+    /// How much work has completed, with none unfinished before it.
+    pub fn completed(&self) -> u64 {
+        self.first
+    }
+
     pub fn has_completed(&self, mark: u64) -> bool {
         self.first >= mark
     }

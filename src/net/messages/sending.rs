@@ -63,9 +63,12 @@ impl Messages {
     }
 
     #[inline]
-    pub(super) fn may_send(&self, credits: u16) -> bool {
-        let has_credits = self.machine.as_ref().is_none_or(|machine| machine.credits() >= credits);
-        self.may_post && has_credits && self.queue.has_room() && !self.inbox.is_behind()
+    pub(super) fn may_send(&mut self, credits: u16) -> bool {
+        if self.machine.as_ref().is_some_and(|machine| machine.credits() < credits) {
+            self.note_wait();
+            return false;
+        }
+        self.may_post && self.queue.has_room() && !self.inbox.is_behind()
     }
 
     /// Sends `rest`, which is a message of `total` bytes from `offset` on. Tells whether all of it has gone.
@@ -96,6 +99,7 @@ impl Messages {
             rest = &rest[len..];
             *offset += len;
             if rest.is_empty() {
+                self.note_post(Opcode::Send, total as u64);
                 return Ok(true);
             }
         }
@@ -186,12 +190,14 @@ impl Messages {
                 buffer => (buffer?, data),
             },
         };
+        self.inbox.note_send(self.queue.next());
         self.queue.send(qp, buffer, [payload, &[]], Purpose::Copy)?;
+        self.note_post(Opcode::Send, data.len() as u64);
         Ok(Some(Step::Done))
     }
 
     /// Whether `work` can be posted now.
-    pub(super) fn may_start(&self, work: &Work<'_>) -> Result<bool> {
+    pub(super) fn may_start(&mut self, work: &Work<'_>) -> Result<bool> {
         let Some(machine) = self.machine.as_ref().filter(|_| takes_receive(work)) else {
             return Ok(self.may_send(0));
         };
@@ -225,6 +231,9 @@ impl Messages {
             && (is_announced || (is_counted && outcome.is_ok()))
         {
             machine.send_raw();
+        }
+        if outcome.is_ok() {
+            self.note_post(opcode, len as u64);
         }
         if is_announced && outcome.is_err() {
             // A send of another length than was announced is void.

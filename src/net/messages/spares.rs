@@ -1,12 +1,18 @@
 //! A connection's registered buffers that are not in use.
 
+use std::ops::RangeInclusive;
+
 use crate::Result;
+use crate::net::proto::messages::WIDE;
 use crate::process::Epoch;
 use crate::sync::Mutex;
 use crate::verbs::{Buffer, ProtectionDomain};
 
-/// A copy takes a buffer of the receive size if that is enough, and no larger than this.
-const LARGEST_USUAL_COPY: usize = 16 << 10;
+/// The least that a registration locks.
+const PAGE: usize = 4096;
+
+/// With receive buffers of such a size, copies get more of the same, and those are kept.
+const USUAL_COPIES: RangeInclusive<usize> = PAGE..=16 << 10;
 
 /// The bytes in buffers of other sizes that are kept while the connection is busy.
 const MOST_OTHER_BYTES: usize = 4 << 20;
@@ -25,13 +31,30 @@ pub struct Spares {
 #[derive(Default)]
 struct Lists {
     usual: Vec<Buffer>,
-    others: Vec<Buffer>,
+    others: Vec<Aging<Buffer>>,
     other_bytes: usize,
+}
+
+/// Memory that is freed once it has lain unused from one trim to the next.
+pub struct Aging<M> {
+    pub memory: M,
+    is_stale: bool,
+}
+
+impl<M> Aging<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, is_stale: false }
+    }
+
+    /// Call it at each trim.
+    pub fn has_expired(&mut self) -> bool {
+        std::mem::replace(&mut self.is_stale, true)
+    }
 }
 
 impl Spares {
     pub fn new(pd: ProtectionDomain, usual: Vec<Buffer>, size: usize, send_depth: usize) -> Self {
-        let most = usual.len() + if size <= LARGEST_USUAL_COPY { send_depth } else { 0 };
+        let most = usual.len() + if USUAL_COPIES.contains(&size) { send_depth } else { 0 };
         let lists = Mutex::new(Some(Lists { usual, ..Lists::default() }));
         Self { pd, size, most, epoch: Epoch::current(), lists }
     }
@@ -52,7 +75,10 @@ impl Spares {
         {
             return Some(buffer);
         }
-        let buffer = others.swap_remove(others.iter().rposition(|buffer| buffer.capacity() >= len)?);
+        // Short copies must not keep a long buffer in use.
+        let fits = len..=len.max(WIDE).saturating_mul(2);
+        let buffer =
+            others.remove(others.iter().rposition(|other| fits.contains(&other.memory.capacity()))?).memory;
         *other_bytes -= buffer.capacity();
         Some(buffer)
     }
@@ -60,8 +86,8 @@ impl Spares {
     /// A new buffer, for when [`Self::take`] has none.
     pub fn register(&self, len: usize) -> Result<Buffer> {
         // Rounded up, so that messages of similar sizes share a buffer.
-        let rounded = len.max(4096).next_multiple_of(len.next_power_of_two().div_ceil(8));
-        let is_usual = len <= self.size && self.size <= LARGEST_USUAL_COPY;
+        let rounded = len.max(PAGE).next_multiple_of(len.next_power_of_two().div_ceil(8));
+        let is_usual = len <= self.size && USUAL_COPIES.contains(&self.size);
         Buffer::new(&self.pd, if is_usual { self.size } else { rounded.min(Buffer::MAX_CAPACITY).max(len) })
     }
 
@@ -82,7 +108,7 @@ impl Spares {
             usual.push(buffer);
         } else if *other_bytes + buffer.capacity() <= MOST_OTHER_BYTES {
             *other_bytes += buffer.capacity();
-            others.push(buffer);
+            others.push(Aging::new(buffer));
         }
     }
 
@@ -90,16 +116,18 @@ impl Spares {
         self.lists.lock().as_ref().is_some_and(|lists| !lists.others.is_empty())
     }
 
-    /// Gives up the buffers of other sizes.
+    /// Gives up the buffers of other sizes that are no longer needed.
     pub fn trim(&self) -> Vec<Buffer> {
         let Some(lists) = &mut *self.lists.lock() else { return Vec::new() };
-        lists.other_bytes = 0;
-        std::mem::take(&mut lists.others)
+        let expired: Vec<_> =
+            lists.others.extract_if(.., Aging::has_expired).map(|other| other.memory).collect();
+        lists.other_bytes -= expired.iter().map(Buffer::capacity).sum::<usize>();
+        expired
     }
 
     pub fn close(&self) -> Vec<Buffer> {
-        let Lists { mut usual, mut others, .. } = self.lists.lock().take().unwrap_or_default();
-        usual.append(&mut others);
+        let Lists { mut usual, others, .. } = self.lists.lock().take().unwrap_or_default();
+        usual.extend(others.into_iter().map(|other| other.memory));
         usual
     }
 }

@@ -6,10 +6,11 @@ use super::inbox::Inbox;
 use super::message::Message;
 use super::operations::Operations;
 use super::send_queue::SendQueue;
-use super::spares::Spares;
+use super::spares::{Aging, Spares};
 use crate::net::config::Protocol;
 use crate::net::proto::messages::{Machine, Padding, PeerEnd, Terms};
-use crate::verbs::Region;
+use crate::net::stats::Stats;
+use crate::verbs::{Opcode, Region};
 
 pub struct Messages {
     /// `None` on a plain connection.
@@ -25,9 +26,22 @@ pub struct Messages {
     /// How many messages were ever [left](Outgoing::Left).
     pub(super) left_count: u64,
     pub(super) may_post: bool,
+    /// The counters of what was sent, and the number of the last send that found no credit.
+    pub(super) stats: Stats,
+    pub(super) last_credit_wait: Option<u32>,
+    pub(super) max_inline: usize,
     pub(super) has_lost_copy: bool,
+    /// On iWARP, the latest write, unless a later read has completed.
+    pub(super) last_write: Option<LastWrite>,
     /// Where copying reads land.
-    pub(super) read_sink: Option<Region>,
+    pub(super) read_sink: Option<Aging<Region>>,
+}
+
+/// The numbers of the work and of the send that follow a write.
+#[derive(Clone, Copy)]
+pub struct LastWrite {
+    pub next_work: u64,
+    next_send: u32,
 }
 
 /// The message that is being sent in parts. No other may come in between.
@@ -71,6 +85,43 @@ impl Messages {
     /// Tells whether the protocol can say so.
     pub(super) fn shut_down(&mut self) -> bool {
         self.machine.as_mut().map(Machine::shut_down).is_some()
+    }
+
+    /// Follows the post of a whole message, or of the caller's work.
+    #[inline]
+    pub(super) fn note_post(&mut self, opcode: Opcode, len: u64) {
+        match opcode {
+            Opcode::Send => {
+                self.stats.messages_sent += 1;
+                self.stats.bytes_sent += len;
+            }
+            Opcode::Write => self.note_write(len),
+            Opcode::Read => self.stats.bytes_read += len,
+            _ => {}
+        }
+    }
+
+    /// Counts a wait for credits once, however often the sender looks.
+    #[cold]
+    pub(super) fn note_wait(&mut self) {
+        let next = self.machine.as_ref().map(Machine::next_send);
+        self.stats.credit_waits += u64::from(std::mem::replace(&mut self.last_credit_wait, next) != next);
+    }
+
+    /// On iWARP, its completion will not prove that it has arrived.
+    fn note_write(&mut self, len: u64) {
+        self.stats.bytes_written += len;
+        let machine = self.machine.as_ref().filter(|_| self.padding == Padding::None);
+        self.last_write =
+            machine.map(|machine| LastWrite { next_work: self.queue.next(), next_send: machine.next_send() });
+    }
+
+    /// Whether the peer has closed with a write still in doubt, after probes have `confirmed` so much work.
+    pub(super) fn has_doubtful_write(&self, confirmed: u64) -> bool {
+        let (Some(write), Some(machine)) = (self.last_write, &self.machine) else { return false };
+        machine.peer_end() == PeerEnd::Everything
+            && write.next_work > confirmed
+            && !machine.is_delivered(write.next_send)
     }
 
     /// Whether a message or a shutdown has yet to be posted.

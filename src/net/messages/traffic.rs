@@ -6,7 +6,7 @@ use super::inbox::{Inbox, RECEIVE};
 use super::operations::{Operations, Outcome};
 use super::send_queue::{CONTROL_SLOTS, Purpose, SendQueue};
 use super::sending::CALLERS_RECEIVE;
-use super::spares::Spares;
+use super::spares::{Aging, Spares};
 use super::state::{Messages, Outgoing};
 use crate::cm::Identifier;
 use crate::net::config::{Config, Protocol};
@@ -18,7 +18,8 @@ use crate::net::proto::messages::{
 };
 use crate::net::queues::{Queues, Shape};
 use crate::net::reactor::Interest;
-use crate::verbs::{Buffer, Completion, Device, QueuePair, Region, RemoteRegion};
+use crate::net::stats::Stats;
+use crate::verbs::{Buffer, Completion, Device, Opcode, QueuePair, Region, RemoteRegion};
 use crate::{Address, Error, ErrorKind, Result};
 
 impl Messages {
@@ -42,6 +43,7 @@ impl Messages {
             buffer_count: if count == 0 { 0 } else { (count as usize + 2).max(receive_depth as usize) },
             buffer_size: if negotiates { size.saturating_add(trailer).max(SMALLEST_BUFFER) } else { size },
             serves_probes: negotiates,
+            shares_cq: config.shares_queues,
         }
     }
 }
@@ -102,7 +104,11 @@ impl Traffic for Messages {
             outgoing: Outgoing::None,
             left_count: 0,
             may_post: false,
+            stats: Stats::default(),
+            last_credit_wait: None,
+            max_inline: queues.qp.max_inline(),
             has_lost_copy: false,
+            last_write: None,
             read_sink: None,
         };
         Ok((messages, queues))
@@ -164,10 +170,19 @@ impl Traffic for Messages {
             _ => (Some(Purpose::Operation((token & !CALLERS_RECEIVE) as usize)), Interest::NONE),
         };
         if let Some(Purpose::Operation(key)) = purpose {
+            match completion.opcode() {
+                _ if outcome.is_err() => {}
+                Opcode::Read => drop(self.last_write.take_if(|write| write.next_work <= token)),
+                Opcode::Receive => self.inbox.count(completion.byte_len()),
+                _ => {}
+            }
             self.operations.complete(key, Outcome::Completed(completion));
             changed |= Interest::operation(key);
         } else {
-            self.has_lost_copy |= outcome.is_err() && purpose == Some(Purpose::Copy);
+            match outcome {
+                Ok(()) => self.inbox.note_success(token),
+                Err(_) => self.has_lost_copy |= purpose == Some(Purpose::Copy),
+            }
             completion.into_buffer().into_iter().for_each(|buffer| self.spares.give(buffer));
         }
         outcome.map(|()| changed)
@@ -196,11 +211,11 @@ impl Traffic for Messages {
 
     fn trim(&mut self) -> Option<Box<dyn Send>> {
         self.inbox.trim();
-        Some(Box::new((self.read_sink.take(), self.spares.trim())))
+        Some(Box::new((self.read_sink.take_if(Aging::has_expired), self.spares.trim())))
     }
 
-    fn finish(&mut self, _: &QueuePair, is_panicking: bool) {
-        if let Some(machine) = self.machine.as_mut().filter(|_| !is_panicking) {
+    fn finish(&mut self, _: &QueuePair, is_abandoned: bool) {
+        if let Some(machine) = self.machine.as_mut().filter(|_| !is_abandoned) {
             machine.close();
         }
     }
@@ -226,6 +241,12 @@ impl Traffic for Messages {
         }
     }
 
+    fn stats(&self) -> Stats {
+        let (messages_received, bytes_received) = self.inbox.total;
+        let (work_in_flight, unread_messages) = (self.queue.unfinished_data, self.inbox.unread_count());
+        Stats { messages_received, bytes_received, work_in_flight, unread_messages, ..self.stats }
+    }
+
     fn has_lost_data(&self) -> bool {
         self.has_lost_copy
             || matches!(self.outgoing, Outgoing::Left { .. })
@@ -235,31 +256,34 @@ impl Traffic for Messages {
     fn explain(&self, end: &End) -> Option<Error> {
         use ErrorKind::{ConnectionReset, Disconnected};
         let is_iwarp = self.padding == Padding::None;
-        let (kind, cause) = match (end, &self.machine) {
-            (End::Closed | End::GaveUp, _) => return None,
-            // What fails after that has only run into the close.
-            (End::Failed(error), _) if error.kind() != ConnectionReset && error.kind() != Disconnected => {
-                return None;
-            }
-            _ if self.peer_end() == PeerEnd::Everything => (Disconnected, "the peer closed the connection"),
-            (End::Disconnected, Some(_)) if is_iwarp => (
-                ConnectionReset,
-                "the connection went down before the peer had finished: its process died or gave up, \
-                 or either end refused an access to memory that is gone or forbidden",
-            ),
-            (End::Disconnected, Some(_)) => (
-                ConnectionReset,
-                "the connection went down before the peer had finished: its process died or gave up",
-            ),
-            (End::Disconnected, None) if is_iwarp && self.inbox.ran_dry => (
-                Disconnected,
-                "the peer closed the connection, or sent more messages at once than there are `receive_buffers`, \
-                 which ends a plain connection on iWARP",
-            ),
-            _ => return None,
+        let error = |kind, cause| Error::new(kind, "use the connection", cause);
+        let kind = match end {
+            End::Closed | End::GaveUp | End::Unconfirmed => return None,
+            End::Disconnected => Disconnected,
+            // A post may be refused before the disconnect is reported.
+            End::Failed(error) => error.kind(),
         };
-        let error = Error::new(kind, "use the connection", cause);
-        Some(if kind == ConnectionReset { error.with_errno(libc::ECONNRESET) } else { error })
+        match (kind, &self.machine) {
+            // What fails after that has only run into the close.
+            (Disconnected | ConnectionReset, _) if self.peer_end() == PeerEnd::Everything => {
+                Some(error(Disconnected, "the peer closed the connection"))
+            }
+            (Disconnected, Some(_)) => {
+                let cause = if is_iwarp {
+                    "the connection went down before the peer had finished: its process died or gave up, \
+                     or either end refused an access to memory that is gone or forbidden"
+                } else {
+                    "the connection went down before the peer had finished: its process died or gave up"
+                };
+                Some(error(ConnectionReset, cause).with_errno(libc::ECONNRESET))
+            }
+            (Disconnected, None) if is_iwarp && self.inbox.may_have_overrun() => {
+                let cause = "the peer closed the connection, or sent more messages at once than there are \
+                             `receive_buffers`, which ends a plain connection on iWARP";
+                Some(error(Disconnected, cause).with_errno(libc::EOVERFLOW))
+            }
+            _ => None,
+        }
     }
 
     fn reclaim(&mut self, posted: Vec<Buffer>, wanted: bool) -> Vec<Buffer> {

@@ -22,4 +22,4 @@ pub use thread::{Reactor, Registration, Runtime};
 #[cfg(feature = "tokio")]
 pub use timers::Timer;
 pub use waiters::{Interest, Waiter, Waiters};
-pub use workers::{Executor, Offload};
+pub use workers::{Executor, Offload, isolate};

@@ -24,11 +24,13 @@ impl Interest {
     pub const FLUSH: Self = Self(1 << 2);
     /// Progress in closing.
     pub const CLOSE: Self = Self(1 << 3);
+    /// Nothing but the end, which concerns everyone.
+    pub const END: Self = Self(1 << 4);
     /// The outcome of any operation.
     pub const OPERATIONS: Self = Self(u64::MAX << Self::NAMED);
-    const NAMED: u32 = 4;
+    const NAMED: u32 = 5;
 
-    /// The outcome of one operation. Beyond 60 in flight, some share a wake-up.
+    /// The outcome of one operation. Beyond 59 in flight, some share a wake-up.
     #[inline]
     pub fn operation(index: usize) -> Self {
         Self(1 << Self::NAMED << (index % (u64::BITS - Self::NAMED) as usize))

@@ -189,6 +189,7 @@ impl Traffic for Rsocket {
             buffer_count: 0,
             buffer_size: 0,
             serves_probes: false,
+            shares_cq: config.shares_queues,
         };
         let (queues, _) = open_queues(id, device, config, shape)?;
         plan.set_inline(queues.qp.max_inline() as u32);

@@ -12,6 +12,7 @@ use crate::net::dial;
 use crate::net::messages::{Message, Messages, Pending};
 use crate::net::reactor::Runtime;
 use crate::net::setup_times::SetupTimes;
+use crate::net::stats::{ConnectionLimits, Stats};
 use crate::net::target::ToAddresses;
 use crate::verbs::{Buffer, Completion, Opcode, ProtectionDomain, Region, RemoteRegion, Work, WorkError};
 use crate::{Address, Result};
@@ -118,6 +119,11 @@ impl Connection {
         self.0.close().await
     }
 
+    /// Waits until either end has closed the connection, or fails with what broke it. Cancelling changes nothing.
+    pub async fn closed(&self) -> Result<()> {
+        self.0.closed().await
+    }
+
     /// Halves that can be owned separately. The connection closes when both are dropped.
     pub fn into_split(self) -> (SendHalf, RecvHalf) {
         let shared = Arc::new(self);
@@ -127,6 +133,16 @@ impl Connection {
     /// What the two ends have agreed to speak.
     pub fn protocol(&self) -> Protocol {
         self.0.protocol()
+    }
+
+    /// What the handshake and the device allow.
+    pub fn limits(&self) -> ConnectionLimits {
+        self.0.limits()
+    }
+
+    /// Its counters, as of the last completions that were taken.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
     }
 
     /// This end's address.

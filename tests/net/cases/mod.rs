@@ -5,8 +5,10 @@ mod closing;
 mod delivery;
 mod handshakes;
 mod limits;
+mod many_peers;
 mod refusals;
 mod seeded;
+mod status;
 mod transfers;
 
 use std::thread;

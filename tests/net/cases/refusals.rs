@@ -57,8 +57,9 @@ fn posted_sends_are_messages_like_any_other(fabric: Fabric) {
         buffer
     };
     // More than there are credits, and some look like frames of the protocol.
-    let messages: Vec<_> =
-        (0..30).map(|index| [vec![], vec![0, 0, 0, 7], pattern(index, 4096)][index % 3].clone()).collect();
+    let messages: Vec<_> = (0..30)
+        .map(|index| [vec![], vec![0, 0, 0, 0, 0, 0, 0, 7], pattern(index, 4096)][index % 3].clone())
+        .collect();
     for message in &messages {
         client.start(Work::send(filled(message))).unwrap().wait().unwrap();
         client.send(message).unwrap();

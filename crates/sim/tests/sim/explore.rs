@@ -20,7 +20,8 @@ const COUNT: usize = 24;
 /// Few and small buffers, so that credits run out and messages are cut up.
 fn tight(fabric: &Fabric) -> Config {
     let count = fabric.random(4..9) as u32;
-    Config::new().receive_buffers(count, 1024).queue_depth(fabric.random(4..17) as u32)
+    let config = Config::new().shared_queues(fabric.random(0..2) == 1);
+    config.receive_buffers(count, 1024).queue_depth(fabric.random(4..17) as u32)
 }
 
 fn message(number: usize) -> Vec<u8> {
@@ -301,21 +302,22 @@ fn messages_are_never_wrong_under_a_fault() {
 #[test]
 fn a_stream_is_never_cut_short_in_silence_under_a_fault() {
     const LEN: usize = 60_000;
-    fn config() -> Config {
-        Config::new().stream_buffers(8192, 8192).keep_alive(Duration::from_secs(10))
+    fn config(fabric: &Fabric) -> Config {
+        let config = Config::new().shared_queues(fabric.random(0..2) == 1);
+        config.stream_buffers(8192, 8192).keep_alive(Duration::from_secs(10))
     }
     on_both(0..30, |fabric| {
-        let receive = |_: &Fabric| {
-            let mut stream =
-                StreamListener::bind_with(SERVER, &config())?.accept_timeout(Duration::from_secs(600))?;
+        let receive = |fabric: &Fabric| {
+            let mut stream = StreamListener::bind_with(SERVER, &config(fabric))?
+                .accept_timeout(Duration::from_secs(600))?;
             let mut bytes = Vec::new();
             let outcome = stream.read_to_end(&mut bytes);
             assert!(pattern(1, LEN).starts_with(&bytes));
             assert!(outcome.is_err() || bytes.len() == LEN, "it ended well after {} bytes", bytes.len());
             if bytes.len() == LEN { Ok(()) } else { Err(stream.error().unwrap()) }
         };
-        under_a_fault(fabric, receive, |_| {
-            let mut stream = Stream::connect_with(SERVER, &config())?;
+        under_a_fault(fabric, receive, |fabric| {
+            let mut stream = Stream::connect_with(SERVER, &config(fabric))?;
             stream.write_all(&pattern(1, LEN)).map_err(|_| stream.error().unwrap())?;
             stream.shutdown(Shutdown::Write).and_then(|()| stream.close())
         });

@@ -1,5 +1,6 @@
 //! The simulator's promises, its likeness to real devices, and `net` under it.
 
+mod corners;
 mod explore;
 mod faults;
 mod killed_peer;

@@ -29,8 +29,10 @@ pub enum Frame {
         wide_start: u32,
         wide_end: u32,
     },
-    /// Nothing more will come, and nothing more is read.
-    Close,
+    /// Nothing more will come, and nothing more is read. So many receives had completed, wrapping.
+    Close {
+        received: u32,
+    },
 }
 
 /// An encoded frame.
@@ -59,7 +61,7 @@ impl Frame {
             Self::RawFollows { len } => (4, [0, len], 1),
             Self::Shutdown => (5, [0, 0], 0),
             Self::Credit { wide_start, wide_end } => (6, [wide_start, wide_end], 2),
-            Self::Close => (7, [0, 0], 0),
+            Self::Close { received } => (7, [0, received], 1),
         };
         let mut bytes = [0; LONGEST_TRAILER];
         bytes[..4].copy_from_slice(&fields[0].to_be_bytes());
@@ -86,7 +88,7 @@ impl Frame {
             4 => Self::RawFollows { len: field()? },
             5 => Self::Shutdown,
             6 => Self::Credit { wide_end: field()?, wide_start: field()? },
-            7 => Self::Close,
+            7 => Self::Close { received: field()? },
             _ => return Err(violation(format_args!("sent a frame of the unknown kind {kind}"))),
         };
         Ok((frame, u16::from_be_bytes([high, low]), payload.len()))
@@ -113,7 +115,7 @@ mod tests {
             (Frame::RawFollows { len: 5 }, &[0, 0, 0, 5, 1, 2, 0, 4]),
             (Frame::Shutdown, &[1, 2, 0, 5]),
             (Frame::Credit { wide_start: 8, wide_end: 9 }, &[0, 0, 0, 8, 0, 0, 0, 9, 1, 2, 0, 6]),
-            (Frame::Close, &[1, 2, 0, 7]),
+            (Frame::Close { received: 3 }, &[0, 0, 0, 3, 1, 2, 0, 7]),
         ];
         for (frame, bytes) in frames {
             assert_eq!(&*frame.encode(0x0102), bytes);

@@ -78,14 +78,17 @@ pub struct Machine {
     sends: u32,
     /// The numbers of the peer's wide receives.
     their_wide: Range<u32>,
+    /// How many of those sends the peer had when it closed.
+    delivered: u32,
     ending: Ending,
 
     /// The credits that the peer holds, or has spent on sends that are on their way.
     granted: u16,
     /// Credits that it has yet to be told of.
     freed: u16,
-    /// How many receives we have posted, wrapping.
+    /// How many receives we have posted, and how many have completed, wrapping.
     receives: u32,
+    received: u32,
     our_wide: Range<u32>,
     is_wide_untold: bool,
     expect: Expect,
@@ -105,10 +108,12 @@ impl Machine {
             credits: window,
             sends: 0,
             their_wide: 0..0,
+            delivered: 0,
             ending: Ending::Nothing,
             granted: ours.window,
             freed: 0,
             receives: posted,
+            received: 0,
             our_wide: 0..0,
             is_wide_untold: false,
             expect: Expect::Frame,
@@ -174,6 +179,17 @@ impl Machine {
         self.count_send();
     }
 
+    /// The number of the next send.
+    pub fn next_send(&self) -> u32 {
+        self.sends
+    }
+
+    /// Whether the peer's close has shown that it got the send with this number, and so all work before that.
+    pub fn is_delivered(&self, send: u32) -> bool {
+        self.peer_end == PeerEnd::Everything
+            && self.sends.wrapping_sub(self.delivered) < self.sends.wrapping_sub(send)
+    }
+
     pub fn shut_down(&mut self) {
         if self.ending == Ending::Nothing {
             self.ending = Ending::ShutdownDue;
@@ -207,7 +223,7 @@ impl Machine {
         let frame;
         (frame, self.ending) = match self.ending {
             _ if !self.owes_end() => return None,
-            Ending::CloseDue => (Frame::Close, Ending::CloseSent),
+            Ending::CloseDue => (Frame::Close { received: self.received }, Ending::CloseSent),
             _ => {
                 self.credits = self.credits.checked_sub(1)?;
                 (Frame::Shutdown, Ending::ShutdownSent)
@@ -260,6 +276,7 @@ impl Machine {
         if self.peer_end == PeerEnd::Everything {
             return Err(violation(format_args!("went on after its close")));
         }
+        self.received = self.received.wrapping_add(1);
         let bytes = match (bytes, self.expect) {
             (None, _) => return self.message(0),
             (Some(bytes), Expect::Raw { len }) if bytes.len() == len => return self.message(len),
@@ -287,7 +304,8 @@ impl Machine {
                 self.their_wide = if is_ahead { wide_start..wide_end } else { 0..0 };
                 Ok(Arrival::Control { took_credit: false })
             }
-            Frame::Close => {
+            Frame::Close { received } => {
+                self.delivered = received;
                 (self.peer_end, self.expect) = (PeerEnd::Everything, Expect::Frame);
                 Ok(Arrival::Control { took_credit: false })
             }
@@ -352,7 +370,9 @@ impl Machine {
     #[inline]
     pub fn wants_wide(&self, room: usize) -> bool {
         let Expect::More { received, remaining } = self.expect else { return false };
-        (self.ours.buffer_size as usize) < WIDE && received >= WIDE / 2 && remaining >= room + WIDE / 2
+        let size = self.ours.buffer_size as usize;
+        let worthwhile = (8 * size).min(WIDE / 2);
+        size < WIDE && received >= worthwhile && remaining >= room + worthwhile
     }
 
     /// A receive was posted, in place of one that took a credit or of one that did not.

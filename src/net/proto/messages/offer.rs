@@ -43,6 +43,11 @@ impl Padding {
         }
     }
 
+    /// Whether a server's terms have room behind this private data, whatever its bytes are.
+    pub fn fits_answer(self, private_data: &[u8]) -> bool {
+        private_data.len() + self.terms_len() <= self.room(Role::Server)
+    }
+
     fn terms_len(self) -> usize {
         size_of::<RawTerms>() + if self == Self::None { size_of::<RawProbeTarget>() } else { 0 }
     }

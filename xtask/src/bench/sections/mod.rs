@@ -7,6 +7,7 @@ mod connect;
 mod ids;
 mod instructions;
 mod messages;
+mod peers;
 mod stream;
 mod timers;
 mod transfer;
@@ -58,6 +59,7 @@ pub const SECTIONS: &[Section] = &[
         )
     },
     Section::new("messages", "messages on a `Connection`, both ends", messages::on_connection),
+    Section::new("peers", "a server with many connections", peers::on_shared_queues),
     Section {
         prepare: || packages::install(&["rdmacm-utils"]),
         ..Section::new("stream", "a byte stream between two processes", stream::against_rstream)
