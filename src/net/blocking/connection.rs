@@ -66,13 +66,13 @@ impl Connection {
     /// It waits while the peer has [too much unread](Config::max_unread). If it fails or times out, the peer gets
     /// nothing of the message. It refuses one above the peer's [`Config::max_message_size`].
     pub fn send(&self, data: &[u8]) -> Result<()> {
-        block_on(self.0.send(data, true))
+        self.0.send_short(data).unwrap_or_else(|| block_on(self.0.send(data, true)))
     }
 
     /// [`send`](Self::send), failing with [`QueueFull`](crate::ErrorKind::QueueFull) in place of waiting. If there is
     /// room for the start of a message, the connection keeps a copy of the rest.
     pub fn try_send(&self, data: &[u8]) -> Result<()> {
-        block_on(self.0.send(data, false))
+        self.0.send_short(data).unwrap_or_else(|| block_on(self.0.send(data, false)))
     }
 
     /// Waits for the next message, and gives `None` after the last that the peer meant to send. If its process
@@ -89,13 +89,13 @@ impl Connection {
     /// A [plain](Protocol::Plain) peer that dies cannot be told from one that closes. Nor, on iWARP, can one whose
     /// last burst took every [receive buffer](Config::receive_buffers) and may have been longer: that is an error.
     pub fn next_message(&self) -> Result<Option<Message>> {
-        block_on(self.0.next_message())
+        self.0.recv_arrived().map_or_else(|| block_on(self.0.next_message()), |message| Ok(Some(message)))
     }
 
     /// Waits for a message that has to come, such as a reply. In place of [`next_message`](Self::next_message)'s
     /// `None`, it fails with [`Disconnected`](crate::ErrorKind::Disconnected).
     pub fn recv(&self) -> Result<Message> {
-        block_on(self.0.recv(None))
+        self.0.recv_arrived().map_or_else(|| block_on(self.0.recv(None)), Ok)
     }
 
     /// [`recv`](Self::recv), failing with [`TimedOut`](crate::ErrorKind::TimedOut) if none comes in time.

@@ -29,6 +29,9 @@ impl<T: Traffic> State<T> {
         }
         let summary = batch.summary;
         self.changed |= summary.changed;
+        if summary.has_answer || (summary.has_traffic && self.prober.is_acknowledged()) {
+            self.prober.liveness.hear();
+        }
         if self.lifecycle.is_open() && summary.failure.is_none() && outcome.is_ok() {
             self.advance();
         } else {
@@ -129,36 +132,58 @@ struct Batch<'a, T> {
 struct Summary {
     changed: Interest,
     has_success: bool,
+    /// Whether any success was not a probe's, and whether any was of work that the peer has answered or sent.
+    has_traffic: bool,
+    has_answer: bool,
     /// The best cause so far, and whether it is a mere flush.
     failure: Option<(bool, End)>,
 }
 
 impl<T: Traffic> Extend<Completion> for Batch<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
         for completion in completions {
-            let (is_success, is_flushed) = (completion.is_success(), completion.is_flushed());
-            self.summary.has_success |= is_success;
-            let outcome = if completion.token() == PROBE {
-                self.prober.liveness.complete(is_success);
-                completion.result().map(|()| Interest::FLUSH)
+            if completion.is_success() && completion.token() != PROBE {
+                self.take_success(completion);
             } else {
-                if self.prober.is_acknowledged()
-                    || !matches!(completion.opcode(), Opcode::Send | Opcode::Write)
-                {
-                    self.prober.liveness.hear();
-                }
-                self.traffic.complete(self.qp, completion)
-            };
-            match outcome {
-                Ok(changed) => self.summary.changed |= changed,
-                Err(error) => self.fail(error, is_flushed),
+                self.take_other(completion);
             }
         }
     }
 }
 
-impl<T> Batch<'_, T> {
+impl<T: Traffic> Batch<'_, T> {
+    #[inline(always)]
+    fn take_success(&mut self, completion: Completion) {
+        self.summary.has_success = true;
+        self.summary.has_answer |= !matches!(completion.opcode(), Opcode::Send | Opcode::Write);
+        self.summary.has_traffic = true;
+        match self.traffic.complete(self.qp, completion) {
+            Ok(changed) => self.summary.changed |= changed,
+            Err(error) => self.fail(error, false),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_other(&mut self, completion: Completion) {
+        let (is_probe, is_flushed) = (completion.token() == PROBE, completion.is_flushed());
+        if is_probe {
+            self.prober.liveness.complete(completion.is_success());
+        }
+        match completion.result() {
+            Ok(()) => {
+                self.summary.has_success = true;
+                self.summary.changed |= Interest::FLUSH;
+            }
+            Err(error) if is_probe => self.fail(error, is_flushed),
+            Err(error) => {
+                let error = self.traffic.fail(completion, error);
+                self.fail(error, is_flushed);
+            }
+        }
+    }
+
     #[cold]
     fn fail(&mut self, error: Error, is_flushed: bool) {
         self.summary.changed = Interest::ALL;

@@ -141,6 +141,13 @@ impl<T: Traffic> State<T> {
         (&mut self.traffic, endpoint.map(|endpoint| &endpoint.queues.qp))
     }
 
+    /// The same, between the handshake and the start of a close.
+    #[inline]
+    pub fn parts_if_open(&mut self) -> Option<(&mut T, &QueuePair)> {
+        let endpoint = self.endpoint.as_ref().filter(|_| self.lifecycle.is_open())?;
+        Some((&mut self.traffic, &endpoint.queues.qp))
+    }
+
     /// Whether the handshake lets this end send.
     #[inline]
     pub fn may_post(&self) -> bool {

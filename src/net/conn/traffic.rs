@@ -53,8 +53,11 @@ pub trait Traffic: Send + Sized + 'static {
     /// From now on it may post to the send queue.
     fn start_sending(&mut self, qp: &QueuePair);
 
-    /// Takes a completion, and tells whom that concerns. An error ends the connection.
+    /// Takes the completion of work that has succeeded, and tells whom that concerns. An error ends the connection.
     fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<Interest>;
+
+    /// Takes the completion of work that has failed with `error`, and gives what that means for the connection.
+    fn fail(&mut self, completion: Completion, error: Error) -> Error;
 
     /// Posts what is due. It follows each batch of completions, `start_sending`, `relieve` and `finish`, for as
     /// long as the connection lasts. An error ends that.

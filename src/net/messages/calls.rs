@@ -33,6 +33,38 @@ const LARGEST_KEPT_SINK: usize = 1 << 20;
 
 /// Messages.
 impl Conn<Messages> {
+    /// The usual case of [`Self::send`], which needs no future: a short message that can go at once.
+    #[inline]
+    pub fn send_short(&self, data: &[u8]) -> Option<Result<()>> {
+        let mut state = self.enter(SEND).ok()?;
+        state.touch();
+        if !state.traffic.queue.has_room() {
+            state.drain();
+        }
+        let (messages, qp) = state.parts_if_open()?;
+        if !messages.send_short(qp, data) {
+            return None;
+        }
+        let Some(fault) = messages.queue.fault.take() else { return Some(Ok(())) };
+        state.fail(fault);
+        let error = state.end_error(SEND);
+        drop(state);
+        Some(Err(self.report(error)))
+    }
+
+    /// The usual case of [`Self::recv`] on a busy connection: a message that is there.
+    #[inline]
+    pub fn recv_arrived(&self) -> Option<Message> {
+        let mut state = self.enter(RECEIVE).ok()?;
+        if state.traffic.inbox.unread_count() == 0 {
+            return None;
+        }
+        state.touch();
+        let message = state.traffic.take_message();
+        state.advance();
+        message
+    }
+
     /// Unless it `may_block`, it leaves the connection a copy of what has no room yet, if any has gone.
     pub async fn send(&self, data: &[u8], may_block: bool) -> Result<()> {
         let wait = Wait { may_block, ..self.wait(SEND, Interest::WRITE) };

@@ -10,7 +10,7 @@ use super::message::{Body, Message};
 use super::spares::Spares;
 use crate::net::config::Config;
 use crate::net::proto::messages::{Arrival, Machine, PeerEnd, WIDE};
-use crate::verbs::{Buffer, Completion, Opcode, QueuePair};
+use crate::verbs::{Buffer, QueuePair};
 use crate::{Error, ErrorKind, Result};
 
 pub const RECEIVE: u64 = u64::MAX - 1;
@@ -118,45 +118,25 @@ impl Inbox {
         self.uncredited > 0
     }
 
-    /// Takes a receive's completion, and tells whether `recv` has news.
-    #[inline]
-    pub fn complete(
+    /// Takes a frame with what the machine has made of it, and tells whether `recv` has news.
+    #[inline(always)]
+    pub fn receive(
         &mut self,
-        mut completion: Completion,
-        machine: Option<&mut Machine>,
+        mut buffer: Buffer,
+        immediate: Option<u32>,
+        arrival: Result<Arrival>,
+        machine: &Machine,
         spares: &Spares,
     ) -> Result<bool> {
-        let Some(mut buffer) = completion.take_buffer() else { return completion.result().map(|()| false) };
-        self.posted -= 1;
-        self.posted_bytes -= buffer.capacity();
-        let is_write = completion.opcode() == Opcode::ReceiveWrite;
-        let arrival = match (completion.result(), machine) {
-            (Ok(()), Some(machine)) => {
-                let arrival = machine.receive((!is_write).then_some(&buffer));
-                // Its sender has given it up.
-                let is_void = !matches!(arrival, Ok(Arrival::Part { is_first: false, .. }))
-                    && !machine.is_mid_message();
-                if is_void || matches!(arrival, Ok(Arrival::Part { is_first: true, .. })) {
-                    self.unread -= std::mem::take(&mut self.partial).len();
-                }
-                arrival
-            }
-            (Ok(()), None) if buffer.len() <= self.plain_limit => Ok(Arrival::Message { len: buffer.len() }),
-            (Err(error), _) if error.kind() != ErrorKind::TooLarge => Err(error),
-            _ => Err(self.too_large()),
-        };
-        if completion.is_success() {
-            self.overrun = if self.posted == 0 { Overrun::Possible } else { Overrun::Impossible };
+        self.unpost(&buffer);
+        // Its sender has given it up.
+        if !self.partial.is_empty() && !continues(&arrival, machine) {
+            self.unread -= std::mem::take(&mut self.partial).len();
         }
-
         let has_news = match arrival {
             Ok(Arrival::Message { len }) => {
-                // Zeroed, since `Message::into_buffer` lets the caller look there.
-                buffer[len..].fill(0);
                 buffer.truncate(len);
-                self.held += 1;
-                self.count(len);
-                self.arrived.push_back((Body::Registered(buffer), completion.immediate()));
+                self.hold(buffer, immediate);
                 return Ok(true);
             }
             Ok(Arrival::Part { len, remaining, .. }) => self.append(&buffer[..len], remaining),
@@ -168,6 +148,39 @@ impl Inbox {
         };
         self.vacate(buffer, spares);
         has_news
+    }
+
+    pub fn receive_plain(&mut self, buffer: Buffer, immediate: Option<u32>, spares: &Spares) -> Result<()> {
+        self.unpost(&buffer);
+        self.overrun = if self.posted == 0 { Overrun::Possible } else { Overrun::Impossible };
+        if buffer.len() > self.plain_limit {
+            self.vacate(buffer, spares);
+            return Err(self.too_large());
+        }
+        self.hold(buffer, immediate);
+        Ok(())
+    }
+
+    /// Takes back the buffer of a receive that has failed, and gives the cause.
+    pub fn fail(&mut self, buffer: Option<Buffer>, error: Error, spares: &Spares) -> Error {
+        if let Some(buffer) = buffer {
+            self.unpost(&buffer);
+            self.vacate(buffer, spares);
+        }
+        if error.kind() == ErrorKind::TooLarge { self.too_large() } else { error }
+    }
+
+    #[inline(always)]
+    fn unpost(&mut self, buffer: &Buffer) {
+        self.posted -= 1;
+        self.posted_bytes -= buffer.capacity();
+    }
+
+    #[inline(always)]
+    fn hold(&mut self, buffer: Buffer, immediate: Option<u32>) {
+        self.held += 1;
+        self.count(buffer.len());
+        self.arrived.push_back((Body::Registered(buffer), immediate));
     }
 
     #[inline]
@@ -208,7 +221,7 @@ impl Inbox {
     }
 
     /// The oldest message that has arrived.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, spares: &Arc<Spares>) -> Option<Message> {
         self.is_awaited = self.arrived.is_empty();
         let (body, immediate) = self.arrived.pop_front()?;
@@ -261,7 +274,7 @@ impl Inbox {
     }
 
     /// Posts receives in the vacant places, as far as the bound on unread data allows.
-    #[inline]
+    #[inline(always)]
     pub fn replenish(
         &mut self,
         qp: &QueuePair,
@@ -297,6 +310,7 @@ impl Inbox {
     }
 
     /// Without locked memory for one, a long message is only slower.
+    #[cold]
     fn wide_buffer(&mut self, spares: &Spares) -> Option<Buffer> {
         let buffer = spares.take(WIDE).or_else(|| (!self.is_starved).then(|| spares.register(WIDE).ok())?);
         self.is_starved |= buffer.is_none();
@@ -319,5 +333,13 @@ impl Inbox {
         }
         self.unread -= std::mem::take(&mut self.partial).len();
         std::mem::take(&mut self.idle)
+    }
+}
+
+/// Whether the message that was arriving in parts still is, or has just been completed.
+fn continues(arrival: &Result<Arrival>, machine: &Machine) -> bool {
+    match arrival {
+        Ok(Arrival::Part { is_first, .. }) => !is_first,
+        _ => machine.is_mid_message(),
     }
 }

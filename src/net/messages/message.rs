@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::spares::Spares;
+use crate::net::proto::messages::TRAILER;
 use crate::verbs::Buffer;
 
 /// The bytes of one message.
@@ -48,7 +49,13 @@ impl Message {
     /// A message on the heap is registered now. If locked memory has run out, posting the buffer says so.
     pub fn into_buffer(mut self) -> Buffer {
         match self.take_body() {
-            Body::Registered(buffer) => buffer,
+            Body::Registered(mut buffer) => {
+                // The caller can look behind the message, where its trailer lies.
+                let len = buffer.len();
+                let _ = buffer.extend_from_slice(&[0; TRAILER]);
+                buffer.truncate(len);
+                buffer
+            }
             Body::Heap(bytes) => self.home.register_message(bytes),
         }
     }

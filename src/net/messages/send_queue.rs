@@ -60,7 +60,7 @@ pub struct SendQueue {
     /// Why the connection has to end.
     pub fault: Option<Error>,
     /// Where a frame is put together to be sent inline.
-    scratch: Vec<u8>,
+    scratch: Box<[u8]>,
 }
 
 impl SendQueue {
@@ -76,7 +76,7 @@ impl SendQueue {
             sent: 0,
             data_sent: 0,
             fault: None,
-            scratch: Vec::with_capacity(max_inline),
+            scratch: vec![0; max_inline].into(),
         }
     }
 
@@ -84,6 +84,12 @@ impl SendQueue {
     #[inline]
     pub fn has_room(&self) -> bool {
         self.used_slots < self.depth
+    }
+
+    /// The most bytes that go inside a request.
+    #[inline]
+    pub fn max_inline(&self) -> usize {
+        self.scratch.len()
     }
 
     /// How many slots the caller may fill.
@@ -111,7 +117,7 @@ impl SendQueue {
         self.first >= mark
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, qp: &QueuePair, work: Work<'_>, purpose: Purpose) -> Result<(), WorkError> {
         let load = Load::of(qp, work.opcode() == Opcode::Read, work.len() as u64);
         self.record(qp.post(work.signalled().token(self.next())), load, purpose)
@@ -154,8 +160,23 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Sends `payload` and then `trailer`, behind what `buffer` holds or else inline.
-    #[inline]
+    /// Sends `payload` and then `trailer` inside the request.
+    #[inline(always)]
+    pub fn send_inline(
+        &mut self,
+        qp: &QueuePair,
+        [payload, trailer]: [&[u8]; 2],
+        purpose: Purpose,
+    ) -> Result<(), WorkError> {
+        let (len, token) = (payload.len() + trailer.len(), self.next());
+        let (front, back) = self.scratch[..len].split_at_mut(payload.len());
+        front.copy_from_slice(payload);
+        back.copy_from_slice(trailer);
+        let outcome = qp.post(Work::send(&self.scratch[..len]).token(token));
+        self.record(outcome, Load { is_read: false, slots: 1, len: len as u64 }, purpose)
+    }
+
+    /// The same, or behind what `buffer` holds.
     pub fn send(
         &mut self,
         qp: &QueuePair,
@@ -163,25 +184,14 @@ impl SendQueue {
         [payload, trailer]: [&[u8]; 2],
         purpose: Purpose,
     ) -> Result<(), WorkError> {
-        let Some(mut buffer) = buffer else {
-            if trailer.is_empty() {
-                return self.post(qp, Work::send(payload), purpose);
-            }
-            let mut scratch = std::mem::take(&mut self.scratch);
-            scratch.clear();
-            scratch.extend_from_slice(payload);
-            scratch.extend_from_slice(trailer);
-            let outcome = self.post(qp, Work::send(&scratch[..]), purpose);
-            self.scratch = scratch;
-            return outcome;
-        };
+        let Some(mut buffer) = buffer else { return self.send_inline(qp, [payload, trailer], purpose) };
         match buffer.extend_from_slice(payload).and_then(|()| buffer.extend_from_slice(trailer)) {
             Ok(()) => self.post(qp, Work::send(buffer), purpose),
             Err(error) => Err(WorkError::from_parts(error, Some(buffer))),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, number: u64) -> Option<Purpose> {
         let entry = self.entries.get_mut(usize::try_from(number.checked_sub(self.first)?).ok()?)?;
         let purpose = entry.purpose.take()?;

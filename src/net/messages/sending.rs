@@ -33,6 +33,22 @@ pub enum Step {
 }
 
 impl Messages {
+    /// Sends `data` if it is short enough to go inline and nothing is in its way, and tells whether it did.
+    #[inline(always)]
+    pub(super) fn send_short(&mut self, qp: &QueuePair, data: &[u8]) -> bool {
+        let is_free =
+            matches!(self.outgoing, Outgoing::None) && self.queue.has_room() && !self.inbox.is_behind();
+        let fits = data.len() + TRAILER <= self.queue.max_inline();
+        let machine = self.machine.as_mut().filter(|_| is_free && fits);
+        let Some(trailer) = machine.and_then(|machine| machine.send_whole(data.len())) else { return false };
+        // The machine has counted the frame, so a failure to post it ends the connection.
+        match self.queue.send_inline(qp, [data, &trailer], Purpose::Copy) {
+            Ok(()) => self.note_post(Opcode::Send, data.len() as u64),
+            Err(failure) => self.queue.fault = Some(failure.into()),
+        }
+        true
+    }
+
     /// Sends as much of `data` as there is room for. `None` has to wait.
     #[inline]
     pub(super) fn send(

@@ -29,7 +29,6 @@ pub struct Messages {
     /// The counters of what was sent, and the number of the last send that found no credit.
     pub(super) stats: Stats,
     pub(super) last_credit_wait: Option<u32>,
-    pub(super) max_inline: usize,
     pub(super) has_lost_copy: bool,
     /// On iWARP, the latest write, unless a later read has completed.
     pub(super) last_write: Option<LastWrite>,

@@ -19,7 +19,10 @@ impl Conn<Messages> {
 
     pub fn limits(&self) -> ConnectionLimits {
         let (terms, max_inline) = self.enter(USE).map_or((None, 0), |state| {
-            (state.traffic.machine.as_ref().map(|machine| *machine.theirs()), state.traffic.max_inline)
+            (
+                state.traffic.machine.as_ref().map(|machine| *machine.theirs()),
+                state.traffic.queue.max_inline(),
+            )
         });
         let (ours, peer) = (self.config.params.read_depths, self.info.peer_params);
         let theirs = if peer.has_read_depths { peer.read_depths } else { ours };

@@ -48,6 +48,45 @@ impl Messages {
     }
 }
 
+/// Completions.
+impl Messages {
+    #[inline(always)]
+    fn receive(&mut self, buffer: Buffer, immediate: Option<u32>, is_write: bool) -> Result<Interest> {
+        let Some(machine) = &mut self.machine else {
+            return self.inbox.receive_plain(buffer, immediate, &self.spares).map(|()| Interest::READ);
+        };
+        let (credits, peer_end) = (machine.credits(), machine.peer_end());
+        let arrival = machine.receive((!is_write).then_some(&buffer));
+        let has_news = self.inbox.receive(buffer, immediate, arrival, machine, &self.spares)?;
+        let concerns = |is_so, interest| if is_so { interest } else { Interest::NONE };
+        Ok(concerns(has_news, Interest::READ)
+            | concerns(machine.credits() > credits, Interest::WRITE)
+            | concerns(machine.peer_end() != peer_end, Interest::ALL))
+    }
+
+    /// Takes work other than the inbox's off the books.
+    #[inline(always)]
+    fn purpose_of(&mut self, token: u64) -> Option<Purpose> {
+        match token & CALLERS_RECEIVE {
+            0 => self.queue.complete(token),
+            _ => Some(Purpose::Operation((token & !CALLERS_RECEIVE) as usize)),
+        }
+    }
+
+    fn finish_operation(&mut self, key: usize, completion: Completion) -> Interest {
+        let mut changed = Interest::operation(key);
+        if completion.token() & CALLERS_RECEIVE == 0 {
+            let is_read = completion.opcode() == Opcode::Read;
+            self.last_write.take_if(|write| is_read && write.next_work <= completion.token());
+            changed |= Interest::WRITE | Interest::FLUSH;
+        } else {
+            self.inbox.count(completion.byte_len());
+        }
+        self.operations.complete(key, Outcome::Completed(completion));
+        changed
+    }
+}
+
 impl Traffic for Messages {
     fn check(config: &Config, device: Option<&Device>) -> Result<()> {
         let shape = Self::shape(config);
@@ -106,7 +145,6 @@ impl Traffic for Messages {
             may_post: false,
             stats: Stats::default(),
             last_credit_wait: None,
-            max_inline: queues.qp.max_inline(),
             has_lost_copy: false,
             last_write: None,
             read_sink: None,
@@ -148,47 +186,39 @@ impl Traffic for Messages {
         self.may_post = true;
     }
 
-    #[inline]
-    fn complete(&mut self, _: &QueuePair, completion: Completion) -> Result<Interest> {
+    #[inline(always)]
+    fn complete(&mut self, _: &QueuePair, mut completion: Completion) -> Result<Interest> {
         let token = completion.token();
         if token == RECEIVE {
-            let view = |this: &Self| (this.machine.as_ref().map_or(0, Machine::credits), this.peer_end());
-            let (credits, peer_end) = view(self);
-            let has_news = self.inbox.complete(completion, self.machine.as_mut(), &self.spares)?;
-            let mut changed = if has_news { Interest::READ } else { Interest::NONE };
-            match view(self) {
-                (_, end) if end != peer_end => changed = Interest::ALL,
-                (more, _) if more > credits => changed |= Interest::WRITE,
-                _ => {}
-            }
-            return Ok(changed);
+            let (immediate, is_write) = (completion.immediate(), completion.opcode() == Opcode::ReceiveWrite);
+            let Some(buffer) = completion.into_buffer() else { return Ok(Interest::NONE) };
+            return self.receive(buffer, immediate, is_write);
         }
-
-        let outcome = completion.result();
-        let (purpose, mut changed) = match token & CALLERS_RECEIVE {
-            0 => (self.queue.complete(token), Interest::WRITE | Interest::FLUSH),
-            _ => (Some(Purpose::Operation((token & !CALLERS_RECEIVE) as usize)), Interest::NONE),
-        };
-        if let Some(Purpose::Operation(key)) = purpose {
-            match completion.opcode() {
-                _ if outcome.is_err() => {}
-                Opcode::Read => drop(self.last_write.take_if(|write| write.next_work <= token)),
-                Opcode::Receive => self.inbox.count(completion.byte_len()),
-                _ => {}
-            }
-            self.operations.complete(key, Outcome::Completed(completion));
-            changed |= Interest::operation(key);
-        } else {
-            match outcome {
-                Ok(()) => self.inbox.note_success(token),
-                Err(_) => self.has_lost_copy |= purpose == Some(Purpose::Copy),
-            }
-            completion.into_buffer().into_iter().for_each(|buffer| self.spares.give(buffer));
+        if let Some(Purpose::Operation(key)) = self.purpose_of(token) {
+            return Ok(self.finish_operation(key, completion));
         }
-        outcome.map(|()| changed)
+        self.inbox.note_success(token);
+        if let Some(buffer) = completion.take_buffer() {
+            self.spares.give(buffer);
+        }
+        Ok(Interest::WRITE | Interest::FLUSH)
     }
 
-    #[inline]
+    fn fail(&mut self, completion: Completion, error: Error) -> Error {
+        if completion.token() == RECEIVE {
+            return self.inbox.fail(completion.into_buffer(), error, &self.spares);
+        }
+        match self.purpose_of(completion.token()) {
+            Some(Purpose::Operation(key)) => self.operations.complete(key, Outcome::Completed(completion)),
+            purpose => {
+                self.has_lost_copy |= purpose == Some(Purpose::Copy);
+                completion.into_buffer().into_iter().for_each(|buffer| self.spares.give(buffer));
+            }
+        }
+        error
+    }
+
+    #[inline(always)]
     fn advance(&mut self, qp: &QueuePair) -> Result<Interest> {
         // Some devices refuse receives as soon as the peer's disconnect arrives. What is in the queue then decides.
         let _ = self.inbox.replenish(qp, self.machine.as_mut(), &self.spares);

@@ -231,13 +231,16 @@ impl Traffic for Rsocket {
 
     #[inline]
     fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<Interest> {
-        // The connection ends on a failure, and `run` passes that on to the machine.
-        completion.result().map_err(blame_peer)?;
         let (token, immediate, len) =
             (completion.token(), completion.immediate(), completion.byte_len() as u32);
         let mut session = self.session(Some(qp));
         session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
         session.outcome().map(|()| Interest::NONE)
+    }
+
+    /// The connection ends, and `run` passes that on to the machine.
+    fn fail(&mut self, _: Completion, error: Error) -> Error {
+        blame_peer(error)
     }
 
     #[inline]

@@ -52,7 +52,7 @@ impl Deref for Trailer {
 }
 
 impl Frame {
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, credits: u16) -> Trailer {
         let (kind, fields, field_count) = match self {
             Self::Whole => (1, [0, 0], 0),
@@ -72,7 +72,7 @@ impl Frame {
     }
 
     /// The frame, its credits, and the length of the payload in front of it.
-    #[inline]
+    #[inline(always)]
     pub fn decode(bytes: &[u8]) -> Result<(Self, u16, usize)> {
         let too_short = || violation(format_args!("sent a frame of only {} bytes", bytes.len()));
         let (mut payload, &[high, low, _, kind]) = bytes.split_last_chunk().ok_or_else(too_short)?;

@@ -156,8 +156,17 @@ impl Machine {
         }
     }
 
+    /// Spends a credit on a message that fits one of the peer's usual buffers, if it does and may go now.
+    #[inline(always)]
+    pub fn send_whole(&mut self, len: usize) -> Option<Trailer> {
+        let fits =
+            len + TRAILER <= self.theirs.buffer_size as usize && len <= self.theirs.max_message as usize;
+        let may_go = self.credits > 0 && !self.is_shut_down() && self.peer_end != PeerEnd::Everything;
+        (fits && may_go).then(|| self.send_part(len, 0, len))
+    }
+
     /// Spends a credit on that part.
-    #[inline]
+    #[inline(always)]
     pub fn send_part(&mut self, total: usize, offset: usize, len: usize) -> Trailer {
         self.credits -= 1;
         self.seal(match offset {
@@ -250,7 +259,7 @@ impl Machine {
     }
 
     /// Any frame carries the freed credits, unless they are of wide receives, which only a grant can describe.
-    #[inline]
+    #[inline(always)]
     fn seal(&mut self, frame: Frame) -> Trailer {
         let credits = if self.is_wide_untold { 0 } else { std::mem::take(&mut self.freed) };
         self.granted += credits;
@@ -271,7 +280,7 @@ impl Machine {
 /// Receiving.
 impl Machine {
     /// Takes the bytes of a receive, or `None` for a write with immediate data. An error ends the connection.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, bytes: Option<&[u8]>) -> Result<Arrival> {
         if self.peer_end == PeerEnd::Everything {
             return Err(violation(format_args!("went on after its close")));
