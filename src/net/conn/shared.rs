@@ -226,7 +226,7 @@ impl<T: Traffic> Locked<'_, T> {
 }
 
 impl<T: Traffic> Drop for Locked<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let is_releasing = matches!(self.phase(), lifecycle::State::Releasing { .. });
         if self.conn.has_waiters() || is_releasing || self.needs_arming(|| false) {

@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind};
 const SERVER_PAUSE: Duration = Duration::from_millis(100);
 
 /// A connection that sees no call for this long is served by the reactor.
-pub(super) const IDLE: Duration = Duration::from_millis(20);
+pub(super) const IDLE: Duration = Duration::from_millis(100);
 
 /// Whether the next completion will make the channel readable.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -103,7 +103,7 @@ fn a_connection_that_was_only_polled_is_dropped_at_once_on_a_dead_link() {
         let client = Connection::connect(SERVER).unwrap();
         ping(&client).unwrap();
         fabric.cut(&fabric.host("test"), &fabric.host("server"));
-        (0..20).for_each(|_| drop(client.recv_timeout(5 * MILLISECOND).unwrap_err()));
+        (0..60).for_each(|_| drop(client.recv_timeout(5 * MILLISECOND).unwrap_err()));
         let start = Instant::now();
         drop(client);
         assert!(start.elapsed() < 50 * MILLISECOND, "it took {:?}", start.elapsed());
