@@ -1,12 +1,12 @@
 //! The async twins.
 
 use std::io::ErrorKind;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use testkit::{Fabric, PATIENCE, Resources, Rng, eventually_eq, on_both, on_roce, rng};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Builder;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use ucma::net::Config;
 use ucma::net::tokio::{ReadHalf, Stream, StreamListener, WriteHalf};
 
@@ -14,7 +14,7 @@ use crate::pair::{config, random_bytes};
 use crate::seeded::{random_config, random_size};
 
 on_both!(halves_echo_despite_cancelled_calls, a_drop_flushes_in_the_background);
-on_roce!(readiness_and_peeking, a_wait_ends_at_the_configured_timeout);
+on_roce!(readiness_and_peeking, a_wait_ends_at_the_configured_timeout, a_cancelled_call_leaves_no_deadline);
 
 fn run(mut builder: Builder, test: impl Future<Output = ()>) {
     builder.enable_all().build().unwrap().block_on(async { timeout(PATIENCE, test).await.unwrap() });
@@ -100,5 +100,26 @@ fn a_wait_ends_at_the_configured_timeout(fabric: Fabric) {
         assert_eq!(client.readable().await.unwrap_err().kind(), ErrorKind::TimedOut);
         assert_eq!(client.write_all(&[7; 20_000]).await.unwrap_err().kind(), ErrorKind::TimedOut);
         assert_eq!(server.read_u8().await.unwrap(), 7);
+    });
+}
+
+fn a_cancelled_call_leaves_no_deadline(fabric: Fabric) {
+    const LIMIT: Duration = Duration::from_millis(800);
+    run(Builder::new_current_thread(), async {
+        let (mut client, _server) =
+            pair(fabric, &config().io_timeout(LIMIT).stream_buffers(4096, 4096)).await;
+        assert_eq!(client.write_all(&[7; 20_000]).await.unwrap_err().kind(), ErrorKind::TimedOut);
+        // The next call comes just before the cancelled one's deadline, or after it.
+        for pause in [LIMIT * 3 / 4, LIMIT * 5 / 4] {
+            for is_read in [true, false] {
+                let mut call =
+                    async || if is_read { client.read(&mut [0]).await } else { client.write(&[7]).await };
+                assert!(timeout(Duration::from_millis(1), call()).await.is_err());
+                sleep(pause).await;
+                let start = Instant::now();
+                assert_eq!(call().await.unwrap_err().kind(), ErrorKind::TimedOut);
+                assert!(start.elapsed() >= LIMIT, "it timed out after {:?}", start.elapsed());
+            }
+        }
     });
 }

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker, ready};
+use std::time::Duration;
 
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop::{poll_proceed, unconstrained};
@@ -18,6 +19,9 @@ use crate::{Error, ErrorKind, Result};
 
 const WAIT: &str = "wait for a completion";
 
+/// A task that is woken is taken to run within this time.
+const LONGEST_LAG: Duration = Duration::from_millis(50);
+
 /// One wait, between its polls.
 #[derive(Default)]
 pub struct Polling {
@@ -25,6 +29,23 @@ pub struct Polling {
     spin: Spin,
     deadline: Option<Deadline>,
     timer: Option<(Timer, Waker)>,
+    roll_call: Option<RollCall>,
+}
+
+/// The traits that poll are not told when a call is cancelled, so its deadline would pass to the next. To find out,
+/// the task is woken a few times before the deadline. If it does not poll then, it has given up the wait.
+struct RollCall {
+    due: Deadline,
+    missed: Deadline,
+    timer: Option<(Timer, Waker)>,
+}
+
+impl RollCall {
+    fn within(timeout: Duration) -> Self {
+        let interval = timeout / 4;
+        let missed = Deadline::after(interval + interval.max(LONGEST_LAG));
+        Self { due: Deadline::after(interval), missed, timer: None }
+    }
 }
 
 /// If a wait is cancelled, the reactor has to learn that nobody takes the completions.
@@ -46,11 +67,35 @@ impl<T: Traffic> Conn<T> {
         check: &mut impl FnMut(&mut State<T>) -> Option<V>,
     ) -> Result<V> {
         let mut polling = Cancellable(self, Polling::default());
-        poll_fn(|cx| self.poll_until(cx, &mut polling.1, wait, check)).await
+        poll_fn(|cx| self.poll_wait(cx, &mut polling.1, wait, check)).await
     }
 
     /// [`Self::until`], for the traits that poll.
     pub fn poll_until<V>(
+        &self,
+        cx: &mut Context<'_>,
+        polling: &mut Polling,
+        wait: Wait,
+        check: &mut impl FnMut(&mut State<T>) -> Option<V>,
+    ) -> Poll<Result<V>> {
+        if polling.roll_call.as_ref().is_some_and(|call| call.missed.has_passed()) {
+            *polling = Polling::default();
+        }
+        let outcome = self.poll_wait(cx, polling, wait, check);
+        if outcome.is_pending()
+            && let Some(timeout) = wait.timeout
+        {
+            polling.roll_call.take_if(|call| call.due.has_passed());
+            let call = polling.roll_call.get_or_insert_with(|| RollCall::within(timeout));
+            if self.reactor.poll_deadline(call.due, &mut call.timer, cx.waker()).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+        outcome
+    }
+
+    #[inline]
+    fn poll_wait<V>(
         &self,
         cx: &mut Context<'_>,
         polling: &mut Polling,

@@ -19,7 +19,8 @@ use crate::net::target::ToAddresses;
 use crate::{Address, Error, Result};
 
 /// The async twin of [`net::Stream`](crate::net::Stream). It behaves as tokio's `TcpStream` does, and its
-/// calls wait no longer than [`Config::io_timeout`].
+/// calls wait no longer than [`Config::io_timeout`]. A read or a write that closely follows a cancelled one
+/// continues its wait.
 ///
 /// Dropping it delivers what was written in the background, and the process's exit waits for that. Its `shutdown`
 /// ends writing and waits until the peer's device has every byte.
@@ -157,6 +158,7 @@ impl AsyncWrite for Stream {
         let Self { socket, writing, has_shut_down, .. } = self.get_mut();
         // Only once, since it wakes all waiters, and this task would be among them.
         if !std::mem::replace(has_shut_down, true) {
+            *writing = Polling::default();
             socket.shutdown(Shutdown::Write)?;
         }
         socket.poll_flushed(cx, writing).map_err(Into::into)
