@@ -4,11 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use super::fast_lock::FastLock;
 use super::ops::Ops;
 use super::sys::{self, Handle, Zeroed};
 use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis, ledger};
 use crate::cm::Transport;
+use crate::sync::FastLock;
 use crate::{Error, ErrorKind, Result};
 
 const POLL: &str = "poll the completion queue";

@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::{array, mem, ptr};
 
 use super::device::MAX_DEPTH;
-use super::fast_lock::{FastLock, Guard};
 use super::held::{Compound, Entry, Extra, Held, Returned, fill};
 use super::{Buffer, Completion, Opcode, sys};
 use crate::process::ProcessLocal;
+use crate::sync::{FastLock, Guard};
 use crate::{Error, ErrorKind, Result};
 
 const SLOT_BITS: u32 = MAX_DEPTH.ilog2();

@@ -42,7 +42,6 @@ mod completion_queue;
 mod device;
 mod diagnosis;
 mod discovery;
-mod fast_lock;
 mod handshake;
 mod held;
 mod ledger;

@@ -7,7 +7,6 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ptr;
 
-use super::fast_lock::Guard;
 use super::held::{Entry, Extra, Held};
 use super::ledger::{Lease, Page, Signal};
 use super::receive::ReceiveQueue;
@@ -15,6 +14,7 @@ use super::request::{Prepared, Request, Rules, explain, explain_refusal};
 use super::sys::{self, Zeroed};
 use super::{Batch, Buffer, Local, Opcode, QueuePair, Work, WorkError};
 use crate::cm::QpState;
+use crate::sync::Guard;
 use crate::{Error, ErrorKind, Result};
 
 impl QueuePair {
@@ -140,6 +140,14 @@ impl QueuePair {
     /// After an error, `buffers` has those that were not posted.
     pub fn post_receives(&self, token: u64, buffers: &mut Vec<Buffer>) -> Result<()> {
         self.post_receive_chains(token, buffers)
+    }
+
+    /// The same for `count` receives with no memory. After an error, some may be posted.
+    pub(crate) fn post_empty_receives(&self, token: u64, mut count: usize) -> Result<()> {
+        while count > 0 {
+            count -= self.post_empty_chain(token, count)?;
+        }
+        Ok(())
     }
 }
 

@@ -4,13 +4,13 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::{array, ptr};
 
-use super::fast_lock::Guard;
 use super::held::{Entry, Extra, Held};
 use super::ledger::{Lease, Page, Signal};
 use super::local::Memory;
 use super::request::{Place, Rules, explain_refusal};
 use super::sys::{self, Zeroed};
 use super::{Buffer, Opcode, WorkError};
+use crate::sync::Guard;
 use crate::{Error, ErrorKind, Result};
 
 const RECEIVE: &str = "receive";
@@ -123,6 +123,33 @@ pub(super) trait ReceiveQueue {
         let posted = links[..count].iter().take_while(|(request, _)| !ptr::eq(request, refused)).count();
         for (request, _) in links[posted..count].iter().rev() {
             buffers.extend(page.take(request.wr_id).and_then(|entry| entry.held.buffer));
+        }
+        Err(explain_refusal(RECEIVE, errno))
+    }
+
+    /// Posts one to `most` receives with no memory, and says how many.
+    fn post_empty_chain(&self, token: u64, most: usize) -> Result<usize> {
+        let mut page = self.admit_receive()?;
+        let (mut nothing, mut requests) =
+            (sys::ibv_sge::zeroed(), [sys::ibv_recv_wr::zeroed(); LONGEST_CHAIN]);
+        let requests = &mut requests[..most.min(page.space()).min(LONGEST_CHAIN)];
+        let (sg_list, num_sge) = (&raw mut nothing, self.rules().needs_empty_element.into());
+        let mut first = ptr::null_mut();
+        // All are alike, so the chain may as well run from the last to the first.
+        for request in &mut *requests {
+            *request = sys::ibv_recv_wr { wr_id: page.next_id(), next: first, sg_list, num_sge };
+            let slot = page.record(1, Signal::Reported);
+            slot.fill(Entry { token, opcode: Opcode::Receive, len: 0, held: Held::default() });
+            first = request;
+        }
+
+        let mut refused = ptr::null_mut();
+        // SAFETY: the requests name no memory.
+        let Err(errno) = sys::check(unsafe { self.call(first, &mut refused) }) else {
+            return Ok(requests.len());
+        };
+        for request in requests.iter().rev().skip_while(|request| !ptr::eq(*request, refused)) {
+            page.take(request.wr_id);
         }
         Err(explain_refusal(RECEIVE, errno))
     }

@@ -5,13 +5,13 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::net::config::Config;
 use crate::net::reactor::{Interest, Runtime, block_on};
 use crate::net::stream::{Session, Socket};
 use crate::net::target::ToAddresses;
-use crate::sync::Mutex;
 use crate::{Address, Error, ErrorKind, Result};
 
 /// A byte stream that behaves as a [`TcpStream`](std::net::TcpStream) does. The peer is another one, or any
@@ -38,21 +38,46 @@ pub struct Stream(Arc<Shared>);
 
 struct Shared {
     socket: Socket,
-    timeouts: Mutex<Timeouts>,
+    is_nonblocking: AtomicBool,
+    read_timeout: Timeout,
+    write_timeout: Timeout,
 }
 
-#[derive(Clone, Copy)]
-struct Timeouts {
-    is_nonblocking: bool,
-    read: Option<Duration>,
-    write: Option<Duration>,
+/// A limit in nanoseconds, which every call reads. It saturates after 584 years.
+struct Timeout(AtomicU64);
+
+impl Timeout {
+    const NONE: u64 = u64::MAX;
+
+    fn new(timeout: Option<Duration>) -> Self {
+        Self(AtomicU64::new(Self::encode(timeout)))
+    }
+
+    fn encode(timeout: Option<Duration>) -> u64 {
+        timeout.map_or(Self::NONE, |timeout| timeout.as_nanos().min((Self::NONE - 1).into()) as u64)
+    }
+
+    #[inline]
+    fn get(&self) -> Option<Duration> {
+        let nanoseconds = self.0.load(Ordering::Relaxed);
+        (nanoseconds != Self::NONE).then(|| Duration::from_nanos(nanoseconds))
+    }
+
+    fn set(&self, timeout: Option<Duration>) -> Result<()> {
+        if timeout == Some(Duration::ZERO) {
+            let cause = "it is zero; give `None` for no limit, or use `set_nonblocking`";
+            return Err(Error::new(ErrorKind::InvalidInput, "set the timeout", cause));
+        }
+        self.0.store(Self::encode(timeout), Ordering::Relaxed);
+        Ok(())
+    }
 }
 
 impl Stream {
     pub(super) fn new(socket: Socket) -> Self {
         let timeout = socket.config().io_timeout;
-        let timeouts = Mutex::new(Timeouts { is_nonblocking: false, read: timeout, write: timeout });
-        Self(Arc::new(Shared { socket, timeouts }))
+        let (read_timeout, write_timeout) = (Timeout::new(timeout), Timeout::new(timeout));
+        Self(Arc::new(Shared { socket, is_nonblocking: AtomicBool::new(false), read_timeout, write_timeout }))
     }
 
     /// Connects with the default [`Config`].
@@ -92,29 +117,27 @@ impl Stream {
     /// The longest that a read or a peek waits before it fails with [`TimedOut`](io::ErrorKind::TimedOut),
     /// which does the stream no harm. Zero is refused. The default is [`Config::io_timeout`].
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.0.timeouts.lock().read = nonzero(timeout)?;
-        Ok(())
+        self.0.read_timeout.set(timeout)
     }
 
     /// The same for a write.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.0.timeouts.lock().write = nonzero(timeout)?;
-        Ok(())
+        self.0.write_timeout.set(timeout)
     }
 
     /// See [`set_read_timeout`](Self::set_read_timeout).
     pub fn read_timeout(&self) -> Option<Duration> {
-        self.0.timeouts.lock().read
+        self.0.read_timeout.get()
     }
 
     /// See [`set_write_timeout`](Self::set_write_timeout).
     pub fn write_timeout(&self) -> Option<Duration> {
-        self.0.timeouts.lock().write
+        self.0.write_timeout.get()
     }
 
     /// Makes reads and writes fail with [`WouldBlock`](io::ErrorKind::WouldBlock) in place of waiting.
     pub fn set_nonblocking(&self, nonblocking: bool) -> Result<()> {
-        self.0.timeouts.lock().is_nonblocking = nonblocking;
+        self.0.is_nonblocking.store(nonblocking, Ordering::Relaxed);
         Ok(())
     }
 
@@ -157,31 +180,19 @@ impl Stream {
         self.0.socket.peer_addr()
     }
 
-    #[inline]
+    #[inline(always)]
     fn transfer(
         &self,
         operation: &'static str,
         interest: Interest,
-        mut call: impl FnMut(&mut Session<'_>) -> Result<Option<usize>>,
+        call: impl FnMut(&mut Session<'_>) -> Result<Option<usize>>,
     ) -> io::Result<usize> {
-        if let Some(len) = self.0.socket.try_now(operation, interest, &mut call)? {
-            return Ok(len);
+        if self.0.is_nonblocking.load(Ordering::Relaxed) {
+            return self.0.socket.try_now(operation, interest, call)?.ok_or(io::ErrorKind::WouldBlock.into());
         }
-        let timeouts = *self.0.timeouts.lock();
-        if timeouts.is_nonblocking {
-            return Err(io::ErrorKind::WouldBlock.into());
-        }
-        let timeout = if interest == Interest::READ { timeouts.read } else { timeouts.write };
-        Ok(block_on(self.0.socket.wait(operation, interest, timeout, call))?)
+        let timeout = if interest == Interest::READ { &self.0.read_timeout } else { &self.0.write_timeout };
+        Ok(self.0.socket.block(operation, interest, timeout.get(), call)?)
     }
-}
-
-fn nonzero(timeout: Option<Duration>) -> Result<Option<Duration>> {
-    if timeout == Some(Duration::ZERO) {
-        let cause = "it is zero; give `None` for no limit, or use `set_nonblocking`";
-        return Err(Error::new(ErrorKind::InvalidInput, "set the timeout", cause));
-    }
-    Ok(timeout)
 }
 
 impl Read for &Stream {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::endpoint::Endpoint;
@@ -19,7 +19,7 @@ use crate::net::reactor::{
     Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, yield_to_exit,
 };
 use crate::net::stats::{Accepted, Counted, Stats};
-use crate::sync::Mutex;
+use crate::sync::{Guard, Mutex};
 use crate::verbs::ProtectionDomain;
 use crate::{Error, Result};
 
@@ -195,7 +195,7 @@ impl<T: Traffic> Counted for Conn<T> {
 /// The locked state. Unlocking wakes those whom its changes concern.
 pub struct Locked<'a, T: Traffic> {
     /// `None` only in `drop`.
-    guard: Option<MutexGuard<'a, State<T>>>,
+    guard: Option<Guard<'a, State<T>>>,
     conn: &'a Conn<T>,
     /// A waiter that has registered after the last change, and so has seen it.
     pub(super) own_waiter: Option<usize>,

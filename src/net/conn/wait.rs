@@ -113,8 +113,13 @@ impl<T: Traffic> Conn<T> {
         None
     }
 
+    /// [`Self::until`], for a thread.
     #[inline]
-    fn block_until<V>(&self, wait: Wait, check: &mut impl FnMut(&mut State<T>) -> Option<V>) -> Result<V> {
+    pub fn block_until<V>(
+        &self,
+        wait: Wait,
+        check: &mut impl FnMut(&mut State<T>) -> Option<V>,
+    ) -> Result<V> {
         let mut state = self.enter(wait.operation)?;
         if let Some(value) = look(&mut state, check) {
             return Ok(value);

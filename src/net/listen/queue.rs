@@ -1,7 +1,7 @@
 //! The accept queue: the requests that wait for the program, and the connections that were made ahead of it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::client::{Client, is_about_one_client};
@@ -10,7 +10,7 @@ use crate::net::config::Config;
 use crate::net::conn::{Owner, Traffic};
 use crate::net::reactor::{Interest, Reactor, Registration, Route, Runtime, Source, Waiters};
 use crate::net::stats::{Accepted, ListenerStats};
-use crate::sync::Mutex;
+use crate::sync::{Guard, Mutex};
 use crate::{Address, Error, Result};
 
 pub const ACCEPT: &str = "accept";
@@ -86,7 +86,7 @@ impl<T: Traffic> AcceptQueue<T> {
     }
 
     /// The queue, unless this came through a fork.
-    pub fn enter(&self) -> Result<MutexGuard<'_, Queue<T>>> {
+    pub fn enter(&self) -> Result<Guard<'_, Queue<T>>> {
         if self.reactor.is_inherited() { Err(Error::inherited(ACCEPT)) } else { Ok(self.state.lock()) }
     }
 

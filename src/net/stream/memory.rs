@@ -30,6 +30,7 @@ impl Memory {
     }
 
     /// Without a queue pair, what has arrived can still be read.
+    #[inline]
     pub fn on<'a>(&'a self, qp: Option<&'a QueuePair>) -> Wire<'a> {
         Wire { memory: self, qp }
     }
@@ -39,6 +40,7 @@ impl Memory {
         self.targets.clone()
     }
 
+    #[inline]
     fn region(&self, which: rsocket::Region) -> &Region {
         match which {
             rsocket::Region::Send => &self.send,
@@ -60,6 +62,7 @@ pub struct Wire<'a> {
 }
 
 impl Wire<'_> {
+    #[inline]
     fn qp(&self) -> Result<&QueuePair> {
         self.qp.ok_or_else(went_down)
     }
@@ -72,17 +75,47 @@ impl Wire<'_> {
         })
     }
 
-    fn work<'a>(&self, operation: &'a Verb<'_>) -> Result<Work<'a>> {
-        let (source, to, immediate) = match operation {
-            Verb::Send(message) => return Ok(Work::send(self.local(message)?.0)),
-            Verb::Write { source, to, immediate } => (source, to, immediate),
+    /// Data has posts of its own, in which the checks for other kinds of work fold away.
+    fn post_one(&self, request: &rsocket::Work<'_>) -> Result<()> {
+        let qp = self.qp()?;
+        match &request.operation {
+            Verb::Write { source: Source::Inline(bytes), to, immediate } => {
+                submit(qp, write((*bytes).into(), bytes.len(), *to, *immediate), request)
+            }
+            Verb::Write { source: Source::Staged(range), to, immediate } => submit(
+                qp,
+                write(self.memory.send.slice(range.clone())?, range.len(), *to, *immediate),
+                request,
+            ),
+            _ => self.post_other(qp, request),
+        }
+    }
+
+    #[inline(never)]
+    fn post_other(&self, qp: &QueuePair, request: &rsocket::Work<'_>) -> Result<()> {
+        let work = match &request.operation {
+            Verb::Send(message) => Work::send(self.local(message)?.0),
+            Verb::Write { source, to, immediate } => {
+                let (local, len) = self.local(source)?;
+                write(local, len, *to, *immediate)
+            }
         };
-        let (local, len) = self.local(source)?;
-        let write = Work::write(local, RemoteRegion::new(to.address, len as u64, to.key));
-        Ok(match immediate {
-            Some(message) => write.immediate(*message),
-            None => write,
-        })
+        submit(qp, work, request)
+    }
+}
+
+#[inline(always)]
+fn submit(qp: &QueuePair, work: Work<'_>, request: &rsocket::Work<'_>) -> Result<()> {
+    let work = if request.signaled { work } else { work.unsignalled() };
+    qp.post(work.token(request.token)).map_err(|failure| as_breakage(failure.into()))
+}
+
+#[inline(always)]
+fn write(local: Local<'_>, len: usize, to: Remote, immediate: Option<u32>) -> Work<'_> {
+    let write = Work::write(local, RemoteRegion::new(to.address, len as u64, to.key));
+    match immediate {
+        Some(message) => write.immediate(message),
+        None => write,
     }
 }
 
@@ -93,6 +126,7 @@ impl rsocket::Io for Wire<'_> {
         start_of(self.memory.region(region))
     }
 
+    #[inline]
     fn load(&self, region: rsocket::Region, offset: usize, into: &mut [u8]) {
         self.memory.region(region).read_at(offset, into).expect(IN_BOUNDS);
     }
@@ -101,14 +135,13 @@ impl rsocket::Io for Wire<'_> {
         self.memory.region(region).write_at(offset, from).expect(IN_BOUNDS);
     }
 
+    #[inline]
     fn post(&mut self, chain: &[rsocket::Work<'_>]) -> Result<()> {
-        let qp = self.qp()?;
-        for request in chain {
-            let work = self.work(&request.operation)?.token(request.token);
-            let work = if request.signaled { work } else { work.unsignalled() };
-            qp.post(work).map_err(|failure| as_breakage(failure.into()))?;
-        }
-        Ok(())
+        chain.iter().try_for_each(|request| self.post_one(request))
+    }
+
+    fn post_empty_receives(&mut self, token: u64, count: usize) -> Result<()> {
+        self.qp()?.post_empty_receives(token, count).map_err(as_breakage)
     }
 
     fn post_receives(&mut self, receives: impl ExactSizeIterator<Item = Receive>) -> Result<()> {

@@ -62,7 +62,21 @@ impl Socket {
     }
 
     /// Repeats the call until it no longer would block.
-    #[inline]
+    #[inline(always)]
+    pub(crate) fn block<V>(
+        &self,
+        operation: &'static str,
+        interest: Interest,
+        timeout: Option<Duration>,
+        mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
+    ) -> Result<V> {
+        let wait = Wait { operation, interest, timeout, may_block: true };
+        let outcome = self.0.block_until(wait, &mut |state| check(state, interest, &mut call))?;
+        outcome.map_err(|error| self.explain(operation, error))
+    }
+
+    /// [`Self::block`], for a task.
+    #[cfg(feature = "tokio")]
     pub(crate) async fn wait<V>(
         &self,
         operation: &'static str,
@@ -104,7 +118,7 @@ fn check<V>(
     if interest != Interest::READ {
         state.drain();
     }
-    Rsocket::run(state, call).transpose()
+    Rsocket::run(state, |session| call(session)).transpose()
 }
 
 /// Whether a shutdown of writing, and all before it, has reached the peer's device or never will.

@@ -48,7 +48,7 @@ pub struct Rsocket {
 
 impl Rsocket {
     /// The stream under the connection's lock. If it breaks or the connection ends, so does the other.
-    #[inline]
+    #[inline(always)]
     pub fn run<V>(state: &mut State<Self>, call: impl FnOnce(&mut Session<'_>) -> V) -> V {
         if state.has_ended() {
             Self::give_up(state);
@@ -135,7 +135,10 @@ impl Session<'_> {
 
     #[inline]
     pub fn outcome(&self) -> Result<()> {
-        self.machine.error().map_or(Ok(()), |error| Err(error.clone()))
+        match self.machine.error() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
     }
 }
 
@@ -229,12 +232,12 @@ impl Traffic for Rsocket {
         session.machine.start(&mut session.wire);
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, qp: &QueuePair, completion: Completion) -> Result<Interest> {
         let (token, immediate, len) =
             (completion.token(), completion.immediate(), completion.byte_len() as u32);
-        let mut session = self.session(Some(qp));
-        session.machine.complete(&mut session.wire, rsocket::Completion { token, immediate, len });
+        let session = self.session(Some(qp));
+        session.machine.complete(&session.wire, rsocket::Completion { token, immediate, len });
         session.outcome().map(|()| Interest::NONE)
     }
 
@@ -245,7 +248,8 @@ impl Traffic for Rsocket {
 
     #[inline]
     fn advance(&mut self, qp: &QueuePair) -> Result<Interest> {
-        let session = self.session(Some(qp));
+        let mut session = self.session(Some(qp));
+        session.machine.advance(&mut session.wire);
         session.outcome()?;
         let Readiness { readable, writable, mapped_writable, write_closed, .. } = session.machine.readiness();
         let concerns = |is_so, interest| if is_so { interest } else { Interest::NONE };

@@ -25,8 +25,9 @@ pub(super) fn play(data: &[u8]) -> (usize, Option<ErrorKind>) {
         let posts = victim.device.post_calls;
         victim.step(&mut script);
         while let Some(completion) = victim.device.poll() {
-            victim.machine.complete(&mut victim.device, completion);
+            victim.machine.complete(&victim.device, completion);
         }
+        victim.machine.advance(&mut victim.device);
         assert!(victim.machine.available() <= victim.plan.settings.receive_buffer as usize);
         if victim.machine.is_closed() {
             let readiness = victim.machine.readiness();

@@ -39,13 +39,14 @@ impl Inbound {
     }
 
     /// Takes the message out of a completed receive.
+    #[inline]
     pub fn message(&mut self, io: &impl Io, completion: Completion) -> Result<Word> {
-        let slot = (self.first_spent + self.spent) % self.plan.receive_depth();
+        let number = self.first_spent + self.spent;
         self.spent += 1;
         Word::decode(match (self.plan.transport, completion.immediate) {
             (_, Some(word)) => word,
             (Transport::Send, None) if completion.len as usize == MESSAGE_SIZE => {
-                let mut bytes = [0; MESSAGE_SIZE];
+                let (slot, mut bytes) = (number % self.plan.receive_depth(), [0; MESSAGE_SIZE]);
                 io.load(Region::Receive, self.plan.message_slot(slot).start, &mut bytes);
                 u32::from_be_bytes(self.peer.order.arrange(bytes))
             }
@@ -53,8 +54,30 @@ impl Inbound {
         })
     }
 
+    /// Whether [`Self::repost`] or [`Self::replenish`] has anything to post.
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.owes_receives() || self.owes_offer() || self.owes_credits()
+    }
+
+    #[inline]
+    fn owes_receives(&self) -> bool {
+        self.spent >= self.plan.repost_batch()
+    }
+
+    /// Waiting for the first byte spares an idle stream the post, and an iWARP listener speaking first.
+    #[inline]
+    fn owes_offer(&self) -> bool {
+        self.offered - self.consumed <= self.plan.half_len().into() && self.arrived > 0
+    }
+
+    #[inline]
+    fn owes_credits(&self) -> bool {
+        self.credits_used() >= self.plan.credits() / 2
+    }
+
     pub fn repost(&mut self, io: &mut impl Io) -> Result<()> {
-        if self.spent >= self.plan.repost_batch() {
+        if self.owes_receives() {
             self.plan.post_receives(io, self.first_spent, self.spent)?;
             self.first_spent = (self.first_spent + self.spent) % self.plan.receive_depth();
             self.spent = 0;
@@ -62,10 +85,12 @@ impl Inbound {
         Ok(())
     }
 
+    #[inline]
     fn credits_used(&self) -> u16 {
         self.received.wrapping_sub(self.received_at_grant)
     }
 
+    #[inline]
     pub fn charge_credit(&mut self) -> Result<()> {
         if self.credits_used() == self.plan.credits() {
             return Err(violation(format_args!("sent a message without a credit")));
@@ -74,6 +99,7 @@ impl Inbound {
         Ok(())
     }
 
+    #[inline]
     pub fn arrive(&mut self, len: u32) -> Result<()> {
         let half = u64::from(self.plan.half_len());
         let room = (self.offered - self.arrived).min(half - self.arrived % half);
@@ -84,10 +110,12 @@ impl Inbound {
         Ok(())
     }
 
+    #[inline]
     pub fn available(&self) -> usize {
         (self.arrived - self.consumed) as usize
     }
 
+    #[inline]
     pub fn peek(&self, io: &impl Io, into: &mut [u8]) -> usize {
         let ring = self.plan.settings.receive_buffer as usize;
         let start = (self.consumed % ring as u64) as usize;
@@ -100,6 +128,7 @@ impl Inbound {
         len
     }
 
+    #[inline]
     pub fn read(&mut self, io: &impl Io, into: &mut [u8]) -> usize {
         let len = self.peek(io, into);
         self.consumed += len as u64;
@@ -111,12 +140,11 @@ impl Inbound {
     /// Credits stand for receives alone, so they do not wait for the reader; the ring holds the peer back.
     pub fn replenish(&mut self, io: &mut impl Io, queue: &mut SendQueue) -> Result<()> {
         let half = u64::from(self.plan.half_len());
-        // Waiting for the first byte spares an idle stream the post, and an iWARP listener speaking first.
-        while self.arrived > 0 && self.offered - self.consumed <= half && queue.has_room_for_control() {
+        while self.owes_offer() && queue.has_room_for_control() {
             self.offer(io, queue, self.offered / half)?;
             self.offered += half;
         }
-        if self.credits_used() >= self.plan.credits() / 2 && queue.has_room_for_control() {
+        if self.owes_credits() && queue.has_room_for_control() {
             queue.tell(io, self.grant())?;
         }
         Ok(())

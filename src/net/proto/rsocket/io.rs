@@ -106,4 +106,9 @@ pub(crate) trait Io {
 
     /// Posts receives in order, best as one chain. An error ends the stream.
     fn post_receives(&mut self, receives: impl ExactSizeIterator<Item = Receive>) -> Result<()>;
+
+    /// The same for receives with no buffer.
+    fn post_empty_receives(&mut self, token: u64, count: usize) -> Result<()> {
+        self.post_receives((0..count).map(|_| Receive { token, buffer: None }))
+    }
 }

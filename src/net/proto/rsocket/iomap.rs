@@ -36,6 +36,7 @@ impl Exports {
         self.unannounced.retain(|&(waiting, _)| waiting != index);
     }
 
+    #[inline]
     pub fn all_announced(&self) -> bool {
         self.unannounced.is_empty()
     }

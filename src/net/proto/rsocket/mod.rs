@@ -20,9 +20,10 @@
 //!
 //! # Running
 //! Hand every successful completion, in order, to [`Machine::complete`], and a failed one to
-//! [`Machine::fail`]. When the connection manager reports a disconnect or the device's removal,
-//! **drain the completion queue first** and then call `fail`: the peer's last bytes and its goodbye
-//! may be waiting there. `fail` does nothing to a stream that has already closed in good order.
+//! [`Machine::fail`]. After each batch of them, call [`Machine::advance`]. When the connection manager
+//! reports a disconnect or the device's removal, **drain the completion queue first** and then call
+//! `fail`: the peer's last bytes and its goodbye may be waiting there.
+//! `fail` does nothing to a stream that has already closed in good order.
 //!
 //! Reads and writes return `Ok(None)` when they would block. Only a completion or one of the
 //! driver's own calls changes that, so the loop is: try, drain the queue, try, arm the queue, drain,
@@ -32,7 +33,7 @@
 //! messages seen so far.
 //!
 //! Accepted bytes are already posted, so there is nothing to flush. Control messages that found
-//! the send queue full leave from a later `complete`.
+//! the send queue full leave from a later `advance`.
 //!
 //! # Closing
 //! Call [`Machine::shutdown`], and keep completing until [`Machine::is_flushed`]; leaving earlier

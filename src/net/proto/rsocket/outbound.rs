@@ -32,15 +32,18 @@ impl Outbound {
         }
     }
 
+    #[inline]
     fn credits(&self) -> u16 {
         self.limit.wrapping_sub(self.sent)
     }
 
     /// rdma-core posts only as many receives as it gives credits, so some are left for control messages.
+    #[inline]
     pub fn has_credit(&self) -> bool {
         self.credits() > UNCREDITED.min(self.window / 4)
     }
 
+    #[inline]
     pub fn spend_credit(&mut self) {
         self.sent = self.sent.wrapping_add(1);
     }
@@ -78,12 +81,14 @@ impl Outbound {
     }
 
     /// The most that one write can carry.
+    #[inline]
     pub fn room(&self) -> usize {
         self.buffers[self.current].len as usize
     }
 
     /// Takes `len` bytes of [`Self::room`]. Call it before posting: the write that fills a buffer
     /// lets the peer reuse its entry, which must be blank by then.
+    #[inline]
     pub fn claim(&mut self, io: &mut impl Io, len: usize) -> Remote {
         let buffer = &mut self.buffers[self.current];
         let start = buffer.start;

@@ -91,6 +91,7 @@ impl Plan {
         self.settings
     }
 
+    #[inline]
     pub fn send_depth(&self) -> u32 {
         self.settings.send_queue
     }
@@ -100,6 +101,7 @@ impl Plan {
         self.settings.receive_queue + u32::from(UNCREDITED) + self.repost_batch()
     }
 
+    #[inline]
     pub fn inline(&self) -> u32 {
         self.settings.inline
     }
@@ -137,14 +139,17 @@ impl Plan {
         Ok(hello.encode())
     }
 
+    #[inline]
     pub(super) fn credits(&self) -> u16 {
         self.settings.receive_queue as u16
     }
 
+    #[inline]
     pub(super) fn repost_batch(&self) -> u32 {
         (self.settings.receive_queue / 4).min(MAX_REPOST_BATCH)
     }
 
+    #[inline]
     pub(super) fn half_len(&self) -> u32 {
         self.settings.receive_buffer / 2
     }
@@ -175,11 +180,11 @@ impl Plan {
     }
 
     pub(super) fn post_receives(&self, io: &mut impl Io, first: u32, count: u32) -> Result<()> {
-        let depth = self.receive_depth();
-        io.post_receives((first..first + count).map(|slot| Receive {
-            token: RECEIVE_TOKEN,
-            buffer: (self.transport == Transport::Send).then(|| self.message_slot(slot % depth)),
-        }))
+        if self.transport == Transport::Immediate {
+            return io.post_empty_receives(RECEIVE_TOKEN, count as usize);
+        }
+        let slots = (first..first + count).map(|number| self.message_slot(number % self.receive_depth()));
+        io.post_receives(slots.map(|slot| Receive { token: RECEIVE_TOKEN, buffer: Some(slot) }))
     }
 }
 

@@ -55,11 +55,18 @@ impl<'a> Unsent<'a> {
         Self { current: &[], later: slices, len }
     }
 
+    #[inline]
+    pub fn of(bytes: &'a [u8]) -> Self {
+        Self { current: bytes, later: &[], len: bytes.len() }
+    }
+
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// The next bytes that lie together.
+    #[inline]
     fn front(&mut self) -> &'a [u8] {
         while let ([], [next, later @ ..]) = (self.current, self.later) {
             (self.current, self.later) = (next, later);
@@ -67,6 +74,7 @@ impl<'a> Unsent<'a> {
         self.current
     }
 
+    #[inline]
     fn take(&mut self, most: usize) -> &'a [u8] {
         let front = self.front();
         let (taken, rest) = front.split_at(most.min(front.len()));
@@ -106,6 +114,7 @@ impl SendQueue {
         }
     }
 
+    #[inline]
     pub fn complete(&mut self, token: u64) {
         self.completed = Totals::of_token(token);
         self.awaited.take_if(|awaited| *awaited == self.completed.requests);
@@ -115,6 +124,7 @@ impl SendQueue {
         self.awaited.is_some()
     }
 
+    #[inline]
     fn has_room(&self, reserve: u16) -> bool {
         let needed = if self.plan.transport == Transport::Send { 2 } else { 1 };
         u32::from(self.posted.since(self.completed).requests) + needed + u32::from(reserve)
@@ -125,6 +135,7 @@ impl SendQueue {
         self.has_room(0)
     }
 
+    #[inline]
     pub fn has_room_for_data(&self) -> bool {
         self.has_room(CONTROL_RESERVE) && self.ring_free() >= LOW_WATER
     }
@@ -133,6 +144,7 @@ impl SendQueue {
         self.plan.settings.send_buffer as usize
     }
 
+    #[inline]
     fn ring_free(&self) -> usize {
         self.ring_len().saturating_sub(self.posted.since(self.completed).ring_bytes as usize)
     }
@@ -161,6 +173,7 @@ impl SendQueue {
     }
 
     /// Readies up to `most` bytes for one write, and says how many. There must be room for data.
+    #[inline(always)]
     pub fn stage<'a>(
         &mut self,
         io: &mut impl Io,
@@ -171,6 +184,12 @@ impl SendQueue {
         if wanted <= self.plan.inline() as usize && wanted <= bytes.front().len() {
             return (Source::Inline(bytes.take(wanted)), wanted);
         }
+        let range = self.copy_to_ring(io, bytes, wanted);
+        (Source::Staged(range.clone()), range.len())
+    }
+
+    #[inline]
+    fn copy_to_ring(&mut self, io: &mut impl Io, bytes: &mut Unsent<'_>, wanted: usize) -> Range<usize> {
         let range = self.reserve(wanted);
         let mut offset = range.start;
         while offset < range.end {
@@ -178,7 +197,7 @@ impl SendQueue {
             io.store(Region::Send, offset, piece);
             offset += piece.len();
         }
-        (Source::Staged(range.clone()), range.len())
+        range
     }
 
     /// Posts a write that the peer's software does not notice.
@@ -198,6 +217,7 @@ impl SendQueue {
     }
 
     /// Posts a write, and a message that arrives after it.
+    #[inline(always)]
     pub fn write_and_tell(
         &mut self,
         io: &mut impl Io,
@@ -209,6 +229,10 @@ impl SendQueue {
         if self.plan.transport == Transport::Immediate {
             return io.post(&[self.work(Verb::Write { source, to, immediate: Some(word) })]);
         }
+        self.write_and_send(io, source, to, word)
+    }
+
+    fn write_and_send(&mut self, io: &mut impl Io, source: Source<'_>, to: Remote, word: u32) -> Result<()> {
         let bytes = self.plan.order.arrange(word.to_be_bytes());
         let send = Verb::Send(self.stage_message(io, &bytes));
         if source == Source::Empty {
@@ -229,6 +253,7 @@ impl SendQueue {
     }
 
     /// Asks for a completion every quarter of the queue or ring, so one is due whenever either is full.
+    #[inline]
     fn work<'a>(&mut self, operation: Verb<'a>) -> Work<'a> {
         self.posted.requests = self.posted.requests.wrapping_add(1);
         let silent = self.posted.since(self.signaled);

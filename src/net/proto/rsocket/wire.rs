@@ -328,6 +328,7 @@ pub(super) enum Word {
 impl Word {
     const VALUE_BITS: u32 = 29;
 
+    #[inline]
     pub fn encode(self) -> u32 {
         let (kind, value) = match self {
             Self::Data(len) => (0, len),
@@ -340,6 +341,7 @@ impl Word {
         kind << Self::VALUE_BITS | value
     }
 
+    #[inline]
     pub fn decode(word: u32) -> Result<Self> {
         Ok(match (word >> Self::VALUE_BITS, word & ((1 << Self::VALUE_BITS) - 1)) {
             (0, len) => Self::Data(len),

@@ -1,7 +1,5 @@
 //! Offering the peer memory to write to.
 
-use std::io::IoSlice;
-
 use super::Machine;
 use crate::net::proto::rsocket::io::{Io, Remote};
 use crate::net::proto::rsocket::iomap::MapSlot;
@@ -37,8 +35,7 @@ impl Machine {
             && let Some((index, mapping)) = self.exports.next_announcement()
         {
             let entry = mapping.encode(self.peer.order);
-            let slices = [IoSlice::new(&entry)];
-            let (source, _) = self.queue.stage(io, &mut Unsent::new(&slices), Mapping::SIZE);
+            let (source, _) = self.queue.stage(io, &mut Unsent::of(&entry), Mapping::SIZE);
             let to = self.peer.targets.start.add(mapping_offset(self.peer.targets.len as usize, index));
             self.outbound.spend_credit();
             self.queue.write_and_tell(io, source, to, Word::Mapped(index as u32))?;

@@ -94,7 +94,8 @@ impl Machine {
     }
 
     /// Takes a successful completion. If the peer broke a rule, the stream fails.
-    pub fn complete(&mut self, io: &mut impl Io, completion: Completion) {
+    #[inline]
+    pub fn complete(&mut self, io: &impl Io, completion: Completion) {
         if completion.token != RECEIVE_TOKEN {
             self.queue.complete(completion.token);
         } else if self.peer_ended != Ended::Everything && !self.peer_broke_a_rule() {
@@ -103,9 +104,9 @@ impl Machine {
                 self.failure = Some(error);
             }
         }
-        self.advance(io);
     }
 
+    #[inline]
     fn receive(&mut self, io: &impl Io, completion: Completion) -> Result<()> {
         match self.inbound.message(io, completion)? {
             Word::Data(_) if self.peer_ended != Ended::Nothing => {
@@ -132,12 +133,15 @@ impl Machine {
     }
 
     /// Posts whatever is due and has room.
-    fn advance(&mut self, io: &mut impl Io) {
-        if let Err(error) = self.post_due(io) {
+    #[inline]
+    pub fn advance(&mut self, io: &mut impl Io) {
+        let is_due = self.inbound.is_due() || !self.exports.all_announced() || self.told < self.ended;
+        if is_due && let Err(error) = self.post_due(io) {
             self.fail(error);
         }
     }
 
+    #[inline(never)]
     fn post_due(&mut self, io: &mut impl Io) -> Result<()> {
         if self.is_held || self.is_closed() {
             return Ok(());
@@ -163,14 +167,17 @@ impl Machine {
     }
 
     /// Why the stream broke, if it did.
+    #[inline]
     pub fn error(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
 
+    #[inline]
     fn peer_broke_a_rule(&self) -> bool {
         self.error().is_some_and(|error| error.kind() == ErrorKind::Protocol)
     }
 
+    #[inline]
     pub fn readiness(&self) -> Readiness {
         let failed = self.failure.is_some();
         let read_closed = failed || !self.reading || self.peer_ended != Ended::Nothing;
@@ -209,11 +216,13 @@ impl Machine {
         self.peer_ended == Ended::Everything
     }
 
+    #[inline]
     fn end_completed(&self) -> bool {
         self.told != Ended::Nothing && self.told == self.ended && !self.queue.awaits_end()
     }
 
     /// Whether nothing more will cross the connection, so that the driver should disconnect.
+    #[inline]
     pub fn is_closed(&self) -> bool {
         self.failure.is_some()
             || self.peer_ended == Ended::Everything

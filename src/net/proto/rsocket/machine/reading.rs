@@ -10,8 +10,15 @@ impl Machine {
     /// Reads what has arrived. `Some(0)` is the end of the stream, or an empty buffer.
     ///
     /// A stream that broke before its end gives the bytes that did arrive, and then the error.
+    #[inline]
     pub fn read(&mut self, io: &mut impl Io, into: &mut [u8]) -> Result<Option<usize>> {
-        self.read_vectored(io, &mut [IoSliceMut::new(into)])
+        if self.available() == 0 {
+            return self.nothing_to_read(into.is_empty());
+        }
+        let most = into.len().min(MOST_COPIED);
+        let len = self.inbound.read(io, &mut into[..most]);
+        self.advance(io);
+        Ok(Some(len))
     }
 
     /// Like [`Self::read`], filling one buffer after another.
@@ -36,6 +43,7 @@ impl Machine {
         Ok(Some(self.inbound.peek(io, into)))
     }
 
+    #[inline]
     fn nothing_to_read(&self, wants_nothing: bool) -> Result<Option<usize>> {
         let at_end = !self.reading || self.peer_ended != Ended::Nothing;
         match &self.failure {
@@ -45,6 +53,7 @@ impl Machine {
     }
 
     /// How many bytes wait to be read.
+    #[inline]
     pub fn available(&self) -> usize {
         self.inbound.available()
     }

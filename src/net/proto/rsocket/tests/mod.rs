@@ -32,8 +32,10 @@ impl End {
 
     /// Handles up to `most` completions, and says whether there were any.
     fn poll(&mut self, most: usize) -> bool {
-        let mut step = || self.device.poll().map(|done| self.machine.complete(&mut self.device, done));
-        (0..most).map_while(|_| step()).count() > 0
+        let mut step = || self.device.poll().map(|done| self.machine.complete(&self.device, done));
+        let count = (0..most).map_while(|_| step()).count();
+        self.machine.advance(&mut self.device);
+        count > 0
     }
 
     /// Moves up to `most` work requests to the peer, and says whether there were any.

@@ -1,7 +1,7 @@
-//! The lock of the data path.
+//! A lock with no poisoning.
 //!
-//! A post and its poll take three locks. With the standard library's, the checks for poisoning would be a quarter
-//! of all that this crate adds to them. `parking_lot` has none, but a fork can leave its global table locked.
+//! A post and its poll take three locks, and a connection's set-up a hundred. The standard library's checks for
+//! poisoning double the cost of each. `parking_lot` has none, but a fork can leave its global table locked.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -26,27 +26,35 @@ pub struct FastLock<T> {
 // SAFETY: only the holder of the one guard reaches the value.
 unsafe impl<T: Send> Sync for FastLock<T> {}
 
-// The only code of a caller's that runs under it is the destructor of registered memory. If that panics, the
-// worst outcome is work that stays in the ledger.
+// Data under it must be whole wherever its holder can panic. On the data path, the only code of a caller's that
+// runs under it is the destructor of registered memory, whose panic at worst leaves work in the ledger.
 impl<T> UnwindSafe for FastLock<T> {}
 impl<T> RefUnwindSafe for FastLock<T> {}
 
+/// Unlocks when it is dropped.
+#[must_use]
 pub struct Guard<'a, T> {
     lock: &'a FastLock<T>,
     lends: PhantomData<&'a mut T>,
 }
 
 impl<T> FastLock<T> {
+    /// A lock that is free.
     pub const fn new(value: T) -> Self {
         Self { state: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
     }
 
+    /// Waits until it is free, and takes it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         if !try_take(&self.state) {
             wait_and_take(&self.state);
         }
         Guard { lock: self, lends: PhantomData }
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.state.load(Ordering::Relaxed) != FREE
     }
 }
 
@@ -99,6 +107,12 @@ impl<T> Drop for Guard<'_, T> {
         if self.lock.state.swap(FREE, Ordering::Release) == CONTENDED {
             futex(&self.lock.state, libc::FUTEX_WAKE, 1);
         }
+    }
+}
+
+impl<T> fmt::Debug for Guard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guard").finish_non_exhaustive()
     }
 }
 

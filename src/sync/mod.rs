@@ -3,8 +3,12 @@
 //! Destructors take these locks, also while a panic unwinds, and a second panic there would abort the
 //! process. In return, data under one must be whole wherever its holder can panic.
 
+mod fast_lock;
+
 use std::cell::Cell;
-use std::sync::{MutexGuard, PoisonError, TryLockError};
+use std::sync::{MutexGuard, PoisonError};
+
+pub use self::fast_lock::{FastLock, Guard};
 
 /// Takes a plain mutex, out of the model checker's sight.
 #[inline]
@@ -28,19 +32,20 @@ pub fn set_lock_hook(hook: Option<LockHook>) -> bool {
 
 /// A mutex at which the model checker may switch tasks.
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
+pub(crate) struct Mutex<T>(FastLock<T>);
 
 impl<T> Mutex<T> {
     pub fn new(value: T) -> Self {
-        Self(std::sync::Mutex::new(value))
+        Self(FastLock::new(value))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, T> {
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
         if cfg!(debug_assertions)
             && let Some(hook) = LOCK_HOOK.get()
         {
-            hook(&|| matches!(self.0.try_lock(), Err(TryLockError::WouldBlock)));
+            hook(&|| self.0.is_held());
         }
-        lock(&self.0)
+        self.0.lock()
     }
 }
