@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use super::instructions;
 use crate::bench::report::Row;
 use crate::bench::workloads::{Figures, Workloads, time};
 use crate::paths;
@@ -33,18 +34,31 @@ pub fn on_cm(workloads: &Workloads) -> Result<Vec<Row>> {
 pub fn on_our_librdmacm(workloads: &Workloads) -> Result<Vec<Row>> {
     let library = paths::build()?.with_file_name("dist/lib/librdmacm.so.1");
     ensure!(library.exists(), "{} is missing", library.display());
+    let on_stock = |arguments: &str| workloads.c("connect", arguments);
+    let on_ours = |arguments: &str| {
+        let mut command = on_stock(arguments);
+        command.env("LD_LIBRARY_PATH", library.with_file_name(""));
+        command
+    };
     let mut rows = Vec::new();
     for in_flight in [1, 32] {
         let arguments = format!("{in_flight} {COUNT}");
-        let [stock, mut ours] = [(); 2].map(|()| workloads.c("connect", &arguments));
-        ours.env("LD_LIBRARY_PATH", library.with_file_name(""));
-        let ours = time(ours)?;
+        let ours = time(on_ours(&arguments))?;
         let row = || Row::new(format!("C on our `librdmacm.so.1`, {in_flight} in flight"), ours, "µs");
-        rows.push(row().against(LIBRDMACM, time(stock)?).gain_of(1.03));
+        rows.push(row().against(LIBRDMACM, time(on_stock(&arguments))?).gain_of(1.03));
         let floor = time(workloads.c("floor", &format!("{arguments} contract")))?;
         rows.push(row().against("the floor, with the C contract", floor));
     }
+    let row = Row::new("User-space instructions for a connection", instructions_for_each(on_ours)?, "");
+    rows.push(row.against(LIBRDMACM, instructions_for_each(on_stock)?).gain_of(1.0));
     Ok(rows)
+}
+
+/// Counts the program and libibverbs too. The difference between two runs leaves out what starting costs.
+fn instructions_for_each(workload: impl Fn(&str) -> Command) -> Result<f64> {
+    let (few, many) = (5, 30);
+    let total = |count: usize| instructions::count(&workload(&format!("1 {count}"))).map(|(total, _)| total);
+    Ok((total(many)? - total(few)?) / (ROUNDS * (many - few)) as f64)
 }
 
 pub fn calls(workloads: &Workloads) -> Result<Vec<Row>> {

@@ -1,6 +1,5 @@
 //! The library's own share of the data path, which the soft device's work would hide.
 
-use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
@@ -29,23 +28,24 @@ pub fn in_user_space(workloads: &Workloads) -> Result<Vec<Row>> {
 }
 
 fn for_each_item(workload: impl Fn(usize) -> Command) -> Result<f64> {
-    let profile = env::temp_dir().join(format!("ucma-callgrind-{}", std::process::id()));
-    let [short, long] = ROUNDS.map(|rounds| count(&workload(rounds), &profile));
-    fs::remove_file(profile).ok();
-    let ((short_total, short_items), (long_total, long_items)) = (short?, long?);
-    Ok((long_total - short_total) / (long_items - short_items))
+    let [short, long] = ROUNDS.map(|rounds| count(&workload(rounds)));
+    let ((short_total, short), (long_total, long)) = (short?, long?);
+    Ok((long_total - short_total) / (long.get("items")? - short.get("items")?))
 }
 
-/// The instructions of all the workload's threads, and its number of items.
-fn count(workload: &Command, profile: &Path) -> Result<(f64, f64)> {
+/// The user-space instructions of all the workload's threads, and its figures.
+pub fn count(workload: &Command) -> Result<(f64, Figures)> {
+    let profile = env::temp_dir().join(format!("ucma-callgrind-{}", std::process::id()));
     let mut callgrind = Command::new("valgrind");
     callgrind
         .args(["--tool=callgrind", "--quiet"])
         .arg(format!("--callgrind-out-file={}", profile.display()));
     callgrind.arg(workload.get_program()).args(workload.get_args());
-    let items = Figures::of(callgrind)?.get("items")?;
-    let text = fs::read_to_string(profile)?;
+    callgrind.envs(workload.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let figures = Figures::of(callgrind)?;
+    let text = fs::read_to_string(&profile)?;
+    fs::remove_file(profile)?;
     let total =
         text.lines().find_map(|line| line.strip_prefix("summary: ")).context("callgrind gave no total")?;
-    Ok((total.trim().parse()?, items))
+    Ok((total.trim().parse()?, figures))
 }

@@ -40,7 +40,7 @@ pub const SECTIONS: &[Section] = &[
     Section::new("connect", "set-up and teardown on `cm`, both ends", connect::on_cm),
     Section::new("calls", "kernel calls for each connection, both ends", connect::calls),
     Section {
-        prepare: || dist::build().map(drop),
+        prepare: || packages::install(&["valgrind"]).and_then(|()| dist::build().map(drop)),
         ..Section::new("drop-in", "a C program on our `librdmacm.so.1`", connect::on_our_librdmacm)
     },
     Section::new("pool", "set-up and teardown from a warm pool, both ends", connect::from_pool),
