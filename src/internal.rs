@@ -11,7 +11,7 @@ use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};
 #[cfg(all(fuzzing, feature = "verbs"))]
 pub use crate::net::proto::{messages::fuzz as fuzz_messages, rsocket::fuzz as fuzz_stream};
 pub use crate::process::{Epoch, ProcessLocal};
-pub use crate::sync::{LockHook, lock, set_lock_hook};
+pub use crate::sync::{FastLock, Guard, LockHook, lock, set_lock_hook};
 use crate::ucma_abi::{Command, Errno, EventReply, Exchange, Frame, GetEvent, Kernel, Mode, RouteReply};
 #[cfg(feature = "verbs")]
 pub use crate::verbs::attributes::{address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw};

@@ -7,7 +7,7 @@ use super::diagnosis::{self, CLIENT_LEFT, reason};
 use super::id::{CallInfo, Identifier};
 use super::params::Params;
 use super::queue_pair::{Ece, QpAttributes, QpState, QpType, QueuePair};
-use super::table::Phase;
+use super::table::{Phase, Transitions};
 use crate::ucma_abi::{Accept, Connect, Disconnect, Exchange, Notify, Reject};
 use crate::{Error, ErrorKind, Result};
 
@@ -54,15 +54,16 @@ impl Identifier {
     }
 
     fn check_connect(&self, params: &Params<'_>) -> Result<()> {
-        let peer = self.update(|state| state.endpoints.peer);
-        let is_native = peer.is_some_and(|peer| peer.as_infiniband().is_some());
+        let (phase, is_native) = self.update(|state| {
+            (state.phase, state.endpoints.peer.is_some_and(|peer| peer.as_infiniband().is_some()))
+        });
         if is_native && matches!(params.private_data, [1..=u8::MAX, ..]) {
             let cause = "with an InfiniBand address the kernel overwrites the first byte of the private data; \
                          start it with a 0";
             return Err(self.addressed(Error::new(ErrorKind::InvalidInput, CONNECT.name, cause)));
         }
         // The event that would say "resolved" may simply not be fetched yet.
-        if !(Phase::ResolvingRoute..=Phase::RouteResolved).contains(&self.phase()) {
+        if !(Phase::ResolvingRoute..=Phase::RouteResolved).contains(&phase) {
             return Err(self.wrong_state(CONNECT));
         }
         self.check_private_data(HandshakeMessage::Request, params.private_data)
@@ -96,7 +97,8 @@ impl Identifier {
     #[doc(alias = "rdma_establish")]
     pub fn establish(&self, mut qp: impl QueuePair) -> Result<()> {
         if self.needs_confirmation()? {
-            let mut transitions = self.transitions().map_err(server_left)?;
+            let mut transitions = Transitions::unanswered(self.handle.number);
+            self.ask_transitions(&mut transitions).map_err(server_left)?;
             if let Some(timer) = self.update(|state| state.rnr_timer) {
                 transitions.receive.reply.min_rnr_timer = timer;
             }
@@ -130,8 +132,9 @@ impl Identifier {
     }
 
     fn confirm(&self) -> Result<()> {
-        self.execute(ESTABLISH, Accept { id: self.handle.number, ..FromZeros::new_zeroed() })
-            .map_err(server_left)
+        let mut accept = Exchange::<Accept>::blank();
+        accept.request().id = self.handle.number;
+        self.call(ESTABLISH, accept.call()).map_err(server_left)
     }
 
     pub(crate) fn accept(&self, mut qp: impl QueuePair, params: Params<'_>) -> Result<()> {

@@ -98,6 +98,7 @@ impl Identifier {
 
     /// Runs `change` under the record's lock. In a forked child, where that lock may never be
     /// released, it sees a blank state instead, and every command fails.
+    #[inline]
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut IdState) -> T) -> T {
         if self.handle.file.is_inherited() {
             return on_blank_state(change);

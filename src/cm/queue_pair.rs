@@ -308,6 +308,7 @@ pub struct Destination {
 }
 
 /// From the kernel's layout.
+#[inline]
 pub(super) fn decode_attributes(raw: &QpAttr) -> QpAttributes {
     QpAttributes {
         mask: raw.qp_attr_mask & mask::PUBLIC,

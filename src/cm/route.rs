@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::device::{DevicePort, route_query};
 use super::id::{CallInfo, Identifier};
 use super::queue_pair::QpType;
-use super::table::{Endpoints, Phase, Transitions};
+use super::table::{Endpoints, InitAttributes, Phase, Transitions};
 use crate::ucma_abi::{
     Exchange, PRIMARY_PATH, PathData, QueryAddr, QueryPath, QueryRoute, RouteReply, decode_sockaddr,
     is_infiniband, option, query,
@@ -88,7 +88,7 @@ impl Identifier {
         let id = self.handle.number;
         let (phase, is_settled) = self.update(|state| (state.phase, state.has_final_endpoints));
         if phase == Phase::Requested && !is_settled && self.qp_type() != QpType::UnreliableDatagram {
-            let mut transitions = Transitions::unanswered(id);
+            let mut transitions = Transitions::boxed(id);
             let calls = &mut [
                 route.call(),
                 transitions.init.call(),
@@ -97,8 +97,10 @@ impl Identifier {
             ];
             // Fewer means that the client has left, which accepting will find out and report.
             if self.file(QUERY)?.batch(calls).map_err(|errno| self.error(QUERY, errno))? == 4 {
-                self.learn_initial(&transitions.init.reply);
-                self.update(|state| state.transitions = Some(transitions));
+                self.update(|state| {
+                    state.initial = Some(InitAttributes::of(&transitions.init.reply));
+                    state.transitions = Some(transitions);
+                });
             }
         } else {
             self.call(QUERY, route.call())?;

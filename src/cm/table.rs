@@ -266,15 +266,18 @@ pub(super) struct Transitions {
 }
 
 impl Transitions {
-    pub fn unanswered(id: u32) -> Box<Self> {
-        Box::write(
-            Box::new_uninit(),
-            Self {
-                init: attribute_query(id, QpState::Init),
-                receive: attribute_query(id, QpState::ReadyToReceive),
-                send: attribute_query(id, QpState::ReadyToSend),
-            },
-        )
+    #[inline(always)]
+    pub fn unanswered(id: u32) -> Self {
+        Self {
+            init: attribute_query(id, QpState::Init),
+            receive: attribute_query(id, QpState::ReadyToReceive),
+            send: attribute_query(id, QpState::ReadyToSend),
+        }
+    }
+
+    /// The same, built where it is kept.
+    pub fn boxed(id: u32) -> Box<Self> {
+        Box::write(Box::new_uninit(), Self::unanswered(id))
     }
 }
 

@@ -16,11 +16,12 @@ impl Identifier {
     /// Whether the id's device is InfiniBand or RoCE, or iWARP.
     pub fn transport(&self) -> Result<Transport> {
         // The kernel gives a listener no queue pair attributes.
-        let has_partition = if self.phase() == Phase::Listening {
+        let (phase, initial) = self.update(|state| (state.phase, state.initial));
+        let has_partition = if phase == Phase::Listening {
             self.device()?;
             self.query_route(|route| route.ib_route[0].pkey != 0)?
         } else {
-            self.initial()?.mask & mask::PKEY_INDEX != 0
+            initial.map_or_else(|| self.initial(), Ok)?.mask & mask::PKEY_INDEX != 0
         };
         Ok(Transport::with_partition(has_partition))
     }
@@ -94,12 +95,17 @@ impl Identifier {
         if is_shared || self.prepared(qp).is_some() { Ok(()) } else { self.prepare(qp) }
     }
 
-    /// The moves that the handshake has settled, with one system call or none.
+    /// The moves that a request has settled, with one system call or none.
     pub(super) fn transitions(&self) -> Result<Box<Transitions>> {
         if let Some(transitions) = self.update(|state| state.transitions.take()) {
             return Ok(transitions);
         }
-        let mut transitions = Transitions::unanswered(self.handle.number);
+        let mut transitions = Transitions::boxed(self.handle.number);
+        self.ask_transitions(&mut transitions)?;
+        Ok(transitions)
+    }
+
+    pub(super) fn ask_transitions(&self, transitions: &mut Transitions) -> Result<()> {
         match self.file(ATTRIBUTES)?.batch(&mut [
             transitions.init.call(),
             transitions.receive.call(),
@@ -107,7 +113,7 @@ impl Identifier {
         ]) {
             Ok(3) => {
                 self.learn_initial(&transitions.init.reply);
-                Ok(transitions)
+                Ok(())
             }
             // The handshake died between two of the commands.
             Ok(_) => Err(self.wrong_state(ATTRIBUTES)),
@@ -171,8 +177,13 @@ impl Identifier {
     }
 
     pub(super) fn learn_initial(&self, reply: &QpAttr) -> InitAttributes {
+        self.update(|state| *state.initial.insert(InitAttributes::of(reply)))
+    }
+}
+
+impl InitAttributes {
+    pub(super) fn of(reply: &QpAttr) -> Self {
         let QpAttr { qp_attr_mask, qkey, pkey_index, port_num, .. } = *reply;
-        let mask = qp_attr_mask & mask::PUBLIC;
-        self.update(|state| *state.initial.insert(InitAttributes { mask, qkey, pkey_index, port_num }))
+        Self { mask: qp_attr_mask & mask::PUBLIC, qkey, pkey_index, port_num }
     }
 }

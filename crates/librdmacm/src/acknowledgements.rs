@@ -27,7 +27,9 @@ pub struct Unacknowledged {
 
 #[derive(Default)]
 struct HeldEvents {
-    events: Vec<HeldEvent>,
+    /// Most programs hold one at a time, which then needs no allocation.
+    latest: Option<HeldEvent>,
+    earlier: Vec<HeldEvent>,
     next_serial: u64,
     waiters: u32,
 }
@@ -52,14 +54,20 @@ impl Unacknowledged {
         let mut list = lock(&self.list);
         let serial = Serial(list.next_serial);
         list.next_serial += 1;
-        list.events.push(HeldEvent { serial, kind, thread: thread_id(), join, channel });
+        if let Some(earlier) =
+            list.latest.replace(HeldEvent { serial, kind, thread: thread_id(), join, channel })
+        {
+            list.earlier.push(earlier);
+        }
         serial
     }
 
     pub fn remove(&self, serial: Serial) {
         let mut list = lock(&self.list);
-        if let Some(at) = list.events.iter().position(|held| held.serial == serial) {
-            list.events.swap_remove(at);
+        if list.latest.is_some_and(|held| held.serial == serial) {
+            list.latest = None;
+        } else if let Some(at) = list.earlier.iter().position(|held| held.serial == serial) {
+            list.earlier.swap_remove(at);
         }
         if list.waiters > 0 {
             self.shrunk.notify_all();
@@ -72,7 +80,7 @@ impl Unacknowledged {
         let mut list = lock(&self.list);
         let end = list.next_serial;
         let awaited = |list: &HeldEvents| {
-            list.events.iter().copied().find(|held| held.serial.0 < end && concerns(held))
+            list.earlier.iter().copied().chain(list.latest).find(|held| held.serial.0 < end && concerns(held))
         };
         if awaited(&list).is_none() || !should_wait() {
             return;

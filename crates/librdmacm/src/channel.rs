@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use slab::Slab;
 use ucma::cm::{EventChannel, Identifier};
-use ucma::internal::{self, Epoch, ProcessLocal};
+use ucma::internal::{self, Epoch, FastLock, ProcessLocal};
 
 use crate::abi::rdma_event_channel;
-use crate::entry::{self, Errno, Result, lock};
+use crate::entry::{self, Errno, Result};
 use crate::{device, trigger};
 
 pub const CLOSED: Errno = Errno(libc::EBADF);
@@ -23,7 +23,7 @@ pub struct Channel {
     epoch: Epoch,
     this: Weak<Self>,
     /// `None` once it is closed.
-    open: Mutex<Option<Open>>,
+    open: FastLock<Option<Open>>,
 }
 
 struct Open {
@@ -43,7 +43,7 @@ pub struct KernelChannel {
     /// Until the channel closes, this is the reference that the program's pointer stands for.
     pub channel: Arc<Channel>,
     /// They wake the readers of a closed channel.
-    triggers: Mutex<Vec<Identifier>>,
+    triggers: FastLock<Vec<Identifier>>,
 }
 
 impl Channel {
@@ -55,11 +55,11 @@ impl Channel {
             public: rdma_event_channel { fd: AtomicI32::new(kernel.as_raw_fd()) },
             epoch: Epoch::current(),
             this: this.clone(),
-            open: Mutex::new(None),
+            open: FastLock::new(None),
         });
         let descriptor =
-            Arc::new(KernelChannel { kernel, channel: Arc::clone(&channel), triggers: Mutex::default() });
-        *lock(&channel.open) = Some(Open { descriptor, ids: Slab::new() });
+            Arc::new(KernelChannel { kernel, channel: Arc::clone(&channel), triggers: FastLock::default() });
+        *channel.open.lock() = Some(Open { descriptor, ids: Slab::new() });
         Ok(channel)
     }
 
@@ -75,7 +75,7 @@ impl Channel {
         if self.epoch.is_inherited() {
             return Err(Errno(libc::EACCES));
         }
-        lock(&self.open).as_mut().map(action).ok_or(CLOSED)
+        self.open.lock().as_mut().map(action).ok_or(CLOSED)
     }
 
     pub fn descriptor(&self) -> Result<Arc<KernelChannel>> {
@@ -99,12 +99,12 @@ impl Channel {
             unsafe { libc::close(fd) };
             return;
         }
-        let Some(Open { descriptor, ids }) = lock(&self.open).take() else { return };
+        let Some(Open { descriptor, ids }) = self.open.lock().take() else { return };
         ids.into_iter().for_each(|(_, id)| id.lose_channel(self));
         // Only an event wakes a blocked reader, and each reader takes one.
         let readers = Arc::strong_count(&descriptor) - 1;
         let triggers = (0..readers).filter_map(|_| trigger::raise(&descriptor.kernel, None).ok()).collect();
-        *lock(&descriptor.triggers) = triggers;
+        *descriptor.triggers.lock() = triggers;
         internal::trim_table(&descriptor.kernel);
     }
 }
@@ -118,13 +118,13 @@ extern "C" fn rdma_create_event_channel() -> *const Channel {
 extern "C" fn rdma_destroy_event_channel(channel: Option<&Channel>) {
     /// A reader that was between two fetches will come back with its pointer, so the latest few
     /// channels stay in memory to give it an error.
-    static RECENT: ProcessLocal<Mutex<VecDeque<Arc<Channel>>>> = ProcessLocal::new();
+    static RECENT: ProcessLocal<FastLock<VecDeque<Arc<Channel>>>> = ProcessLocal::new();
     const KEPT: usize = 64;
 
     let Some(Ok(channel)) = channel.map(Channel::share) else { return };
     entry::void(|| {
         channel.close();
-        let mut recent = lock(RECENT.get());
+        let mut recent = RECENT.get().lock();
         recent.truncate(KEPT - 1);
         recent.push_front(channel);
     });

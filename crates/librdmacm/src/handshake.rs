@@ -10,6 +10,7 @@ use crate::entry::{self, INVALID, Out, Result};
 use crate::ibv::{Zeroed, ibv_ece};
 use crate::id::{HandshakeStage, Id, IdState};
 use crate::queue_pair::Qp;
+use crate::route;
 
 /// `RDMA_MAX_RESP_RES` and `RDMA_MAX_INIT_DEPTH`: as deep as the device and the peer allow.
 const DEEPEST: u8 = u8::MAX;
@@ -74,7 +75,7 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, given: Option<&rdma_conn_para
             let handshake = &mut state.handshake;
             let ece = Qp::of(id).map_or(handshake.local_ece, |qp| qp.ece().unwrap_or_default());
             let (mut params, joined) = (offer.params.ece(ece), &mut Vec::new());
-            let is_native = kernel.peer_addr().is_ok_and(|peer| peer.as_infiniband().is_some());
+            let is_native = route::is_infiniband(&id.route.addr.dst_storage);
             if is_native || !handshake.header.is_empty() {
                 *joined = [&handshake.header, offer.private_data].concat();
                 // The kernel would clear it, and C programs leave anything there.

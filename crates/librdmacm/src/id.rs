@@ -3,19 +3,19 @@
 use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::{mem, ptr};
 
 use ucma::Address;
 use ucma::cm::{Destination, Ece, Identifier, Membership, PeerParams, ReadDepths};
-use ucma::internal::Epoch;
+use ucma::internal::{Epoch, FastLock, Guard};
 
 use crate::abi::{ibv_sa_path_rec, rdma_cm_id};
 use crate::acknowledgements::{HeldEvent, Unacknowledged};
 use crate::addrinfo::AddrInfoList;
 use crate::channel::{CLOSED, Channel, KernelChannel, Member};
 use crate::device::{Device, Lease};
-use crate::entry::{Errno, INVALID, Result, lock};
+use crate::entry::{Errno, INVALID, Result};
 use crate::ibv::{self, Zeroed, ibv_qp_init_attr};
 
 /// What a `struct rdma_cm_id *` points to. The program's pointer is one reference, and each event
@@ -29,7 +29,7 @@ pub struct Id {
     this: Weak<Self>,
     /// The channel that a synchronous id owns, or null. A forked child can read it without the lock.
     pub own_channel: Cell<*const Channel>,
-    locked: Mutex<Locked>,
+    locked: FastLock<Locked>,
     pub unacknowledged: Unacknowledged,
 }
 
@@ -171,7 +171,7 @@ impl Id {
             epoch: Epoch::current(),
             this: this.clone(),
             own_channel: Cell::default(),
-            locked: Mutex::new(Locked { kernel: None, state }),
+            locked: FastLock::new(Locked { kernel: None, state }),
             unacknowledged: Unacknowledged::default(),
         });
         id.show_channel(&channel, is_synchronous);
@@ -201,8 +201,8 @@ impl Id {
     }
 
     /// After a fork, it fails as the kernel would.
-    pub fn lock(&self) -> Result<MutexGuard<'_, Locked>> {
-        if self.is_inherited() { Err(Errno(libc::EACCES)) } else { Ok(lock(&self.locked)) }
+    pub fn lock(&self) -> Result<Guard<'_, Locked>> {
+        if self.is_inherited() { Err(Errno(libc::EACCES)) } else { Ok(self.locked.lock()) }
     }
 
     /// Runs `action` on a live id, under its lock.

@@ -55,6 +55,10 @@ fn show(reply: &RouteReply, id: &Id, kernel: &Identifier, state: &mut IdState) -
     Ok(())
 }
 
+pub fn is_infiniband(storage: &Cell<SockaddrStorage>) -> bool {
+    storage.get().starts_with(&(AF_IB as u16).to_ne_bytes())
+}
+
 /// No IP address is longer than this, so the rest of the storage keeps its zeros.
 fn store(sockaddr: &[u8; 28], storage: &Cell<SockaddrStorage>) {
     // SAFETY: the storage is longer, and a cell lends no references.

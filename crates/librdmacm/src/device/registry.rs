@@ -3,13 +3,12 @@
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard};
 
-use ucma::internal::{DeviceName, ProcessLocal};
+use ucma::internal::{DeviceName, FastLock, Guard, ProcessLocal};
 
 use super::context::{Device, no_device};
 use super::fork_gate::without_forks;
-use crate::entry::{Result, lock};
+use crate::entry::Result;
 use crate::ibv::{self, ibv_device};
 
 #[derive(Default)]
@@ -23,9 +22,9 @@ pub struct Registry {
 // SAFETY: any thread may call on the objects of libibverbs.
 unsafe impl Send for Registry {}
 
-pub fn registry() -> MutexGuard<'static, Registry> {
-    static REGISTRY: ProcessLocal<Mutex<Registry>> = ProcessLocal::new();
-    lock(REGISTRY.get())
+pub fn registry() -> Guard<'static, Registry> {
+    static REGISTRY: ProcessLocal<FastLock<Registry>> = ProcessLocal::new();
+    REGISTRY.get().lock()
 }
 
 impl Registry {
