@@ -7,7 +7,7 @@ mod kernel;
 mod qemu;
 mod variant;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 use std::{env, fmt, fs};
@@ -120,7 +120,8 @@ impl Default for Options {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut command = Command::new("bash");
     match args.command.as_slice() {
-        [script] => command.args(["-c", script]),
+        // As cargo's runner, it gets the path of a program, which may have spaces.
+        [script] if !Path::new(script).is_file() => command.args(["-c", script]),
         words => command.args(["-c", r#""$@""#, "bash"]).args(words),
     };
     Guest::prepare(args.options.clone())?.run(&command).map(ExitCode::from)
