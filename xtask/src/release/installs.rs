@@ -12,6 +12,7 @@ use crate::process::{Run, quote, step};
 use crate::{cargo, dist, packages, paths, test};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const PUBLIC_CRATES: [&str; 4] = ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim"];
 
 pub fn run() -> Result<ExitCode> {
     test::install_packages()?;
@@ -29,15 +30,20 @@ pub fn run() -> Result<ExitCode> {
         new_project(projects, "from_package", [&unpacked("ucma"), &unpacked("ucma-sideway")], &built)?;
         new_project(projects, "from_git", [&git, &git], &built)
     })?;
-    step("Testing a new project on the simulator", || {
-        test_on_simulator(projects, [&unpacked("ucma"), &unpacked("ucma-sim")], &built)
+    step("Testing new projects on the simulator", || {
+        test_on_simulator(projects, "simulated_package", [&unpacked("ucma"), &unpacked("ucma-sim")], &built)?;
+        test_on_simulator(projects, "simulated_git", [&git, &git], &built)
     })?;
-    step("Installing the program from the git repository", || {
-        let mut install = outside("install", projects, &built);
-        install
-            .args(["--debug", "--force", "--locked", "--git", &repository, "ucma-cli", "--root"])
-            .arg(&built)
-            .run()
+    step("Installing the program from its package and from the git repository", || {
+        let install = |root: &str| {
+            let mut install = outside("install", projects, &built);
+            install.args(["--debug", "--force", "--root"]).arg(built.join(root));
+            install
+        };
+        // The package's lock file expects the library in the registry, so it cannot be `--locked`.
+        let patch = format!("--config=patch.crates-io.ucma.{}", unpacked("ucma"));
+        install("from_package").args([&patch, &format!("--path=ucma-cli-{VERSION}")]).run()?;
+        install("from_git").args(["--locked", "--git", &repository, "ucma-cli"]).run()
     })?;
     let dist = step("Building the Debian package", dist::build)?;
 
@@ -70,16 +76,16 @@ fn repository(parent: &Path) -> Result<PathBuf> {
     Ok(repository)
 }
 
-/// Has cargo check and build each public crate as the registry would get it, and unpacks the libraries.
+/// Has cargo check and build each public crate as the registry would get it, and unpacks them.
 fn publish(into: &Path, built: &Path) -> Result<()> {
-    let packages = ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim"].map(|name| format!("--package={name}"));
+    let packages = PUBLIC_CRATES.map(|name| format!("--package={name}"));
     let mut publish = outside("publish", paths::workspace(), built);
     publish.args(["--dry-run", "--allow-dirty"]).args(&packages).run()?;
     outside("package", paths::workspace(), built)
         .args(["--no-verify", "--allow-dirty"])
         .args(&packages)
         .read()?;
-    for name in ["ucma", "ucma-sideway", "ucma-sim"] {
+    for name in PUBLIC_CRATES {
         let archive = built.join(format!("package/{name}-{VERSION}.crate"));
         Command::new("tar").arg("-xf").arg(archive).current_dir(into).run()?;
     }
@@ -108,17 +114,20 @@ fn new_project(parent: &Path, name: &str, [library, shim]: [&str; 2], built: &Pa
     outside("build", &project, built).run()
 }
 
-/// A project with the test from the manual.
-fn test_on_simulator(parent: &Path, [library, simulator]: [&str; 2], built: &Path) -> Result<()> {
-    let project = parent.join("simulated");
+/// A project with the README's program and the manual's test.
+fn test_on_simulator(parent: &Path, name: &str, [library, simulator]: [&str; 2], built: &Path) -> Result<()> {
+    let project = parent.join(name);
+    fs::create_dir_all(project.join("src"))?;
     fs::create_dir_all(project.join("tests"))?;
     let manifest = format!(
-        "[package]\nname = \"simulated\"\nedition = \"2024\"\n\
-         [dev-dependencies]\nucma = {{ {library} }}\nucma-sim = {{ {simulator} }}\n\
+        "[package]\nname = {name:?}\nedition = \"2024\"\n\
+         [dependencies]\nucma = {{ {library} }}\n[dev-dependencies]\nucma-sim = {{ {simulator} }}\n\
          [patch.crates-io]\nucma = {{ {library} }}\n"
     );
     fs::write(project.join("Cargo.toml"), manifest)?;
     fs::copy(paths::workspace().join("Cargo.lock"), project.join("Cargo.lock"))?;
-    fs::copy(paths::workspace().join("crates/sim/tests/sim/killed_peer.rs"), project.join("tests/echo.rs"))?;
+    let tests = paths::workspace().join("crates/sim/tests/sim");
+    fs::copy(tests.join("readme.rs"), project.join("src/main.rs"))?;
+    fs::copy(tests.join("killed_peer.rs"), project.join("tests/echo.rs"))?;
     outside("test", &project, built).run()
 }

@@ -19,8 +19,11 @@ pair 7002 "$built/debug/from_git_server $address:7002" "$built/debug/from_git_cl
 "$built/debug/from_git_sideway" "$address"
 echo "ok: a project on the git repository"
 
-pair 7003 "$built/bin/ucma ping --listen $address:7003 --count 3" "$built/bin/ucma ping $address:7003 --count 3"
-echo "ok: the installed program"
+for ucma in "$built"/from_{package,git}/bin/ucma; do
+  port=$((${port:-7010} + 1))
+  pair $port "$ucma ping --listen $address:$port --count 3" "$ucma ping $address:$port --count 3"
+  echo "ok: $ucma"
+done
 
 # The machine's files are read-only here, so the package goes into layers that are lost with the guest.
 modprobe overlay
