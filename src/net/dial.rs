@@ -48,7 +48,8 @@ pub async fn connect_many<T: Traffic>(
     let dialler = Dialler { config: Arc::new(config.clone()), runtime, is_parallel: true };
     let connect = move |(index, target)| {
         let dialler = dialler.clone();
-        async move { (index, dialler.connect(target).await) }
+        // Boxed, since it is large and the stream moves it several times.
+        async move { (index, Box::pin(dialler.connect(target)).await) }
     };
     let connects = futures_util::stream::iter(targets.into_iter().enumerate()).map(connect);
     let mut outcomes: Vec<_> = connects.buffer_unordered(parallelism.max(1)).collect().await;

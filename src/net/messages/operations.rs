@@ -86,6 +86,9 @@ impl Operations {
     pub fn abort(&mut self, mut posted: Vec<Buffer>) -> Vec<Buffer> {
         let unfinished: Vec<_> =
             self.slots.iter().map(|(key, _)| key).filter(|&key| !self.is_done(key)).collect();
+        if unfinished.is_empty() {
+            return posted;
+        }
         posted.sort_unstable_by_key(address_of);
         let addresses: Vec<_> = posted.iter().map(address_of).collect();
         let mut posted: Vec<_> = posted.into_iter().map(Some).collect();

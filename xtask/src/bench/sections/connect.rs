@@ -88,8 +88,10 @@ pub fn from_pool(workloads: &Workloads) -> Result<Vec<Row>> {
     let ours = time(workloads.rust("pool", &arguments))?;
     let peer = |program, mode| time(workloads.c(program, &format!("{arguments} {mode}")));
     let row = || Row::new("`Connection` from a warm pool, 32 in flight", ours, "µs");
+    let (plain, full) = (time(workloads.rust("plain-pool", &arguments))?, peer("connect", "full")?);
     Ok(vec![
-        row().against(LIBRDMACM, peer("connect", "full")?).gain_of(1.5),
+        row().against(LIBRDMACM, full).gain_of(1.5),
+        Row::new("The same with `Protocol::Plain`", plain, "µs").against(LIBRDMACM, full).gain_of(1.5),
         row().against("librdmacm, a bare QP", peer("connect", "")?).gain_of(1.5),
         row().against("the floor, a bare reused QP", peer("floor", "reuse")?),
     ])
