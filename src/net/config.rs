@@ -209,7 +209,7 @@ impl Config {
     ///
     /// Several hundred then share each completion queue and its descriptor. The event thread sleeps on that for
     /// them, which adds a hand-off to each wait. Each keeps its own protection domain and its own receives, so
-    /// a peer that floods or stalls takes nothing from another.
+    /// a peer that floods or stalls starves no other.
     ///
     /// Their default [`receive_buffers`](Self::receive_buffers) become 6 of 508 bytes, which lock one page, and
     /// longer messages arrive in parts. That is so for a server whose client speaks [`Protocol::Ucma`], and for a

@@ -28,6 +28,7 @@ pub(crate) mod config;
 pub(crate) mod conn;
 mod dial;
 mod listen;
+mod locked_memory;
 mod loopback;
 mod messages;
 mod pool;

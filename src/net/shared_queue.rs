@@ -79,6 +79,8 @@ impl Share {
     /// Takes the completions of this queue pair from now on.
     pub fn bind(&self, qp: &QueuePair) {
         let mut members = self.queue.members.lock();
+        // The last holder of the number may have left completions.
+        members.sort(&self.queue.cq);
         members.slots[self.key].qp_number = Some(qp.number());
         members.by_qp_number.insert(qp.number(), self.key);
     }

@@ -61,6 +61,7 @@ fn main() -> Result {
         ("message-round-trip", &[size, count]) => messages::round_trips(local, size, count),
         ("message-one-way", &[size, count]) => messages::one_way(local, size, count),
         ("connection-write", &[size, count]) => messages::writes(local, size, count),
+        ("connection-scatter", &[size, count]) => messages::scattered_blocks(local, size, count),
         ("count-single-writes", &[rounds]) => items::single_writes(local, rounds),
         ("count-batched-writes", &[rounds]) => items::batched_writes(local, rounds),
         ("count-messages", &[rounds]) => items::messages(local, rounds),

@@ -69,9 +69,10 @@ fn serve(request: Request, subsystem: &Subsystem) -> Result<()> {
             bail!("rejected {host}, with status {reason}");
         }
     };
+    let size = handshake::HOST_SENDS_LESS_ONE.get(request.private_data()) + 1;
     let acceptance = wire::build::<{ handshake::LEN }>(&[(handshake::TARGET_RECEIVES, DEPTH as u64)]);
     Queue::accept(request, &acceptance, wire::COMMAND_LEN)
-        .and_then(|queue| Server::new(queue, number, subsystem)?.run())
+        .and_then(|queue| Server::new(queue, number, size, subsystem)?.run())
         .with_context(|| format!("queue {number} of {host} has ended"))
 }
 
@@ -90,6 +91,8 @@ fn queue_number(private_data: &[u8]) -> Result<u64, u64> {
 struct Server<'a> {
     queue: Queue,
     number: u64,
+    /// The entries that the host takes the queue to have.
+    size: u64,
     controller: Controller<'a>,
     /// The host can send a command before we learn that the response which made room for it has gone.
     waiting: VecDeque<Command>,
@@ -103,10 +106,11 @@ struct Server<'a> {
 }
 
 impl<'a> Server<'a> {
-    fn new(queue: Queue, number: u64, subsystem: &'a Subsystem) -> Result<Self> {
+    fn new(queue: Queue, number: u64, size: u64, subsystem: &'a Subsystem) -> Result<Self> {
         let pd = queue.qp.protection_domain();
         Ok(Self {
             number,
+            size,
             controller: Controller::new(subsystem, number),
             waiting: VecDeque::new(),
             free_slots: (0..DEPTH).collect(),
@@ -122,13 +126,12 @@ impl<'a> Server<'a> {
     fn run(&mut self) -> Result<()> {
         let mut last_heard = Instant::now();
         loop {
-            let Some(completion) = self.queue.next(Duration::from_secs(1))? else {
-                ensure!(
-                    !self.controller.has_expired(last_heard.elapsed()),
-                    "its host has left, or fallen silent"
-                );
-                continue;
-            };
+            let completion = self.queue.next(Duration::from_secs(1))?;
+            ensure!(
+                !self.controller.has_expired(last_heard.elapsed()),
+                "its host has left, or fallen silent"
+            );
+            let Some(completion) = completion else { continue };
             last_heard = Instant::now();
             self.complete(completion)?;
             while !self.free_slots.is_empty()
@@ -195,7 +198,7 @@ impl<'a> Server<'a> {
         let status = outcome.map_or_else(|status| status as u64 | Status::DO_NOT_RETRY, |_| 0);
         let response = wire::build::<{ wire::RESPONSE_LEN }>(&[
             (response::RESULT, outcome.unwrap_or(0)),
-            (response::QUEUE_HEAD, self.received % DEPTH as u64),
+            (response::QUEUE_HEAD, self.received % self.size),
             (response::QUEUE, self.number),
             (response::ID, command.get(command::ID)),
             (response::STATUS, status << 1),

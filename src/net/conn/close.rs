@@ -11,7 +11,7 @@ use super::traffic::Traffic;
 use super::wait::Wait;
 use crate::net::proto::lifecycle::{self, End};
 use crate::net::reactor::{Interest, Runtime, block_on};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const CLOSE: &str = "close the connection";
 
@@ -53,11 +53,10 @@ impl<T: Traffic> Owner<T> {
     }
 
     fn failure(&self, state: &mut State<T>) -> Option<Error> {
-        if !matches!(state.end(), Some(End::GaveUp)) {
-            return state.delivery_error(CLOSE);
+        match state.end() {
+            Some(End::GaveUp) => state.breakage(CLOSE, &self.config),
+            _ => state.delivery_error(CLOSE),
         }
-        let cause = format!("the peer did not take all that was sent within {:?}", self.config.close_timeout);
-        Some(Error::new(ErrorKind::TimedOut, CLOSE, cause).with_errno(libc::ETIMEDOUT))
     }
 }
 

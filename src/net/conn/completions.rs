@@ -73,7 +73,7 @@ impl<T: Traffic> State<T> {
         let (traffic, Some(qp)) = self.parts() else { return };
         match traffic.advance(qp) {
             Ok(changed) => self.changed |= changed,
-            Err(error) => self.handle(Event::Broken(End::Failed(error))),
+            Err(error) => self.fail(error),
         }
     }
 

@@ -19,7 +19,7 @@ pub use close::Owner;
 pub use endpoint::{Endpoint, open_queues, shared_domain};
 pub use probe::{PROBE_SLOTS, ProbePlan};
 pub use shared::{Conn, Parts};
-pub use state::State;
+pub use state::{State, is_orderly_end};
 pub use traffic::{Info, Progress, Traffic};
 pub use wait::{Wait, Watch};
 #[cfg(feature = "tokio")]

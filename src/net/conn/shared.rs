@@ -16,12 +16,12 @@ use crate::net::config::Config;
 use crate::net::proto::lifecycle::{self, Event};
 use crate::net::proto::messages::Role;
 use crate::net::reactor::{
-    Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, yield_to_exit,
+    Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, isolate, yield_to_exit,
 };
 use crate::net::stats::{Accepted, Counted, Stats};
 use crate::sync::{Guard, Mutex};
 use crate::verbs::ProtectionDomain;
-use crate::{Error, Result};
+use crate::{Address, Error, Result};
 
 /// How long an exit waits for the goodbye of a connection that has delivered all else.
 const GOODBYE_AT_EXIT: Duration = Duration::from_millis(250);
@@ -217,7 +217,10 @@ impl<T: Traffic> Locked<'_, T> {
         // A caller who is closing releases it, which saves a hand-off.
         let is_awaited = waiters.interest().intersects(Interest::CLOSE);
         let endpoint = if is_awaited { None } else { state.take_endpoint() };
+        let is_news = std::mem::take(&mut state.is_end_untraced);
+        let failure = is_news.then(|| state.breakage("use the connection", &self.conn.config)).flatten();
         drop(state);
+        failure.into_iter().for_each(|failure| isolate(|| trace_failure(self.conn.info.peer, &failure)));
         waiters.wake(changed, self.own_waiter, usize::MAX);
         if let Some(endpoint) = endpoint {
             self.conn.release(endpoint, &self.conn.reactor.quick());
@@ -225,11 +228,18 @@ impl<T: Traffic> Locked<'_, T> {
     }
 }
 
+#[cfg_attr(not(feature = "tracing"), expect(unused_variables))]
+fn trace_failure(peer: Address, failure: &Error) {
+    #[cfg(feature = "tracing")]
+    tracing::warn!(target: "ucma", %peer, kind = ?failure.kind(), cause = %failure.cause(), "a connection failed");
+}
+
 impl<T: Traffic> Drop for Locked<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         let is_releasing = matches!(self.phase(), lifecycle::State::Releasing { .. });
-        if self.conn.has_waiters() || is_releasing || self.needs_arming(|| false) {
+        let is_untraced = cfg!(feature = "tracing") && self.is_end_untraced;
+        if self.conn.has_waiters() || is_releasing || is_untraced || self.needs_arming(|| false) {
             return self.publish();
         }
         self.changed = Interest::NONE;

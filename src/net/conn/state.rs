@@ -67,6 +67,7 @@ pub struct State<T> {
     pub(super) owes_disconnect: bool,
     /// Whether a call has returned the cause of the end.
     is_end_reported: bool,
+    pub(super) is_end_untraced: bool,
     /// A server's place in its listener's statistics, until it is released.
     pub(super) entry: Option<Entry>,
     /// Who has to look again.
@@ -117,6 +118,7 @@ impl<T: Traffic> State<T> {
             is_abandoned: false,
             owes_disconnect: false,
             is_end_reported: false,
+            is_end_untraced: false,
             entry: None,
             changed: Interest::NONE,
             #[cfg(feature = "tokio")]
@@ -198,7 +200,7 @@ impl<T: Traffic> State<T> {
         self.cause(operation)
     }
 
-    pub(super) fn cause(&self, operation: &'static str) -> Error {
+    fn cause(&self, operation: &'static str) -> Error {
         let end = self.lifecycle.end().unwrap_or(&End::Closed);
         let error = self.traffic.explain(end).unwrap_or_else(|| match end {
             End::Closed | End::GaveUp => {
@@ -216,6 +218,15 @@ impl<T: Traffic> State<T> {
         error.during(operation)
     }
 
+    /// What has broken the connection or made its close give up, if anything has.
+    pub fn breakage(&self, operation: &'static str, config: &Config) -> Option<Error> {
+        if !matches!(self.end()?, End::GaveUp) {
+            return Some(self.cause(operation)).filter(|error| !is_orderly_end(error));
+        }
+        let cause = format!("the peer did not take all that was sent within {:?}", config.close_timeout);
+        Some(Error::new(ErrorKind::TimedOut, operation, cause).with_errno(libc::ETIMEDOUT))
+    }
+
     /// The failure that a flush or a close has to report, if any.
     pub fn delivery_error(&mut self, operation: &'static str) -> Option<Error> {
         self.end()?;
@@ -224,4 +235,9 @@ impl<T: Traffic> State<T> {
         let is_fault = error.kind() != ErrorKind::Disconnected && (is_news || self.has_undelivered_data());
         (is_fault || self.traffic.has_lost_data()).then_some(error)
     }
+}
+
+/// An overflow is the sign of a plain connection's end that may have been a loss.
+pub fn is_orderly_end(error: &Error) -> bool {
+    error.kind() == ErrorKind::Disconnected && error.raw_os_error() != Some(libc::EOVERFLOW)
 }

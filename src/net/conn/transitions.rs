@@ -72,26 +72,9 @@ impl<T: Traffic> State<T> {
         }
         let has_just_ended = matches!(after, Ended { .. }) && !matches!(before, Ended { .. });
         self.changed |= if has_just_ended || after == Released { Interest::ALL } else { Interest::CLOSE };
-        #[cfg(feature = "tracing")]
-        if has_just_ended {
-            crate::net::reactor::isolate(|| self.trace_failure());
-        }
+        self.is_end_untraced |= has_just_ended && cfg!(feature = "tracing");
         self.act(action);
         true
-    }
-
-    #[cfg(feature = "tracing")]
-    fn trace_failure(&self) {
-        let cause = match self.end() {
-            Some(End::GaveUp) => {
-                Error::new(ErrorKind::TimedOut, "close", "the peer did not take all that was sent")
-            }
-            _ => self.cause("use the connection"),
-        };
-        if cause.kind() != ErrorKind::Disconnected {
-            let peer = self.id().and_then(|id| id.peer_addr().ok()).map(tracing::field::display);
-            tracing::warn!(target: "ucma", peer, kind = ?cause.kind(), cause = %cause.cause(), "a connection failed");
-        }
     }
 
     pub(super) fn act(&mut self, action: Option<Action>) {

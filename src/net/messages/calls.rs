@@ -10,7 +10,7 @@ use super::spares::Aging;
 use super::state::{Messages, Outgoing};
 use crate::cm::Transport;
 use crate::net::config::Protocol;
-use crate::net::conn::{Conn, State, Traffic, Wait};
+use crate::net::conn::{Conn, State, Traffic, Wait, is_orderly_end};
 use crate::net::proto::lifecycle::Delivery;
 use crate::net::proto::messages::PeerEnd;
 use crate::net::reactor::Interest;
@@ -45,7 +45,7 @@ impl Conn<Messages> {
         if !messages.send_short(qp, data) {
             return None;
         }
-        let Some(fault) = messages.queue.fault.take() else { return Some(Ok(())) };
+        let Some(fault) = messages.take_fault() else { return Some(Ok(())) };
         state.fail(fault);
         let error = state.end_error(SEND);
         drop(state);
@@ -141,7 +141,13 @@ impl Conn<Messages> {
             }
             let (messages, qp) = state.parts();
             let outcome = post(messages, qp?).transpose();
-            if let Some(fault) = state.traffic.queue.fault.take() {
+            // A queue pair that has failed refuses work, perhaps before this connection has seen why.
+            if let Some(Err(error)) = &outcome
+                && error.kind() == ErrorKind::Disconnected
+            {
+                state.traffic.queue.fault.get_or_insert_with(|| error.clone());
+            }
+            if let Some(fault) = state.traffic.take_fault() {
                 state.fail(fault);
                 return outcome.map(|outcome| outcome.map_err(|_| state.end_error(wait.operation)));
             }
@@ -280,10 +286,6 @@ fn loss_to_close(state: &State<Messages>) -> Option<Error> {
         .traffic
         .has_doubtful_write(state.confirmed())
         .then(|| Error::new(ErrorKind::Disconnected, FLUSH, cause))
-}
-
-pub(super) fn is_orderly_end(error: &Error) -> bool {
-    error.kind() == ErrorKind::Disconnected && error.raw_os_error() != Some(libc::EOVERFLOW)
 }
 
 fn peer_closed(operation: &'static str) -> Error {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::message::{Body, Message};
 use super::spares::Spares;
 use crate::net::config::Config;
+use crate::net::locked_memory::Quota;
 use crate::net::proto::messages::{Arrival, Machine, PeerEnd, WIDE};
 use crate::verbs::{Buffer, QueuePair};
 use crate::{Error, ErrorKind, Result};
@@ -48,6 +49,8 @@ pub struct Inbox {
     pub total: (u64, u64),
     /// Whether registering a wide buffer has failed, so that it is not tried for each part.
     is_starved: bool,
+    /// For the wide buffers that are posted, from the first on.
+    quota: Option<Quota>,
 }
 
 /// Whether a plain peer may have sent into an empty queue, which on iWARP looks like its close.
@@ -79,6 +82,7 @@ impl Inbox {
             overrun: Overrun::Impossible,
             total: (0, 0),
             is_starved: false,
+            quota: None,
         }
     }
 
@@ -162,6 +166,7 @@ impl Inbox {
     }
 
     /// Takes back the buffer of a receive that has failed, and gives the cause.
+    #[cold]
     pub fn fail(&mut self, buffer: Option<Buffer>, error: Error, spares: &Spares) -> Error {
         if let Some(buffer) = buffer {
             self.unpost(&buffer);
@@ -174,6 +179,11 @@ impl Inbox {
     fn unpost(&mut self, buffer: &Buffer) {
         self.posted -= 1;
         self.posted_bytes -= buffer.capacity();
+        if buffer.capacity() != self.size
+            && let Some(quota) = &mut self.quota
+        {
+            quota.give_back(WIDE);
+        }
     }
 
     #[inline(always)]
@@ -292,15 +302,13 @@ impl Inbox {
             let wide = if wants_wide { self.wide_buffer(spares) } else { None };
             let is_wide = wide.is_some();
             let Some(buffer) = wide.or_else(|| self.idle.pop()) else { break };
-            let capacity = buffer.capacity();
             self.vacant -= 1;
+            self.posted += 1;
+            self.posted_bytes += buffer.capacity();
             if let Err(failure) = qp.post_receive(RECEIVE, buffer) {
                 let (error, buffer) = failure.into_parts();
-                buffer.into_iter().for_each(|buffer| self.vacate(buffer, spares));
-                return Err(error);
+                return Err(self.fail(buffer, error, spares));
             }
-            self.posted += 1;
-            self.posted_bytes += capacity;
             if let Some(machine) = &mut machine {
                 machine.posted(self.uncredited == 0, is_wide);
             }
@@ -312,8 +320,15 @@ impl Inbox {
     /// Without locked memory for one, a long message is only slower.
     #[cold]
     fn wide_buffer(&mut self, spares: &Spares) -> Option<Buffer> {
+        let quota = self.quota.get_or_insert_with(Quota::new);
+        if !quota.take(WIDE) {
+            return None;
+        }
         let buffer = spares.take(WIDE).or_else(|| (!self.is_starved).then(|| spares.register(WIDE).ok())?);
-        self.is_starved |= buffer.is_none();
+        if buffer.is_none() {
+            quota.give_back(WIDE);
+            self.is_starved = true;
+        }
         buffer
     }
 
@@ -331,6 +346,7 @@ impl Inbox {
         if wanted {
             self.spill(spares);
         }
+        self.quota = None;
         self.unread -= std::mem::take(&mut self.partial).len();
         std::mem::take(&mut self.idle)
     }

@@ -250,6 +250,7 @@ impl Messages {
         }
         if outcome.is_ok() {
             self.note_post(opcode, len as u64);
+            self.stats.messages_sent += u64::from(is_counted && opcode == Opcode::Write);
         }
         if is_announced && outcome.is_err() {
             // A send of another length than was announced is void.

@@ -1,7 +1,5 @@
 //! A connection's registered buffers that are not in use.
 
-use std::ops::RangeInclusive;
-
 use crate::Result;
 use crate::net::proto::messages::WIDE;
 use crate::process::Epoch;
@@ -10,9 +8,6 @@ use crate::verbs::{Buffer, ProtectionDomain};
 
 /// The least that a registration locks.
 const PAGE: usize = 4096;
-
-/// With receive buffers of such a size, copies get more of the same, and those are kept.
-const USUAL_COPIES: RangeInclusive<usize> = PAGE..=16 << 10;
 
 /// The bytes in buffers of other sizes that are kept while the connection is busy.
 const MOST_OTHER_BYTES: usize = 4 << 20;
@@ -53,8 +48,8 @@ impl<M> Aging<M> {
 }
 
 impl Spares {
-    pub fn new(pd: ProtectionDomain, usual: Vec<Buffer>, size: usize, send_depth: usize) -> Self {
-        let most = usual.len() + if USUAL_COPIES.contains(&size) { send_depth } else { 0 };
+    pub fn new(pd: ProtectionDomain, usual: Vec<Buffer>, size: usize) -> Self {
+        let most = usual.len();
         let lists = Mutex::new(Some(Lists { usual, ..Lists::default() }));
         Self { pd, size, most, epoch: Epoch::current(), lists }
     }
@@ -70,15 +65,12 @@ impl Spares {
     pub fn take(&self, len: usize) -> Option<Buffer> {
         let mut lists = self.lists.lock();
         let Lists { usual, others, other_bytes } = lists.as_mut()?;
-        if len <= self.size
-            && let Some(buffer) = usual.pop()
-        {
-            return Some(buffer);
-        }
         // Short copies must not keep a long buffer in use.
         let fits = len..=len.max(WIDE).saturating_mul(2);
-        let buffer =
-            others.remove(others.iter().rposition(|other| fits.contains(&other.memory.capacity()))?).memory;
+        let Some(index) = others.iter().rposition(|other| fits.contains(&other.memory.capacity())) else {
+            return usual.pop_if(|_| len <= self.size);
+        };
+        let buffer = others.remove(index).memory;
         *other_bytes -= buffer.capacity();
         Some(buffer)
     }
@@ -87,8 +79,7 @@ impl Spares {
     pub fn register(&self, len: usize) -> Result<Buffer> {
         // Rounded up, so that messages of similar sizes share a buffer.
         let rounded = len.max(PAGE).next_multiple_of(len.next_power_of_two().div_ceil(8));
-        let is_usual = len <= self.size && USUAL_COPIES.contains(&self.size);
-        Buffer::new(&self.pd, if is_usual { self.size } else { rounded.min(Buffer::MAX_CAPACITY).max(len) })
+        Buffer::new(&self.pd, rounded.min(Buffer::MAX_CAPACITY).max(len))
     }
 
     /// The message in a buffer that could take any other of the receive size.

@@ -7,6 +7,7 @@ use super::message::Message;
 use super::operations::Operations;
 use super::send_queue::SendQueue;
 use super::spares::{Aging, Spares};
+use crate::Error;
 use crate::net::config::Protocol;
 use crate::net::proto::messages::{Machine, Padding, PeerEnd, Terms};
 use crate::net::stats::Stats;
@@ -26,9 +27,9 @@ pub struct Messages {
     /// How many messages were ever [left](Outgoing::Left).
     pub(super) left_count: u64,
     pub(super) may_post: bool,
-    /// The counters of what was sent, and the number of the last send that found no credit.
+    /// The counters of what was sent.
     pub(super) stats: Stats,
-    pub(super) last_credit_wait: Option<u32>,
+    pub(super) awaits_credit: bool,
     pub(super) has_lost_copy: bool,
     /// On iWARP, the latest write, unless a later read has completed.
     pub(super) last_write: Option<LastWrite>,
@@ -81,6 +82,12 @@ impl Messages {
         (takes_receive && machine.is_shut_down()).then_some("sending was shut down at this end")
     }
 
+    /// Why the connection has to end. Nothing is posted afterwards, since it would follow a gap.
+    #[inline]
+    pub(super) fn take_fault(&mut self) -> Option<Error> {
+        self.queue.fault.take().inspect(|_| self.may_post = false)
+    }
+
     /// Tells whether the protocol can say so.
     pub(super) fn shut_down(&mut self) -> bool {
         self.machine.as_mut().map(Machine::shut_down).is_some()
@@ -103,8 +110,7 @@ impl Messages {
     /// Counts a wait for credits once, however often the sender looks.
     #[cold]
     pub(super) fn note_wait(&mut self) {
-        let next = self.machine.as_ref().map(Machine::next_send);
-        self.stats.credit_waits += u64::from(std::mem::replace(&mut self.last_credit_wait, next) != next);
+        self.stats.credit_waits += u64::from(!std::mem::replace(&mut self.awaits_credit, true));
     }
 
     /// On iWARP, its completion will not prove that it has arrived.

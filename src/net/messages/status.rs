@@ -1,6 +1,5 @@
 //! What a `Connection` tells of itself.
 
-use super::calls::is_orderly_end;
 use super::state::Messages;
 use crate::Result;
 use crate::cm::ReadDepths;
@@ -41,7 +40,7 @@ impl Conn<Messages> {
 
     pub async fn closed(&self) -> Result<()> {
         let check = |state: &mut State<Messages>| match state.has_ended() {
-            true => Some(Some(state.end_error(USE)).filter(|error| !is_orderly_end(error))),
+            true => Some(state.breakage(USE, &self.config)),
             false => (state.traffic.peer_end() == PeerEnd::Everything).then_some(None),
         };
         let failure = self.until(Wait { timeout: None, ..self.wait(USE, Interest::END) }, check).await?;

@@ -58,6 +58,7 @@ impl Messages {
         let (credits, peer_end) = (machine.credits(), machine.peer_end());
         let arrival = machine.receive((!is_write).then_some(&buffer));
         let has_news = self.inbox.receive(buffer, immediate, arrival, machine, &self.spares)?;
+        self.awaits_credit &= machine.credits() <= credits;
         let concerns = |is_so, interest| if is_so { interest } else { Interest::NONE };
         Ok(concerns(has_news, Interest::READ)
             | concerns(machine.credits() > credits, Interest::WRITE)
@@ -119,8 +120,7 @@ impl Traffic for Messages {
         let shape = Self::shape(config);
         let (queues, mut buffers) = open_queues(id, device, config, shape)?;
         let spare = buffers.split_off(buffers.len().min(shape.receive_depth as usize));
-        let spares =
-            Spares::new(queues.set.pd.clone(), spare, shape.buffer_size, config.send_depth() as usize);
+        let spares = Spares::new(queues.set.pd.clone(), spare, shape.buffer_size);
         let mut inbox = Inbox::new(buffers, shape.buffer_size, config);
         inbox.replenish(&queues.qp, None, &spares)?;
 
@@ -144,7 +144,7 @@ impl Traffic for Messages {
             left_count: 0,
             may_post: false,
             stats: Stats::default(),
-            last_credit_wait: None,
+            awaits_credit: false,
             has_lost_copy: false,
             last_write: None,
             read_sink: None,
@@ -224,7 +224,7 @@ impl Traffic for Messages {
         let _ = self.inbox.replenish(qp, self.machine.as_mut(), &self.spares);
         let is_due = self.has_unposted() || self.machine.as_ref().is_some_and(Machine::owes_grant);
         let changed = if is_due { self.send_due(qp) } else { Ok(Interest::NONE) };
-        self.queue.fault.take().map_or(changed, Err)
+        self.take_fault().map_or(changed, Err)
     }
 
     fn relieve(&mut self) -> bool {

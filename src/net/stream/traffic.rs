@@ -3,13 +3,12 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 
-use nix::sys::resource::{Resource, getrlimit};
-
 use super::breakage::{as_breakage, blame_peer, went_down};
 use super::memory::{Memory, Wire};
 use crate::cm::{Identifier, ReadDepths, Transport};
 use crate::net::config::Config;
 use crate::net::conn::{Info, PROBE_SLOTS, ProbePlan, Progress, State, Traffic, open_queues};
+use crate::net::locked_memory;
 use crate::net::proto::lifecycle::End;
 use crate::net::proto::messages::Role;
 use crate::net::proto::rsocket::{self, Hello, Machine, Plan, Readiness, Settings};
@@ -142,19 +141,6 @@ impl Session<'_> {
     }
 }
 
-/// The limit on locked memory, unless the process is exempt from it.
-fn locked_memory_limit() -> Option<u64> {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    if_simulated!(host => host.locked_memory_limit());
-    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    getrlimit(Resource::RLIMIT_MEMLOCK)
-        .ok()
-        .filter(|_| capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0)
-        .map(|(soft, _)| soft)
-}
-
 impl Traffic for Rsocket {
     /// A plan brings every size into range.
     fn check(_: &Config, _: Option<&Device>) -> Result<()> {
@@ -169,7 +155,7 @@ impl Traffic for Rsocket {
         let most = if config.backlog == 0 { DEFAULT_BACKLOG } else { config.backlog as usize };
         let Settings { send_buffer, receive_buffer, .. } = config.stream.normalized();
         let affordable = |limit| limit / BACKLOG_SHARE / (u64::from(send_buffer) + u64::from(receive_buffer));
-        (most, locked_memory_limit().map_or(most, |limit| affordable(limit).clamp(1, most as u64) as usize))
+        (most, locked_memory::limit().map_or(most, |limit| affordable(limit).clamp(1, most as u64) as usize))
     }
 
     fn with_least_memory(config: &Config) -> Config {

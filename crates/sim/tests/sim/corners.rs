@@ -125,3 +125,65 @@ fn a_connection_that_stays_busy_frees_the_memory_of_a_burst() {
         assert!(client.stats().locked_bytes <= before + (128 << 10));
     });
 }
+
+#[test]
+fn peers_that_stall_in_mid_message_leave_memory_for_others() {
+    const LIMIT: u64 = 2 << 20;
+    Simulation::new().run(|fabric| {
+        let (server, stallers) = (fabric.host("server"), fabric.host("stallers"));
+        server.limit_locked_memory(LIMIT);
+        server.spawn(|| {
+            let listener = Listener::bind_with(SERVER, &Config::new().shared_queues(true)).unwrap();
+            loop {
+                let connection = listener.accept().unwrap();
+                let locked = listener.stats().connections.locked_bytes;
+                thread::spawn(move || connection.recv().and_then(|_| connection.send(&locked.to_le_bytes())));
+            }
+        });
+        fabric.delay(&server, &stallers, 10 * MILLISECOND);
+        let (other, hosts) = (fabric.clone(), (server, stallers.clone()));
+        stallers.spawn(move || {
+            let clients: Vec<_> = (0..20).map(|_| Connection::connect(SERVER).unwrap()).collect();
+            clients.iter().for_each(|client| client.try_send(&[1; 1 << 20]).unwrap());
+            thread::scope(|scope| {
+                clients.iter().for_each(|client| drop(scope.spawn(|| client.flush())));
+                thread::sleep(55 * MILLISECOND);
+                other.hold(&hosts.0, &hosts.1);
+            });
+        });
+        thread::sleep(Duration::from_secs(4));
+
+        let client = Connection::connect(SERVER).unwrap();
+        client.send(&pattern(0, 100_000)).unwrap();
+        let locked = u64::from_le_bytes(client.recv().unwrap()[..].try_into().unwrap());
+        assert_eq!(locked, LIMIT / 4 + 21 * 4096);
+    });
+}
+
+#[test]
+fn a_shared_queue_hides_no_cause_from_a_later_post() {
+    Simulation::new().seeds(0..30).run(|fabric| {
+        echo_server(fabric);
+        let client = Connection::connect_with(SERVER, &Config::new().shared_queues(true)).unwrap();
+        let (source, nowhere) =
+            (Region::new(client.protection_domain(), 1, Access::NONE).unwrap(), RemoteRegion::new(8, 1, 9));
+        let error = client.write_ranges(&source, &vec![(0..1, nowhere); 100], Duration::MAX).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PermissionDenied, "{error}");
+    });
+}
+
+#[test]
+fn a_close_that_gave_up_is_the_cause_of_the_end() {
+    on_both(0..1, |fabric| {
+        echo_server(fabric);
+        let client =
+            Connection::connect_with(SERVER, &Config::new().close_timeout(100 * MILLISECOND)).unwrap();
+        ping(&client).unwrap();
+        fabric.hold(&fabric.host("test"), &fabric.host("server"));
+        client.send(b"held").unwrap();
+        assert_eq!(
+            [client.close(), client.closed()].map(|end| end.unwrap_err().kind()),
+            [ErrorKind::TimedOut; 2]
+        );
+    });
+}

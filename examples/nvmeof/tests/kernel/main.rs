@@ -83,6 +83,7 @@ mod long {
     on_both!(guest: fio_verifies_our_target, a_file_system_survives_a_remount);
     on_both!(guest: our_host_verifies_both_targets, our_program_copies_an_image_there_and_back);
     on_both!(guest: killing_our_target_loses_nothing_that_the_kernel_wrote);
+    on_both!(guest: removing_the_kernels_host_loses_nothing_and_our_target_says_so);
     on_both!(guest: killing_either_of_our_ends_loses_nothing);
     // On Soft-iWARP, Linux's target can crash when a connection ends mid-write, with Linux's own host too.
     on_roce!(guest: stopping_the_kernels_target_loses_nothing_that_we_wrote);
@@ -139,6 +140,17 @@ mod long {
     }
 
     fn killing_our_target_loses_nothing_that_the_kernel_wrote(fabric: Fabric) {
+        interrupt_the_kernels_writes(fabric, |target, _| drop(target.kill()));
+    }
+
+    fn removing_the_kernels_host_loses_nothing_and_our_target_says_so(fabric: Fabric) {
+        interrupt_the_kernels_writes(fabric, |mut target, host| {
+            host.remove();
+            println!("{}", target.wait_for_line("queue 1 of"));
+        });
+    }
+
+    fn interrupt_the_kernels_writes(fabric: Fabric, interrupt: fn(Child, &KernelHost)) {
         let (disk, image) = (Image::blank("disk", 48 * MIB), Image::random("image", 48 * MIB));
         let (target, address) = our_target(fabric, &disk);
         let host = KernelHost::connect(address);
@@ -150,7 +162,7 @@ mod long {
             File::open(&disk.0).unwrap().read_exact_at(&mut probe, MIB as u64).unwrap();
             probe != [0; 16]
         });
-        drop(target.kill());
+        interrupt(target, &host);
 
         let report = dd.wait().stderr;
         assert!(report.contains("dd: error writing"), "{report}");

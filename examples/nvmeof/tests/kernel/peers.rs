@@ -75,11 +75,15 @@ impl KernelHost {
         eventually("the block device appears", || File::open(&host.device).is_ok());
         host
     }
+
+    pub fn remove(&self) {
+        fs::write(self.controller.join("delete_controller"), "1").ok();
+    }
 }
 
 impl Drop for KernelHost {
     fn drop(&mut self) {
-        fs::write(self.controller.join("delete_controller"), "1").ok();
+        self.remove();
         if !std::thread::panicking() {
             eventually("the controller is gone", || !self.controller.exists());
         }
