@@ -242,7 +242,8 @@ impl IdState {
 /// The move to INIT before there is a handshake. It never changes, so it is kept, in few bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct InitAttributes {
-    pub mask: u32,
+    /// All attributes of that state have bits in the first byte.
+    pub mask: u8,
     pub qkey: u32,
     pub pkey_index: u16,
     pub port_num: u8,

@@ -21,7 +21,7 @@ impl Identifier {
             self.device()?;
             self.query_route(|route| route.ib_route[0].pkey != 0)?
         } else {
-            initial.map_or_else(|| self.initial(), Ok)?.mask & mask::PKEY_INDEX != 0
+            u32::from(initial.map_or_else(|| self.initial(), Ok)?.mask) & mask::PKEY_INDEX != 0
         };
         Ok(Transport::with_partition(has_partition))
     }
@@ -65,7 +65,13 @@ impl Identifier {
             }
             _ => {
                 let InitAttributes { mask, qkey, pkey_index, port_num } = self.initial()?;
-                QpAttributes { mask, qkey, pkey_index, port_num, ..QpAttributes::state_only(QpState::Init) }
+                QpAttributes {
+                    mask: mask.into(),
+                    qkey,
+                    pkey_index,
+                    port_num,
+                    ..QpAttributes::state_only(QpState::Init)
+                }
             }
         };
         self.initialise(&mut qp, &init)
@@ -184,6 +190,6 @@ impl Identifier {
 impl InitAttributes {
     pub(super) fn of(reply: &QpAttr) -> Self {
         let QpAttr { qp_attr_mask, qkey, pkey_index, port_num, .. } = *reply;
-        Self { mask: qp_attr_mask & mask::PUBLIC, qkey, pkey_index, port_num }
+        Self { mask: (qp_attr_mask & mask::PUBLIC) as u8, qkey, pkey_index, port_num }
     }
 }

@@ -29,6 +29,8 @@ static OPEN_DEVICES: ProcessLocal<Mutex<OpenDevices>> = ProcessLocal::new();
 /// Opening one that is already open gives another handle to it, as cloning does. It closes when the
 /// last handle, and the last object made from it, is dropped. Its descriptor is readable while
 /// [asynchronous events](Self::try_next_event) wait.
+///
+/// A software device does no work after a `setuid` or `setgid`, so opening it then gives a new one.
 #[derive(Clone)]
 #[doc(alias = "ibv_context")]
 pub struct Device(Arc<Context>);
@@ -37,6 +39,8 @@ struct Context {
     raw: Handle<sys::ibv_context>,
     library: &'static Library,
     epoch: Epoch,
+    /// The effective user and group that opened it.
+    credentials: (u32, u32),
     info: DeviceInfo,
     limits: Limits,
     driver: Driver,
@@ -111,7 +115,7 @@ impl Device {
         DeviceList::new()?.infos()
     }
 
-    /// Opens the device that an id is bound to. This makes no system call if it is already open.
+    /// Opens the device that an id is bound to. That is cheap if it is already open.
     #[doc(alias = "ibv_open_device")]
     pub fn open(port: DevicePort) -> Result<Self> {
         let by_index = |info: &DeviceInfo| info.index().is_some() && info.index() == port.index();
@@ -134,7 +138,12 @@ impl Device {
     }
 
     fn find_open(open: &OpenDevices, wanted: impl Fn(&DeviceInfo) -> bool) -> Option<Self> {
-        open.iter().filter(|(info, _)| wanted(info)).find_map(|(_, context)| context.upgrade()).map(Self)
+        let is_usable = |context: &Arc<Context>| {
+            !context.capabilities.is_tied_to_credentials || context.credentials == credentials()
+        };
+        // The latest, since a process that gets its old credentials back does not get the kernel's record of them.
+        let (_, context) = open.iter().rfind(|(info, context)| wanted(info) && context.strong_count() > 0)?;
+        context.upgrade().filter(is_usable).map(Self)
     }
 
     fn share(library: &'static Library, listed: &Listed) -> Result<Self> {
@@ -245,6 +254,11 @@ impl Device {
     }
 }
 
+fn credentials() -> (u32, u32) {
+    // SAFETY: the calls touch no memory.
+    unsafe { (libc::geteuid(), libc::getegid()) }
+}
+
 impl Context {
     fn open(library: &'static Library, listed: &Listed) -> Result<Self> {
         // First, because it takes a descriptor for a moment. If there is none, opening fails too.
@@ -256,6 +270,7 @@ impl Context {
             raw,
             library,
             epoch: Epoch::current(),
+            credentials: credentials(),
             info: listed.info.clone(),
             limits: Limits::default(),
             driver,

@@ -176,6 +176,10 @@ fn after_setuid_an_old_connection_never_hangs(fabric: Fabric) {
         echo.as_ref().map_or_else(|error| error.kind() != ErrorKind::TimedOut, |echo| &**echo == b"ping"),
         "{echo:?}"
     );
+    // The old ones still hold the device open.
+    let new = Connection::connect(&address).unwrap();
+    new.send(b"ping").unwrap();
+    assert_eq!(&*new.recv().unwrap(), b"ping");
     drop(server.kill());
     assert_ne!(reader.recv_timeout(testkit::PATIENCE).unwrap_err().kind(), ErrorKind::TimedOut);
 }

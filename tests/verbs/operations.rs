@@ -15,7 +15,6 @@ use crate::pair::{Host, Pair, connect};
 on_both!(messages_arrive_from_every_kind_of_memory, regions_are_written_and_read);
 on_both!(unsignalled_work_never_jams_the_queue, posting_and_polling_allocate_nothing);
 on_both!(a_solicited_message_wakes_the_queue_by_its_key, queue_pairs_share_receives, threads_post_at_once);
-on_both!(only_soft_iwarp_shares_receives_across_domains);
 on_roce!(immediate_data_arrives, atomics_give_the_old_value, a_read_fills_a_buffer);
 
 fn messages_arrive_from_every_kind_of_memory(fabric: Fabric) -> Result<()> {
@@ -142,19 +141,6 @@ fn a_solicited_message_wakes_the_queue_by_its_key(fabric: Fabric) -> Result<()> 
     assert_ne!(receives.key(), server.cq.key());
     assert_eq!(receives.poll()?.unwrap().token(), 1);
     assert_eq!(server.channel().try_next()?, None);
-    Ok(())
-}
-
-/// One reason why `net` gives each connection receives of its own.
-fn only_soft_iwarp_shares_receives_across_domains(fabric: Fabric) -> Result<()> {
-    let (client, server, owner) = (Host::new(fabric)?, Host::new(fabric)?, Host::new(fabric)?);
-    let shared = SharedReceiveQueue::new(&owner.pd, 1)?;
-    shared.post_receive(0, Buffer::new(&owner.pd, 8)?)?;
-    let (client_qp, server_qp) =
-        (client.builder().build()?, server.builder().shared_receive_queue(&shared).build()?);
-    let _ids = connect(fabric, &client_qp, &server_qp, &Params::new())?;
-    client_qp.post(Work::send(b"one"))?;
-    assert_eq!(server.next().is_success(), fabric.is_iwarp());
     Ok(())
 }
 

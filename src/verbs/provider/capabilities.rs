@@ -47,6 +47,8 @@ pub struct Capabilities {
     pub garbles_short_send_across_pages: bool,
     /// Work completes once the local TCP has the bytes, which a disconnect can then still destroy.
     pub loses_unsent_data_at_close: bool,
+    /// It starts work with a `write`, which is refused after a change of credentials (`ib_uverbs_write`).
+    pub is_tied_to_credentials: bool,
     /// Its provider cannot map a queue at one particular offset. See [`super::soft_iwarp`].
     pub has_bad_queue_offset: bool,
 }
@@ -68,6 +70,7 @@ impl Capabilities {
             garbles_short_send_across_pages: may_be_soft_iwarp,
             // iWARP lets any device complete that early, and firmware does not show whether it does.
             loses_unsent_data_at_close: is_iwarp,
+            is_tied_to_credentials: matches!(driver, Driver::Rxe | Driver::Siw),
             has_bad_queue_offset: may_be_soft_iwarp,
         }
     }
@@ -120,6 +123,9 @@ mod tests {
 
         let soft_iwarp = Capabilities::of(Driver::Siw, Transport::Iwarp);
         let iwarp = Capabilities::of(Driver::Unknown, Transport::Iwarp);
-        assert_eq!(iwarp, Capabilities { inline: Support::Unknown, ..soft_iwarp });
+        assert_eq!(
+            iwarp,
+            Capabilities { inline: Support::Unknown, is_tied_to_credentials: false, ..soft_iwarp }
+        );
     }
 }
