@@ -114,6 +114,8 @@ impl Region {
 
     /// Like [`register`](Self::register), for memory that nobody may write, such as a mapped file or an
     /// `Arc<[u8]>`. It can be sent and, with [`Access::REMOTE_READ`], read by peers.
+    ///
+    /// Before Linux 6.2 the kernel takes only a private mapping, and copies its pages.
     pub fn register_read_only<M>(
         pd: &ProtectionDomain,
         memory: M,

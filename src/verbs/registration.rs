@@ -239,7 +239,8 @@ fn explain(errno: i32, access: u32) -> Error {
              see `Region::register_read_only`"
         }
         libc::EFAULT => {
-            "the kernel cannot pin it: it is not readable, or maps a device or a file past its end"
+            "the kernel cannot pin it: it is not readable, or maps a device or a file past its end; \
+             before Linux 6.2, a read-only mapping must also be private (`MAP_PRIVATE`)"
         }
         _ => return error,
     };

@@ -59,9 +59,19 @@ fn a_read_only_mapping_is_sent_and_read(fabric: Fabric) -> Result<()> {
     let pair = Pair::new(fabric)?;
     let path = std::env::temp_dir().join(format!("weights-{}", std::process::id()));
     fs::write(&path, b"model weights").unwrap();
-    // SAFETY: nobody else knows the file.
-    let mapping = unsafe { Mmap::map(&fs::File::open(&path).unwrap()) }.unwrap();
+    let file = fs::File::open(&path).unwrap();
     fs::remove_file(path).unwrap();
+    // SAFETY: nobody else knows the file.
+    let mut mapping = unsafe { Mmap::map(&file) }.unwrap();
+    if fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.") {
+        assert_fails(
+            Region::register_read_only(&pair.server.pd, mapping, Access::NONE),
+            InvalidInput,
+            "MAP_PRIVATE",
+        );
+        // SAFETY: as above.
+        mapping = unsafe { memmap2::MmapOptions::new().map_copy_read_only(&file) }.unwrap();
+    }
 
     // SAFETY: the registration fails, so nothing is written.
     let writable = unsafe { Region::from_raw_parts(&pair.server.pd, mapping[..].into(), Access::NONE, ()) };
