@@ -119,7 +119,9 @@ pub enum Signal {
 
 impl Lease {
     /// A page that is never leased, and so is always full.
-    pub const NONE: Self = Self { bits: 0, page: &NO_PAGE };
+    pub fn none() -> Self {
+        Self { bits: 0, page: &NO_PAGE }
+    }
 
     /// Opens a page with room for `depth` pieces of work. This is where all allocation happens.
     pub fn new(operation: &'static str, depth: u32) -> Result<Self> {
@@ -149,7 +151,7 @@ impl Lease {
     /// Closes the page, and hands over the buffers that were still posted. The device must have let go of
     /// the queue.
     pub fn release(self, mut take: impl FnMut(Buffer)) {
-        if self == Self::NONE {
+        if self == Self::none() {
             return;
         }
         let mut slots = mem::replace(&mut *self.page(), Page::CLOSED).slots;

@@ -90,8 +90,8 @@ impl QueuePair {
             raw: Some(raw),
             state: AtomicU32::new(QpState::Reset.as_raw()),
             ack_timeout: AtomicU8::new(0),
-            send_lease: Lease::NONE,
-            receive_lease: Lease::NONE,
+            send_lease: Lease::none(),
+            receive_lease: Lease::none(),
             groups: Mutex::default(),
             rules: settings.rules(),
             settings,
@@ -112,7 +112,7 @@ impl QueuePair {
     fn close_pages(&mut self) -> Vec<Buffer> {
         let mut buffers = Vec::new();
         for lease in [&mut self.send_lease, &mut self.receive_lease] {
-            mem::replace(lease, Lease::NONE).release(|buffer| buffers.push(buffer));
+            mem::replace(lease, Lease::none()).release(|buffer| buffers.push(buffer));
         }
         buffers
     }

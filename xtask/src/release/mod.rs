@@ -15,7 +15,8 @@ use crate::tools;
 pub fn check_minimum_rust() -> Result<ExitCode> {
     let packages = ["ucma", "ucma-cli", "ucma-librdmacm", "ucma-sideway", "ucma-sim"]
         .map(|name| format!("--package={name}"));
-    tools::oldest_cargo("check")?.args(["--locked", "--all-features"]).args(packages).run()?;
+    // A check would miss what the compiler finds only as it generates code.
+    tools::oldest_cargo("build")?.args(["--locked", "--all-features"]).args(packages).run()?;
     Ok(ExitCode::SUCCESS)
 }
 
