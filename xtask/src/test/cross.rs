@@ -15,7 +15,7 @@ const ARM64_COMPILER: &str = "aarch64-linux-gnu-gcc";
 const PPC64LE: &str = "powerpc64le-unknown-linux-gnu";
 
 /// The other features add nothing that depends on the processor.
-const FEATURES: &str = "--features=ucma/tokio,ucma/tracing";
+const FEATURES: &str = "--features=ucma/bytes,ucma/tokio,ucma/tracing";
 
 pub fn check_ppc64le() -> Result<()> {
     let mut check = tools::cross_cargo("check", PPC64LE)?;
