@@ -79,7 +79,11 @@ fn repository(parent: &Path) -> Result<PathBuf> {
 /// Has cargo check and build each public crate as the registry would get it, and unpacks them.
 fn publish(into: &Path, built: &Path) -> Result<()> {
     let packages = PUBLIC_CRATES.map(|name| format!("--package={name}"));
-    let mut publish = outside("publish", paths::workspace(), built);
+    // Cargo keeps the crates of a dry run by version and build folder, and would check the last run's again.
+    let alias = into.join("target");
+    fs::create_dir_all(built)?;
+    std::os::unix::fs::symlink(built, &alias)?;
+    let mut publish = outside("publish", paths::workspace(), &alias);
     publish.args(["--dry-run", "--allow-dirty"]).args(&packages).run()?;
     outside("package", paths::workspace(), built)
         .args(["--no-verify", "--allow-dirty"])
