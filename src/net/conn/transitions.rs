@@ -132,14 +132,17 @@ impl<T: Traffic> State<T> {
 
     /// Whether some of the caller's data is not known to have arrived.
     pub(super) fn has_undelivered_data(&self) -> bool {
-        let progress = self.traffic.progress();
-        progress.has_unfinished_data || progress.unproven > self.confirmed()
+        self.has_undelivered_data_after(0)
     }
 
     /// The same, for data that is unfinished or was sent just now.
     pub(super) fn is_sending(&self) -> bool {
+        self.has_undelivered_data_after(self.sent_by_checks[0])
+    }
+
+    fn has_undelivered_data_after(&self, mark: u64) -> bool {
         let progress = self.traffic.progress();
-        progress.has_unfinished_data || progress.unproven > self.confirmed().max(self.sent_by_checks[0])
+        progress.has_unfinished_data || progress.unproven > self.confirmed().max(mark)
     }
 
     /// The endpoint and whether its queue pair may be reused, once it is to be released.

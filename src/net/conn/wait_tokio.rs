@@ -15,6 +15,7 @@ use super::traffic::Traffic;
 use super::wait::{Spin, Wait, look, recheck};
 use crate::deadline::Deadline;
 use crate::net::reactor::{Interest, Timer, Waiter};
+use crate::verbs::CompletionChannel;
 use crate::{Error, ErrorKind, Result};
 
 const WAIT: &str = "wait for a completion";
@@ -135,8 +136,10 @@ impl<T: Traffic> Conn<T> {
             waker.wake_by_ref();
             return Ok(None);
         }
-        if state.tokio.is_none() && state.channel().is_some() {
-            self.register_with_tokio(&mut state)?;
+        if state.tokio.is_none()
+            && let Some(channel) = state.channel().cloned()
+        {
+            self.register_with_tokio(&mut state, channel)?;
             if let Some(value) = recheck(&mut state, check) {
                 return Ok(Some(value));
             }
@@ -144,8 +147,7 @@ impl<T: Traffic> Conn<T> {
         Ok(self.poll(&mut state, &mut polling.waiter, wait.interest, waker, check))
     }
 
-    fn register_with_tokio(&self, state: &mut State<T>) -> Result<()> {
-        let Some(channel) = state.channel().cloned() else { return Ok(()) };
+    fn register_with_tokio(&self, state: &mut State<T>, channel: CompletionChannel) -> Result<()> {
         if tokio::runtime::Handle::try_current().is_err() {
             return Err(Error::new(ErrorKind::InvalidState, WAIT, "there is no tokio runtime"));
         }

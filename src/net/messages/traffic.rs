@@ -59,10 +59,9 @@ impl Messages {
         let arrival = machine.receive((!is_write).then_some(&buffer));
         let has_news = self.inbox.receive(buffer, immediate, arrival, machine, &self.spares)?;
         self.awaits_credit &= machine.credits() <= credits;
-        let concerns = |is_so, interest| if is_so { interest } else { Interest::NONE };
-        Ok(concerns(has_news, Interest::READ)
-            | concerns(machine.credits() > credits, Interest::WRITE)
-            | concerns(machine.peer_end() != peer_end, Interest::ALL))
+        Ok(Interest::READ.only_if(has_news)
+            | Interest::WRITE.only_if(machine.credits() > credits)
+            | Interest::ALL.only_if(machine.peer_end() != peer_end))
     }
 
     /// Takes work other than the inbox's off the books.

@@ -46,6 +46,12 @@ impl Interest {
         self.0 & other.0 != 0
     }
 
+    /// This if `is_so`, and else nothing.
+    #[inline]
+    pub fn only_if(self, is_so: bool) -> Self {
+        if is_so { self } else { Self::NONE }
+    }
+
     pub fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
     }

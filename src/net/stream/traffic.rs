@@ -238,10 +238,9 @@ impl Traffic for Rsocket {
         session.machine.advance(&mut session.wire);
         session.outcome()?;
         let Readiness { readable, writable, mapped_writable, write_closed, .. } = session.machine.readiness();
-        let concerns = |is_so, interest| if is_so { interest } else { Interest::NONE };
-        Ok(concerns(readable, Interest::READ)
-            | concerns(writable || mapped_writable, Interest::WRITE)
-            | concerns(write_closed, Interest::FLUSH))
+        Ok(Interest::READ.only_if(readable)
+            | Interest::WRITE.only_if(writable || mapped_writable)
+            | Interest::FLUSH.only_if(write_closed))
     }
 
     fn needs_service(&self) -> bool {

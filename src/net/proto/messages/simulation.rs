@@ -247,7 +247,7 @@ mod tests {
     #[test]
     fn seeded_ends_keep_the_rules_and_survive_garbage() {
         let mut rng = testkit::rng();
-        for _ in 0..500 {
+        for _ in 0..1500 {
             let mut input = vec![0; rng.usize(..1500)];
             rng.fill(&mut input);
             super::fuzz(&input);
