@@ -11,7 +11,7 @@ use ucma::net::{Stream, StreamListener};
 use crate::pair::config;
 
 on_both!(rstream_serves_us, we_serve_rstream);
-on_iwarp!(guest: a_client_that_serves_no_reads_gets_every_byte);
+on_iwarp!(guest: a_client_that_serves_no_reads_gets_every_byte, a_server_that_closes_on_a_slow_link_loses_nothing);
 
 /// `iterations` times, the client sends `count` pieces of `size` bytes, and then the server does.
 #[derive(Clone, Copy)]
@@ -60,16 +60,25 @@ fn assert_content(rstream: Child) {
 }
 
 fn rstream_serves_us(fabric: Fabric) {
-    for run in RUNS {
-        let address = fabric.v4(free_port());
-        let mut server = run.rstream("-b", address);
-        server.wait_until_listening(address.port());
-        let mut stream = Stream::connect_with(address, &config()).unwrap();
-        run.play(&stream, true);
-        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
-        stream.close().unwrap();
-        assert_content(server);
-    }
+    RUNS.into_iter().for_each(|run| be_served(fabric, run));
+}
+
+fn be_served(fabric: Fabric, run: Run) {
+    let address = fabric.v4(free_port());
+    let mut server = run.rstream("-b", address);
+    server.wait_until_listening(address.port());
+    let mut stream = Stream::connect_with(address, &config()).unwrap();
+    run.play(&stream, true);
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    stream.close().unwrap();
+    assert_content(server);
+}
+
+/// It closes while its TCP still holds bytes, just as an offer falls due, and in the second run credits.
+fn a_server_that_closes_on_a_slow_link_loses_nothing(fabric: Fabric) {
+    let _link = Impairment::new(fabric, "delay 100ms rate 2mbit").with_ethernet_mtu();
+    be_served(fabric, Run { size: 10_000, count: 12, iterations: 1 });
+    be_served(fabric, Run { size: 61, count: 360, iterations: 1 });
 }
 
 fn we_serve_rstream(fabric: Fabric) {

@@ -60,6 +60,15 @@ impl Impairment {
         impairment
     }
 
+    /// Gives `lo` the MTU that the RoCE link has, so that TCP's window holds only kilobytes at first.
+    #[track_caller]
+    pub fn with_ethernet_mtu(self) -> Self {
+        if self.0.is_none() {
+            shell("ip link set lo mtu 1500");
+        }
+        self
+    }
+
     /// Replaces the settings.
     #[track_caller]
     pub fn change(&self, settings: &str) {
@@ -73,7 +82,9 @@ impl Impairment {
 impl Drop for Impairment {
     fn drop(&mut self) {
         if self.0.is_none() {
-            let _ = Command::new("tc").args(["qdisc", "delete", "dev", "lo", "root"]).status();
+            let _ = Command::new("sh")
+                .args(["-c", "tc qdisc delete dev lo root; ip link set lo mtu 65536"])
+                .status();
         }
     }
 }

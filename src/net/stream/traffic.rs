@@ -183,8 +183,7 @@ impl Traffic for Rsocket {
         let (queues, _) = open_queues(id, device, config, shape)?;
         plan.set_inline(queues.qp.max_inline() as u32);
         let memory = Memory::new(&queues.set.pd, &plan)?;
-        let mut hello = plan.prepare(&mut memory.on(Some(&queues.qp)))?;
-        Hello::mark(&mut hello);
+        let hello = plan.prepare(&mut memory.on(Some(&queues.qp)))?;
         Ok((Self { plan, memory, hello, machine: None, peer_byte: None, sent: 0, written: 0 }, queues))
     }
 
@@ -196,8 +195,7 @@ impl Traffic for Rsocket {
         let bytes = &info.peer_private_data;
         let bytes = if info.role == Role::Server { Hello::in_request_from(info.peer, bytes) } else { bytes };
         let hello = Hello::parse(bytes)?;
-        self.peer_byte = Hello::is_marked(bytes)
-            .then(|| RemoteRegion::new(hello.targets().address, 1, hello.targets().key));
+        self.peer_byte = hello.readable_byte().map(|byte| RemoteRegion::new(byte.address, 1, byte.key));
         self.machine = Some(Machine::held(self.plan, hello));
         Ok(())
     }

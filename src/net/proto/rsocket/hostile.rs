@@ -95,6 +95,7 @@ impl Victim {
 
         let plausible = Hello {
             order: script.pick(&[ByteOrder::Little, ByteOrder::Big]),
+            is_ucma: script.pick(&[true, false]),
             credits: script.pick(&[1, 2, 16, 384, u16::MAX]),
             mappings: TableSize::at_most(script.size() as u32),
             targets: Buffer { len: script.pick(&[2, 3, 65535]), ..script.buffer() },

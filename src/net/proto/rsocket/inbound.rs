@@ -1,7 +1,7 @@
 //! What we allow the peer to send: the receive queue, its credits and the receive ring.
 
 use super::io::{Completion, Io, Region, Source, Transport};
-use super::plan::{MESSAGE_SIZE, Plan};
+use super::plan::{MESSAGE_SIZE, Plan, reserved_credits};
 use super::send_queue::SendQueue;
 use super::violation;
 use super::wire::{Buffer, Hello, Word};
@@ -57,7 +57,19 @@ impl Inbound {
     /// Whether [`Self::repost`] or [`Self::replenish`] has anything to post.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.owes_receives() || self.owes_offer() || self.owes_credits()
+        self.owes_receives() || (self.owes_offer() || self.owes_credits()) && self.may_replenish()
+    }
+
+    /// rdma-core closes as soon as its work has completed, which on iWARP only means that its TCP has the bytes.
+    /// A message to the closed socket resets it, and destroys those still unsent. A peer that cannot send has none.
+    fn may_replenish(&self) -> bool {
+        self.peer.is_ucma || self.plan.transport != Transport::Send || self.is_peer_blocked()
+    }
+
+    /// Release 0.1 cannot be told from rdma-core, and stops at its reserve of credits.
+    fn is_peer_blocked(&self) -> bool {
+        let window = self.plan.credits();
+        self.arrived == self.offered || window - self.credits_used() <= reserved_credits(window)
     }
 
     #[inline]
@@ -139,6 +151,9 @@ impl Inbound {
     ///
     /// Credits stand for receives alone, so they do not wait for the reader; the ring holds the peer back.
     pub fn replenish(&mut self, io: &mut impl Io, queue: &mut SendQueue) -> Result<()> {
+        if !self.may_replenish() {
+            return Ok(());
+        }
         let half = u64::from(self.plan.half_len());
         while self.owes_offer() && queue.has_room_for_control() {
             self.offer(io, queue, self.offered / half)?;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 
 use super::io::{Io, Region, Remote};
-use super::plan::UNCREDITED;
+use super::plan::reserved_credits;
 use super::violation;
 use super::wire::{Buffer, ByteOrder, Hello, TARGETS};
 use crate::Result;
@@ -37,10 +37,9 @@ impl Outbound {
         self.limit.wrapping_sub(self.sent)
     }
 
-    /// rdma-core posts only as many receives as it gives credits, so some are left for control messages.
     #[inline]
     pub fn has_credit(&self) -> bool {
-        self.credits() > UNCREDITED.min(self.window / 4)
+        self.credits() > reserved_credits(self.window)
     }
 
     #[inline]

@@ -15,7 +15,14 @@ pub(super) const MESSAGE_SIZE: usize = 4;
 
 /// Messages that need a receive but no credit, and can pile up while an end does not poll: four
 /// offers, two grants, a shutdown and a disconnect. A missing receive stalls RoCE and kills iWARP.
-pub(super) const UNCREDITED: u16 = 8;
+const UNCREDITED: u16 = 8;
+
+/// How many of a window's credits a `ucma` sender leaves unused. rdma-core posts only as many receives as it gives
+/// credits, so some have to be left for control messages.
+#[inline]
+pub(super) fn reserved_credits(window: u16) -> u16 {
+    UNCREDITED.min(window / 4)
+}
 
 /// The sizes that a user asks for. A plan brings them into range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +138,7 @@ impl Plan {
         self.post_receives(io, 0, self.receive_depth())?;
         let hello = Hello {
             order: self.order,
+            is_ucma: true,
             credits: self.credits(),
             mappings: TableSize::at_most(self.settings.mappings),
             targets: Buffer { start: io.remote(Region::Targets), len: TARGETS as u32 },

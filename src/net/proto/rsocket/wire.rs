@@ -65,6 +65,8 @@
 //!   rdma-core never returns those, so it can take only so many mappings in one connection's life.
 //! - The second half of the ring is first offered when data has arrived.
 //! - Flag 128 promises a disconnect message even at exit, and on iWARP lets the first byte of the target list be read.
+//! - On iWARP, a peer without that flag gets offers and credits only once it has run out. It closes while its TCP
+//!   may still hold bytes, and a message that then reaches it would destroy them.
 //! - Where mappings overlap, the newest wins.
 //!
 //! # What a peer must obey
@@ -211,6 +213,8 @@ impl TableSize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
     pub(super) order: ByteOrder,
+    /// It delivers what it wrote and says goodbye, even as its process exits. On iWARP its target list may be read.
+    pub(super) is_ucma: bool,
     pub(super) credits: u16,
     pub(super) mappings: TableSize,
     /// The target list. Its length counts entries, and the mapping table follows it.
@@ -251,18 +255,9 @@ impl Hello {
         private_data.get(header_len(peer)..).unwrap_or_default()
     }
 
-    /// Marks a hello as that of an end which says goodbye even as its process exits, and whose target list may
-    /// be read on iWARP.
-    pub fn mark(hello: &mut [u8; Self::SIZE]) {
-        hello[1] |= FLAG_UCMA;
-    }
-
-    pub fn is_marked(private_data: &[u8]) -> bool {
-        private_data.get(1).is_some_and(|flags| flags & FLAG_UCMA != 0)
-    }
-
-    pub fn targets(&self) -> Remote {
-        self.targets.start
+    /// A byte that a probe may read. Only a `ucma` end has one.
+    pub fn readable_byte(&self) -> Option<Remote> {
+        self.is_ucma.then_some(self.targets.start)
     }
 
     /// Checks a peer's hello, which may be padded.
@@ -276,6 +271,7 @@ impl Hello {
         }
         let hello = Self {
             order: if raw.flags & FLAG_BIG_ENDIAN == 0 { ByteOrder::Little } else { ByteOrder::Big },
+            is_ucma: raw.flags & FLAG_UCMA != 0,
             credits: u16::from_be_bytes(raw.credits),
             mappings: TableSize(if raw.flags & FLAG_IOMAP == 0 { 0 } else { raw.mappings }),
             targets: Buffer::decode(raw.targets, ByteOrder::Big)?,
@@ -294,9 +290,11 @@ impl Hello {
     }
 
     pub(super) fn encode(&self) -> [u8; Self::SIZE] {
+        let order = if self.order == ByteOrder::Big { FLAG_BIG_ENDIAN } else { 0 };
+        let maker = if self.is_ucma { FLAG_UCMA } else { 0 };
         transmute!(RawHello {
             version: VERSION,
-            flags: FLAG_IOMAP | if self.order == ByteOrder::Big { FLAG_BIG_ENDIAN } else { 0 },
+            flags: FLAG_IOMAP | order | maker,
             credits: self.credits.to_be_bytes(),
             reserved: [0; 3],
             mappings: self.mappings.0,

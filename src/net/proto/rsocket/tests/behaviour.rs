@@ -148,6 +148,25 @@ fn announcements_get_their_credits_back() {
     assert_eq!(a.write(b"x").unwrap(), Some(1));
 }
 
+#[test]
+fn on_iwarp_another_library_hears_nothing_until_it_is_blocked() {
+    for (size, writes) in [(1, 376), (4096, 16)] {
+        let [mut a, mut b] =
+            connect_as([plan(Settings::default(), Transport::Send, ByteOrder::Little); 2], false);
+        for count in 1..=writes {
+            assert_eq!(a.write(&vec![7; size]).unwrap(), Some(size));
+            a.transmit(&mut b, usize::MAX);
+            a.poll(usize::MAX);
+            b.poll(usize::MAX);
+            b.read(size).unwrap().unwrap();
+            assert_eq!(b.device.wire.is_empty(), count < writes, "after {count} writes of {size}");
+        }
+        assert_eq!(a.write(b"x").unwrap(), None);
+        settle(&mut a, &mut b);
+        assert_eq!(a.write(b"x").unwrap(), Some(1));
+    }
+}
+
 fn assert_violation(end: &mut End, complaint: &str) {
     end.poll(usize::MAX);
     end.read(1 << 20).ok();

@@ -15,7 +15,7 @@ const HELLO: [u8; 40] = [
 
 #[test]
 fn private_data_is_big_endian_on_every_host() {
-    for (order, flags) in [(ByteOrder::Little, 2), (ByteOrder::Big, 3)] {
+    for (order, flags) in [(ByteOrder::Little, 0x82), (ByteOrder::Big, 0x83)] {
         let plan = plan(Settings { mappings: 600, ..Settings::default() }, Transport::Immediate, order);
         let mut expected = HELLO;
         expected[1] = flags;

@@ -49,8 +49,13 @@ fn plan(settings: Settings, transport: Transport, order: ByteOrder) -> Plan {
 }
 
 fn connect(plans: [Plan; 2]) -> [End; 2] {
+    connect_as(plans, true)
+}
+
+fn connect_as(plans: [Plan; 2], is_ucma: bool) -> [End; 2] {
     let mut devices = plans.map(Device::new);
     let hellos = [0, 1].map(|end| Hello::parse(&plans[end].prepare(&mut devices[end]).unwrap()).unwrap());
+    let hellos = hellos.map(|hello| Hello { is_ucma, ..hello });
     let [a, b] = devices;
     [(0, a), (1, b)].map(|(end, device)| End { machine: Machine::new(plans[end], hellos[1 - end]), device })
 }

@@ -100,7 +100,7 @@ impl User<'_> {
 fn run<'a>(seed: u64, text: &'a [u8], closes: [Shutdown; 2], cut: bool) -> [User<'a>; 2] {
     let random = &mut Random(seed);
     let transport = random.pick(&TRANSPORTS);
-    let [a, b] = connect([random.plan(transport), random.plan(transport)]);
+    let [a, b] = connect_as([random.plan(transport), random.plan(transport)], random.pick(&[true, false]));
     let mut users = [(a, closes[0]), (b, closes[1])].map(|(end, closes)| {
         let write_bits = random.pick(&[3, 8, 12, 17]);
         let len = random.below(text.len().min(400 << write_bits) / 2);
