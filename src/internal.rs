@@ -12,7 +12,9 @@ use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};
 pub use crate::net::proto::{messages::fuzz as fuzz_messages, rsocket::fuzz as fuzz_stream};
 pub use crate::process::{Epoch, ProcessLocal};
 pub use crate::sync::{FastLock, Guard, LockHook, lock, set_lock_hook};
-use crate::ucma_abi::{Command, Errno, EventReply, Exchange, Frame, GetEvent, Kernel, Mode, RouteReply};
+use crate::ucma_abi::{
+    Backend, Command, Errno, EventReply, Exchange, Frame, GetEvent, Kernel, Mode, RouteReply,
+};
 #[cfg(feature = "verbs")]
 pub use crate::verbs::attributes::{address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw};
 
@@ -53,7 +55,7 @@ pub fn open_channel(mode: Mode) -> Result<EventChannel> {
 
 /// A channel on a stand-in for the kernel. Channels that exchange ids must share their table.
 pub fn channel_on(kernel: Arc<dyn Kernel>, table: Arc<Table>) -> EventChannel {
-    EventChannel::on(kernel, table)
+    EventChannel::on(Backend::StandIn(kernel), table)
 }
 
 /// Whether the channel was opened before a fork.
@@ -78,7 +80,7 @@ pub fn fetch_raw<'a>(
     channel: &EventChannel,
     slot: &'a mut Exchange<GetEvent>,
 ) -> Result<&'a EventReply, Errno> {
-    channel.file.kernel.execute(&mut slot.call()).map(|()| &slot.reply)
+    channel.file.kernel.call(slot.call()).map(|()| &slot.reply)
 }
 
 /// The event for a reply of [`fetch_raw`], or `None` if its id is gone.
@@ -93,7 +95,7 @@ pub const BLANK_EVENT: Event = Event::BLANK;
 /// [`fetch_raw`] without a copy of the reply. The event must go to [`deliver_in_place`].
 #[inline]
 pub fn fetch_into(channel: &EventChannel, event: &mut Event) -> Result<(), Errno> {
-    channel.file.kernel.execute(&mut Frame::new(GetEvent { response: 0 }).call(&mut event.raw))
+    channel.file.kernel.call(Frame::new(GetEvent { response: 0 }).call(&mut event.raw))
 }
 
 /// Completes an event of [`fetch_into`]. Tells whether its id is still there.

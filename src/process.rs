@@ -50,6 +50,7 @@ impl<T: Default + Send + Sync + 'static> ProcessLocal<T> {
     }
 
     /// This process's value.
+    #[inline]
     pub fn get(&self) -> &'static T {
         if_simulated!(host => {
             let value = host.local(ptr::from_ref(self).addr(), || Box::leak(Box::new(T::default())));
@@ -63,12 +64,17 @@ impl<T: Default + Send + Sync + 'static> ProcessLocal<T> {
             {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((Epoch::current(), T::default())));
-            let swap = self.current.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
-            if swap.is_err() {
-                // SAFETY: the box was never published, so it is still ours alone.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
+            self.replace(seen);
+        }
+    }
+
+    /// Publishes a new value, unless another thread has replaced `stale` first.
+    #[cold]
+    fn replace(&self, stale: *mut (Epoch, T)) {
+        let fresh = Box::into_raw(Box::new((Epoch::current(), T::default())));
+        if self.current.compare_exchange(stale, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            // SAFETY: the box was never published, so it is still ours alone.
+            drop(unsafe { Box::from_raw(fresh) });
         }
     }
 }

@@ -107,23 +107,21 @@ impl Identifier {
         let (mut initial, mut route) = (attribute_query(id, QpState::Init), route_query(id));
         let (has_initial, has_endpoints) =
             self.update(|state| (state.initial.is_some(), state.has_final_endpoints));
-        let wanted = if !has_endpoints {
-            3
+        let file = self.file(RESOLVE_ROUTE)?;
+        let outcome = if !has_endpoints {
+            file.batch([resolve.call(), initial.call(), route.call()])
         } else if !has_initial {
-            2
+            file.batch([resolve.call(), initial.call()])
         } else {
-            1
+            file.call(resolve.call()).map(|()| 1)
         };
-        let done = self
-            .file(RESOLVE_ROUTE)?
-            .batch(&mut [resolve.call(), initial.call(), route.call()][..wanted])
-            .map_err(|errno| match self.error(RESOLVE_ROUTE, errno) {
-                error if errno == libc::ENODEV => diagnosis::no_device_towards(error, self.peer_addr().ok()),
-                error if errno == libc::EINVAL && self.phase() == Phase::AddressResolved => {
-                    diagnosis::refused_though_ready(error, "its interface's MTU is too small for RoCE")
-                }
-                error => error,
-            })?;
+        let done = outcome.map_err(|errno| match self.error(RESOLVE_ROUTE, errno) {
+            error if errno == libc::ENODEV => diagnosis::no_device_towards(error, self.peer_addr().ok()),
+            error if errno == libc::EINVAL && self.phase() == Phase::AddressResolved => {
+                diagnosis::refused_though_ready(error, "its interface's MTU is too small for RoCE")
+            }
+            error => error,
+        })?;
         self.advance(Phase::ResolvingRoute);
         if done > 1 {
             self.learn_initial(&initial.reply);

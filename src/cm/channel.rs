@@ -11,7 +11,7 @@ use super::file::{ChannelFile, command_error};
 use super::id::{CallInfo, Identifier, IdentifierBuilder, PortSpace};
 use super::table::{Phase, Table};
 use crate::deadline::Deadline;
-use crate::ucma_abi::{Errno, Exchange, GetEvent, Kernel, MAX_FETCH, Mode, open_kernel};
+use crate::ucma_abi::{Backend, Errno, Exchange, GetEvent, MAX_FETCH, Mode};
 use crate::{Error, ErrorKind, Result};
 
 const FETCH: &str = "fetch an event";
@@ -39,10 +39,10 @@ impl EventChannel {
     }
 
     pub(crate) fn open_as(mode: Mode) -> Result<Self> {
-        Ok(Self::on(open_kernel(mode)?, Table::of_process()))
+        Ok(Self::on(Backend::open(mode)?, Table::of_process()))
     }
 
-    pub(crate) fn on(kernel: Arc<dyn Kernel>, table: Arc<Table>) -> Self {
+    pub(crate) fn on(kernel: Backend, table: Arc<Table>) -> Self {
         Self { file: ChannelFile::new(kernel, table), is_shut_down: AtomicBool::new(false) }
     }
 

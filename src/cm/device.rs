@@ -6,8 +6,8 @@ use zerocopy::FromZeros;
 
 use super::queue_pair::{QpState, ReadDepths, mask};
 use crate::ucma_abi::{
-    Bind, CreateId, DestroyId, Exchange, InitQpAttr, Kernel, Mode, PORT_SPACE_TCP, QueryRoute, RouteReply,
-    encode_sockaddr, open_kernel,
+    Backend, Bind, CreateId, DestroyId, Exchange, InitQpAttr, Kernel, Mode, PORT_SPACE_TCP, QueryRoute,
+    RouteReply, encode_sockaddr,
 };
 use crate::{Error, Result};
 
@@ -122,7 +122,7 @@ pub struct Interface {
 #[doc(alias = "rdma_get_devices")]
 pub fn interfaces() -> Result<Vec<Interface>> {
     let failed = |errno| Error::os("list the RDMA interfaces", errno);
-    let kernel = open_kernel(Mode::Blocking)?;
+    let kernel = Backend::open(Mode::Blocking)?;
     let mut found = Vec::new();
     for (name, address) in local_addresses()? {
         let mut create = Exchange::new(CreateId { ps: PORT_SPACE_TCP, ..FromZeros::new_zeroed() });

@@ -1,27 +1,28 @@
 //! A channel's open file, as its ids share it, and the kernel's handles on that file.
 
 use std::os::fd::AsRawFd;
+use std::ptr;
 use std::sync::Arc;
 
 use super::table::Table;
 use crate::process::Epoch;
 use crate::sync::Mutex;
-use crate::ucma_abi::{Call, Command, DestroyId, Errno, Exchange, GetEvent, Kernel, MigrateId};
+use crate::ucma_abi::{Backend, Call, Command, DestroyId, Errno, Exchange, GetEvent, Kernel, MigrateId};
 use crate::{Error, ErrorKind, Result};
 
 /// One open file of the device. It closes when the channel, its ids and its unread batches are all gone.
 #[derive(Debug)]
 pub(crate) struct ChannelFile {
-    pub kernel: Arc<dyn Kernel>,
+    pub kernel: Backend,
     pub table: Arc<Table>,
     epoch: Epoch,
     /// Descriptors that listeners have migrated from. Requests that were queued then came along,
     /// but their children stayed behind, and would die if the old descriptor closed.
-    predecessors: Mutex<Vec<Arc<dyn Kernel>>>,
+    predecessors: Mutex<Vec<Backend>>,
 }
 
 impl ChannelFile {
-    pub fn new(kernel: Arc<dyn Kernel>, table: Arc<Table>) -> Arc<Self> {
+    pub fn new(kernel: Backend, table: Arc<Table>) -> Arc<Self> {
         Arc::new(Self { kernel, table, epoch: Epoch::current(), predecessors: Mutex::default() })
     }
 
@@ -43,19 +44,24 @@ impl ChannelFile {
         Ok(exchange.reply)
     }
 
-    #[inline]
-    pub fn call(&self, mut call: Call<'_>) -> Result<(), Errno> {
-        let outcome = self.kernel.execute(&mut call);
-        trace!(command = call.name(), errno = outcome.err(), "command");
+    #[inline(always)]
+    pub fn call(&self, call: Call<'_>) -> Result<(), Errno> {
+        #[cfg(feature = "tracing")]
+        let command = call.name();
+        let outcome = self.kernel.call(call);
+        trace!(command, errno = outcome.err(), "command");
         outcome
     }
 
     /// The count of calls that succeeded, or the errno of the first.
-    pub fn batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
-        let outcome = self.kernel.execute_batch(calls);
+    #[inline(always)]
+    pub fn batch<const N: usize>(&self, calls: [Call<'_>; N]) -> Result<usize, Errno> {
         #[cfg(feature = "tracing")]
-        for call in &calls[..outcome.unwrap_or(1)] {
-            trace!(command = call.name(), errno = outcome.err(), batched = true, "command");
+        let commands = calls.each_ref().map(Call::name);
+        let outcome = self.kernel.batch(calls);
+        #[cfg(feature = "tracing")]
+        for &command in &commands[..outcome.unwrap_or(1)] {
+            trace!(command, errno = outcome.err(), batched = true, "command");
         }
         outcome
     }
@@ -78,11 +84,12 @@ impl ChannelFile {
     /// Must come before a listener migrates here from `old`.
     pub fn expect_children_of(&self, old: &Self) {
         let mut theirs = old.predecessors.lock().clone();
-        theirs.push(Arc::clone(&old.kernel));
+        theirs.push(old.kernel.clone());
         let mut predecessors = self.predecessors.lock();
         for predecessor in &theirs {
-            if !predecessors.iter().chain([&self.kernel]).any(|known| Arc::ptr_eq(known, predecessor)) {
-                predecessors.push(Arc::clone(predecessor));
+            if !predecessors.iter().chain([&self.kernel]).any(|known| ptr::addr_eq(&**known, &**predecessor))
+            {
+                predecessors.push(predecessor.clone());
             }
         }
     }

@@ -129,7 +129,7 @@ impl Identifier {
         self.call(operation, exchange.call()).map(|()| exchange.reply)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn call(&self, operation: CallInfo, call: Call<'_>) -> Result<()> {
         self.file(operation)?.call(call).map_err(|errno| self.error(operation, errno))
     }
@@ -313,10 +313,9 @@ impl<'a> IdentifierBuilder<'a> {
         let (uid, ps, qp_type) = (record.key.0, space.as_raw(), qp_type.as_raw());
         let mut create = Exchange::new(CreateId { uid, ps, qp_type, ..FromZeros::new_zeroed() });
         let outcome = match resolve {
-            Some(resolve) => file.batch(&mut [
-                create.call(),
-                resolve.call().with_previous_handle(offset_of!(ResolveAddr, id)),
-            ]),
+            Some(resolve) => {
+                file.batch([create.call(), resolve.call().with_previous_handle(offset_of!(ResolveAddr, id))])
+            }
             None => file.call(create.call()).map(|()| 1),
         };
         match outcome {

@@ -308,7 +308,7 @@ pub struct Destination {
 }
 
 /// From the kernel's layout.
-#[inline]
+#[inline(always)]
 pub(super) fn decode_attributes(raw: &QpAttr) -> QpAttributes {
     QpAttributes {
         mask: raw.qp_attr_mask & mask::PUBLIC,

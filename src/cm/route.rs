@@ -89,12 +89,8 @@ impl Identifier {
         let (phase, is_settled) = self.update(|state| (state.phase, state.has_final_endpoints));
         if phase == Phase::Requested && !is_settled && self.qp_type() != QpType::UnreliableDatagram {
             let mut transitions = Transitions::boxed(id);
-            let calls = &mut [
-                route.call(),
-                transitions.init.call(),
-                transitions.receive.call(),
-                transitions.send.call(),
-            ];
+            let calls =
+                [route.call(), transitions.init.call(), transitions.receive.call(), transitions.send.call()];
             // Fewer means that the client has left, which accepting will find out and report.
             if self.file(QUERY)?.batch(calls).map_err(|errno| self.error(QUERY, errno))? == 4 {
                 self.update(|state| {

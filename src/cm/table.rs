@@ -85,6 +85,7 @@ impl Table {
         }
     }
 
+    #[inline]
     pub(super) fn find(&self, key: Key) -> Option<Arc<IdRecord>> {
         self.records.lock().get(&key).cloned()
     }

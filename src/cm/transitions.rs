@@ -112,7 +112,7 @@ impl Identifier {
     }
 
     pub(super) fn ask_transitions(&self, transitions: &mut Transitions) -> Result<()> {
-        match self.file(ATTRIBUTES)?.batch(&mut [
+        match self.file(ATTRIBUTES)?.batch([
             transitions.init.call(),
             transitions.receive.call(),
             transitions.send.call(),
@@ -168,6 +168,7 @@ impl Identifier {
         }
     }
 
+    #[inline(always)]
     pub(super) fn modify(&self, qp: &mut impl QueuePair, attributes: &QpAttributes) -> Result<()> {
         trace!(id = self.key().0, qp = qp.number(), state = ?attributes.state, "modify");
         qp.modify(attributes).map_err(|error| self.addressed(Error::io("modify the queue pair", error)))

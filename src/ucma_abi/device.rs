@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -27,12 +26,6 @@ pub enum Mode {
     Unbatched,
     /// As librdmacm opens it: a fetch blocks in the write, and there is no eventfd.
     Blocking,
-}
-
-/// Opens the device of the calling thread's host.
-pub(crate) fn open_kernel(mode: Mode) -> Result<Arc<dyn Kernel>> {
-    if_simulated!(host => host.open_kernel().map_err(|errno| Error::os(discovery::OPERATION, errno)));
-    Ok(Arc::new(Device::open(mode)?))
 }
 
 /// One open descriptor of the device.
@@ -84,7 +77,8 @@ impl Device {
     }
 
     /// Takes no more than [`MAX_FETCH`] calls.
-    fn write_batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
+    #[inline(always)]
+    pub(super) fn write_batch(&self, calls: &mut [Call<'_>]) -> Result<usize, Errno> {
         let mut vectors = [MaybeUninit::uninit(); MAX_FETCH];
         let vectors = &mut vectors[..calls.len()];
         // Backwards, so that each message is complete before any pointer into it is taken.
@@ -110,6 +104,7 @@ impl Device {
 
     /// # Safety
     /// Each vector comes from [`complete`], for a call whose memory is still borrowed.
+    #[inline]
     unsafe fn write_vectors(&self, vectors: &[MaybeUninit<libc::iovec>]) -> Result<usize, Errno> {
         // SAFETY: the vectors cover messages. Each pointer in a message leads to borrowed memory of the
         // size that the header or the request declares.
@@ -137,6 +132,7 @@ fn complete(call: &mut Call<'_>, handle: Option<*mut u8>) -> libc::iovec {
 }
 
 impl Kernel for Device {
+    #[inline(always)]
     fn execute(&self, call: &mut Call<'_>) -> Result<(), Errno> {
         let message = complete(call, None);
         // SAFETY: the message is readable, and its pointer leads to memory that `call` borrows, of

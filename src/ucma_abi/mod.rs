@@ -4,6 +4,7 @@
 #![allow(missing_docs)]
 #![allow(missing_debug_implementations, reason = "zerocopy derives marker types for the fields")]
 
+mod backend;
 mod call;
 mod commands;
 mod device;
@@ -12,10 +13,10 @@ mod kernel;
 mod layouts;
 mod sockaddr;
 
+pub(crate) use backend::Backend;
 pub(crate) use call::Frame;
 pub use call::{Call, Command, Errno, Exchange, Header};
 pub use commands::*;
-pub(crate) use device::open_kernel;
 pub use device::{Device, Mode};
 pub use kernel::{Kernel, MAX_FETCH};
 pub use layouts::*;

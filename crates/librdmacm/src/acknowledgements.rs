@@ -54,11 +54,10 @@ impl Unacknowledged {
         let mut list = lock(&self.list);
         let serial = Serial(list.next_serial);
         list.next_serial += 1;
-        if let Some(earlier) =
-            list.latest.replace(HeldEvent { serial, kind, thread: thread_id(), join, channel })
-        {
+        if let Some(earlier) = list.latest {
             list.earlier.push(earlier);
         }
+        list.latest = Some(HeldEvent { serial, kind, thread: thread_id(), join, channel });
         serial
     }
 

@@ -22,6 +22,7 @@ pub struct Registry {
 // SAFETY: any thread may call on the objects of libibverbs.
 unsafe impl Send for Registry {}
 
+#[inline]
 pub fn registry() -> Guard<'static, Registry> {
     static REGISTRY: ProcessLocal<FastLock<Registry>> = ProcessLocal::new();
     REGISTRY.get().lock()
