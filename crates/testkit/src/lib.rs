@@ -71,7 +71,7 @@ pub use fabric::{Fabric, Interface, Transport, free_port};
 pub use fastrand::Rng;
 pub use hide::{Hidden, hiding};
 pub use kernel_log::KernelLog;
-pub use network::{Impairment, Netem, ScratchDevice, WithoutRoce};
+pub use network::{Impairment, Netem, OrderedLink, ScratchDevice, WithoutRoce};
 pub use programs::{binary, build_dir, c_program, example, released, rerun, role};
 pub use resources::{Resources, is_listening, open_descriptors};
 pub use wait::{PATIENCE, eventually, eventually_eq};

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
+use std::{fs, io};
 
 use crate::wait::poll;
 use crate::{Fabric, Interface, Transport, require_guest, shell};
@@ -42,6 +43,36 @@ impl Drop for Netem {
 fn on_both_ends(verb: &str, discipline: &str) -> String {
     let ends = [Fabric::roce(), Fabric::roce_peer()];
     ends.map(|end| format!("tc qdisc {verb} dev {} root {discipline}\n", end.interface.name)).concat()
+}
+
+/// Makes the link between the two RoCE devices keep packets in order, as a cable does.
+///
+/// A veth receives on the CPU that sent, so packets sent from two CPUs can otherwise overtake each other.
+#[derive(Debug)]
+#[must_use = "it ends when this is dropped"]
+pub struct OrderedLink(());
+
+impl OrderedLink {
+    /// Steers all its packets to the first CPU.
+    #[track_caller]
+    #[expect(clippy::new_without_default, reason = "it changes the guest")]
+    pub fn new() -> Self {
+        require_guest();
+        steer_to_cpus("1").expect("the kernel can steer packets");
+        Self(())
+    }
+}
+
+impl Drop for OrderedLink {
+    fn drop(&mut self) {
+        let _ = steer_to_cpus("0");
+    }
+}
+
+fn steer_to_cpus(mask: &str) -> io::Result<()> {
+    [Fabric::roce(), Fabric::roce_peer()].iter().try_for_each(|end| {
+        fs::write(format!("/sys/class/net/{}/queues/rx-0/rps_cpus", end.interface.name), mask)
+    })
 }
 
 /// Impairs the packets between two ends on this host, on either transport, for as long as it lives.

@@ -6,7 +6,7 @@ use std::{fmt, thread};
 
 use anyhow::{Context, Result, ensure};
 use ucma::Address;
-use ucma::verbs::{Access, Region, Work};
+use ucma::verbs::{Access, Opcode, Region, Work};
 
 use crate::queue::{DEPTH, Queue, TIMEOUT};
 use crate::wire::{
@@ -154,8 +154,16 @@ struct Client {
     /// The target reads and writes it.
     data: Region,
     free_slots: Vec<usize>,
-    /// The offset of each command in flight, and the bytes that it reads.
-    in_flight: [Option<(u64, usize)>; DEPTH],
+    in_flight: [Option<InFlight>; DEPTH],
+}
+
+/// A command keeps its slot until it has its response and its send has completed, in whichever order.
+#[derive(Clone, Copy)]
+struct InFlight {
+    offset: u64,
+    read_len: usize,
+    is_sent: bool,
+    response: Option<[u8; wire::RESPONSE_LEN]>,
 }
 
 impl Client {
@@ -231,11 +239,12 @@ impl Client {
         command::DATA_LEN.set(&mut bytes, len as u64);
         command::DATA_KEY.set(&mut bytes, memory.key().into());
 
-        // The response shows that the command was sent, so the send needs no completion of its own.
         let place = slot * wire::COMMAND_LEN;
         self.commands.write_at(place, &bytes)?;
-        self.queue.qp.post(Work::send(self.commands.slice(place..place + bytes.len())?).unsignalled())?;
-        self.in_flight[slot] = Some((offset, read_len));
+        self.queue
+            .qp
+            .post(Work::send(self.commands.slice(place..place + bytes.len())?).token(slot as u64))?;
+        self.in_flight[slot] = Some(InFlight { offset, read_len, is_sent: false, response: None });
         Ok(())
     }
 
@@ -243,19 +252,38 @@ impl Client {
         if self.in_flight.iter().all(Option::is_none) {
             return Ok(None);
         }
-        let completion = self.queue.next(TIMEOUT)?.context("the target does not answer")?;
-        let buffer = completion.into_buffer().context("a receive has lost its buffer")?;
-        let response: [u8; wire::RESPONSE_LEN] = buffer[..].try_into().context("the response is short")?;
-        self.queue.qp.post_receive(0, buffer)?;
-
-        let slot = response::ID.get(&response) as usize;
-        let command = self.in_flight.get_mut(slot).and_then(Option::take);
-        let (offset, read_len) = command.context("the target answered a command that is not in flight")?;
+        let (slot, offset, read_len, response) = loop {
+            let slot = self.take_completion()?;
+            if let Some(InFlight { offset, read_len, is_sent: true, response: Some(response) }) =
+                self.in_flight[slot]
+            {
+                break (slot, offset, read_len, response);
+            }
+        };
+        self.in_flight[slot] = None;
         self.free_slots.push(slot);
         let status = response::STATUS.get(&response) >> 1 & 0x7ff;
         ensure!(status == 0, "the target failed the command, with NVMe status {status:#x}");
         let mut data = vec![0; read_len];
         self.data.read_at(slot * MAX_TRANSFER, &mut data)?;
         Ok(Some(Finished { offset, data, result: response::RESULT.get(&response) }))
+    }
+
+    /// Waits for a send to complete or a response to arrive, and gives the slot of its command.
+    fn take_completion(&mut self) -> Result<usize> {
+        let completion = self.queue.next(TIMEOUT)?.context("the target does not answer")?;
+        if completion.opcode() == Opcode::Send {
+            let slot = completion.token() as usize;
+            self.in_flight[slot].as_mut().context("a send has lost its command")?.is_sent = true;
+            return Ok(slot);
+        }
+        let buffer = completion.into_buffer().context("a receive has lost its buffer")?;
+        let response: [u8; wire::RESPONSE_LEN] = buffer[..].try_into().context("the response is short")?;
+        self.queue.qp.post_receive(0, buffer)?;
+
+        let slot = response::ID.get(&response) as usize;
+        let command = self.in_flight.get_mut(slot).and_then(Option::as_mut);
+        command.context("the target answered a command that is not in flight")?.response = Some(response);
+        Ok(slot)
     }
 }

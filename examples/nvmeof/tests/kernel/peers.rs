@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nvmeof::SUBSYSTEM;
-use testkit::{Child, Fabric, eventually, free_port, rng, shell};
+use testkit::{Child, Fabric, OrderedLink, eventually, free_port, rng, shell};
 
 /// A file in the guest's memory.
 pub struct Image(pub PathBuf);
@@ -54,11 +54,14 @@ pub fn our_target(fabric: Fabric, disk: &Image) -> (Child, SocketAddr) {
 pub struct KernelHost {
     controller: PathBuf,
     pub device: PathBuf,
+    /// On Soft-RoCE a repeated read that arrives after the response finds its key invalidated, and ends the queue.
+    _link: OrderedLink,
 }
 
 impl KernelHost {
     /// It fails its commands when the connection breaks, and does not reconnect.
     pub fn connect(target: SocketAddr) -> Self {
+        let _link = OrderedLink::new();
         shell("modprobe nvme-rdma");
         let (ip, port) = (target.ip(), target.port());
         let options = format!(
@@ -71,7 +74,7 @@ impl KernelHost {
         let instance = answer.strip_prefix("instance=").and_then(|rest| rest.split(',').next()).unwrap();
 
         let controller = PathBuf::from(format!("/sys/class/nvme/nvme{instance}"));
-        let host = Self { controller, device: format!("/dev/nvme{instance}n1").into() };
+        let host = Self { controller, device: format!("/dev/nvme{instance}n1").into(), _link };
         eventually("the block device appears", || File::open(&host.device).is_ok());
         host
     }
