@@ -65,3 +65,8 @@ pub use crate::net::stream::{Backlog, Connecting, Mapping, Socket};
 pub fn with_settings(config: Config, settings: Settings) -> Config {
     config.for_sockets(settings)
 }
+
+/// The config, with a connect that fails as soon as the kernel gives up on its request.
+pub fn giving_up_with_the_kernel(config: Config) -> Config {
+    config.giving_up_with_the_kernel()
+}

@@ -44,6 +44,8 @@ pub enum Protocol {
 #[must_use]
 pub struct Config {
     pub(super) connect_timeout: Duration,
+    /// Whether a connect asks again when the kernel gives up before `connect_timeout`.
+    pub(super) outlasts_kernel: bool,
     pub(super) close_timeout: Duration,
     pub(super) io_timeout: Option<Duration>,
     pub(super) keep_alive: Option<Duration>,
@@ -77,6 +79,7 @@ impl Config {
     pub fn new() -> Self {
         Self {
             connect_timeout: Duration::from_secs(30),
+            outlasts_kernel: true,
             close_timeout: Duration::from_secs(5),
             io_timeout: None,
             keep_alive: None,
@@ -306,6 +309,10 @@ impl Config {
     /// How many requests a listener holds until you take them. More are rejected. The default is 4096.
     pub fn max_pending(self, max_pending: usize) -> Self {
         Self { max_pending, ..self }
+    }
+
+    pub(crate) fn giving_up_with_the_kernel(self) -> Self {
+        Self { outlasts_kernel: false, ..self }
     }
 
     pub(crate) fn for_sockets(self, stream: Settings) -> Self {

@@ -202,7 +202,7 @@ impl Dialler {
             };
             match (error.kind(), fallback) {
                 // The kernel gives up on a request by itself, on Soft-iWARP after only 10 s.
-                (ErrorKind::TimedOut, _) if soonest.has_passed() => {}
+                (ErrorKind::TimedOut, _) if self.config.outlasts_kernel && soonest.has_passed() => {}
                 (ErrorKind::AddrInUse, _) if port_tries > 1 => port_tries -= 1,
                 (ErrorKind::Rejected, Some(_)) if error.private_data() == WORDLESS_REJECTION => {
                     return Err(error.with_private_data(&[]));

@@ -15,7 +15,7 @@ use crate::{cc, dist, packages, paths};
 /// The stock programs, headers and tools that tests use.
 const PACKAGES: &str = "gcc libc6-dev make iproute2 ibverbs-providers ibverbs-utils libibverbs-dev \
     librdmacm-dev rdmacm-utils perftest qperf libfabric-bin strace valgrind cmake clang libclang-dev pkg-config \
-    fio e2fsprogs";
+    fio e2fsprogs python3 perl netcat-openbsd redis-tools wget";
 
 /// Installs what building and running the tests takes.
 pub fn install_packages() -> Result<()> {

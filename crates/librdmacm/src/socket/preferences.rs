@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use ucma::cm::PathRecord;
 use ucma::internal::ProcessLocal;
-use ucma::internal::stream::{Settings, with_settings};
+use ucma::internal::stream::{Settings, giving_up_with_the_kernel, with_settings};
 use ucma::net::Config;
+
+use super::preload;
 
 /// An accepted socket gets its listener's.
 #[derive(Clone, Default)]
@@ -38,6 +40,10 @@ impl Preferences {
         }
         if let Some(path) = self.path {
             config = config.path(path);
+        }
+        // On iWARP a plain TCP server may never answer, and the fallback to TCP waits for the failure.
+        if preload::is_loaded() {
+            config = giving_up_with_the_kernel(config);
         }
         with_settings(config, self.sizes)
     }

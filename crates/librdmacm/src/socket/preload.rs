@@ -17,17 +17,33 @@ use crate::entry::{Errno, Result};
 
 const NO_DEVICE: Errno = Errno(libc::ENODEV);
 
+#[derive(PartialEq)]
+enum Preload {
+    Absent,
+    Before63,
+    Since63,
+}
+
+impl Default for Preload {
+    fn default() -> Self {
+        match preload_path() {
+            None => Self::Absent,
+            Some(path) if defines(path, c"accept4") => Self::Since63,
+            Some(_) => Self::Before63,
+        }
+    }
+}
+
+static PRELOAD: ProcessLocal<Preload> = ProcessLocal::new();
+
+pub fn is_loaded() -> bool {
+    *PRELOAD.get() != Preload::Absent
+}
+
 /// Whether a preload library from before rdma-core 63 is loaded. It catches neither `accept4` nor epoll, and
 /// the programs that use those work only because their `SOCK_CLOEXEC` or `SOCK_NONBLOCK` is refused.
 pub fn needs_flags_refused() -> bool {
-    struct Verdict(bool);
-    impl Default for Verdict {
-        fn default() -> Self {
-            Self(preload_path().is_some_and(|path| !defines(path, c"accept4")))
-        }
-    }
-    static VERDICT: ProcessLocal<Verdict> = ProcessLocal::new();
-    VERDICT.get().0
+    *PRELOAD.get() == Preload::Before63
 }
 
 /// The library has no soname, so it has to be found by its file's name. A preloaded one is never unloaded.

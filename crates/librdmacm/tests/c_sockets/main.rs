@@ -4,5 +4,6 @@ mod ending;
 #[path = "../c_library/library.rs"]
 mod library;
 mod parity;
+mod preloaded;
 mod programs;
 mod trials;

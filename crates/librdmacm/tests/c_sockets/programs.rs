@@ -1,12 +1,12 @@
 //! rdma-core's socket programs, unmodified, as servers and clients.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use testkit::{Child, Fabric, Interface, c_program, free_port, in_guest, on_both, on_iwarp, on_roce, rng};
+use testkit::{Child, Fabric, free_port, on_both, on_iwarp, on_roce, rng};
 
 use crate::library::Library::{self, Ours, Stock};
+use crate::preloaded::preload_library;
 
 /// The server's library and the client's.
 type Ends = [Library; 2];
@@ -45,13 +45,6 @@ impl Tool {
     }
 }
 
-fn preload_library() -> PathBuf {
-    let folders =
-        [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into(), "/usr/lib".into()];
-    let mut candidates = folders.iter().map(|folder| Path::new(folder).join("rsocket/librspreload.so"));
-    candidates.find(|path| path.exists()).expect("librspreload.so is installed")
-}
-
 const fn rstream(modes: &'static str) -> Tool {
     Tool { name: "rstream", modes }
 }
@@ -80,21 +73,6 @@ fn riostream(fabric: Fabric) {
 
 fn preload(fabric: Fabric) {
     rstream("sva").exchange(fabric, OURS);
-}
-
-in_guest!(preloaded_programs_stay_on_tcp_where_they_must);
-
-fn preloaded_programs_stay_on_tcp_where_they_must() {
-    let succeeds = |trial: &str, host: &str| {
-        let mut program = c_program("plain_sockets");
-        Ours.run(program.args([trial, host]).env("LD_PRELOAD", preload_library())).assert_success();
-    };
-    succeeds("flags_and_accept4", &Fabric::roce().v4(0).ip().to_string());
-    let plain = Interface::without_rdma();
-    for host in ["127.0.0.1", "::1", &plain.v4(0).ip().to_string(), &plain.v6(0).ip().to_string()] {
-        succeeds("nonblocking_connect", host);
-        succeeds("blocking_connect", host);
-    }
 }
 
 fn rcopy(fabric: Fabric) {
