@@ -2,6 +2,7 @@
 
 mod long {
     use std::thread;
+    use std::time::Duration;
 
     use testkit::{CountingAllocator, Fabric, on_both, open_descriptors};
     use ucma::net::{self, Config, tokio::Connection, tokio::Listener};
@@ -15,14 +16,19 @@ mod long {
         five_thousand_are_held_and_used
     );
 
+    /// An emulated guest on a busy machine can take longer over a thousand handshakes than the default allows.
+    fn patient() -> Config {
+        Config::new().connect_timeout(Duration::from_secs(300))
+    }
+
     fn a_thousand_threads_connect_at_once(fabric: Fabric) {
         set_limit(libc::RLIMIT_NOFILE, u64::MAX);
-        let listener = net::Listener::bind(fabric.v4(0)).unwrap();
+        let listener = net::Listener::bind_with(fabric.v4(0), &patient()).unwrap();
         let (address, start) = (listener.local_addr(), std::sync::Barrier::new(1000));
         thread::scope(|scope| {
             let dial = || {
                 start.wait();
-                net::Connection::connect(address)
+                net::Connection::connect_with(address, &patient())
             };
             let clients: Vec<_> = (0..1000).map(|_| scope.spawn(dial)).collect();
             let servers = scope.spawn(|| std::iter::from_fn(|| listener.accept().ok()).collect::<Vec<_>>());
@@ -47,7 +53,7 @@ mod long {
     fn hold(fabric: Fabric, count: usize, parallelism: usize) {
         set_limit(libc::RLIMIT_NOFILE, u64::MAX);
         runtime().block_on(async {
-            let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+            let listener = Listener::bind_with(fabric.v4(0), &patient()).await.unwrap();
             let targets = vec![listener.local_addr(); count];
             let (heap, descriptors) = (CountingAllocator::live_bytes(), open_descriptors());
             let server = tokio::spawn(async move {
@@ -60,7 +66,7 @@ mod long {
                     });
                 }
             });
-            let clients = Connection::connect_many(targets, &Config::new(), parallelism).await;
+            let clients = Connection::connect_many(targets, &patient(), parallelism).await;
             let clients: Vec<_> = clients.into_iter().map(Result::unwrap).collect();
             for (number, client) in clients.iter().enumerate() {
                 client.send(&number.to_le_bytes()).await.unwrap();

@@ -10,9 +10,10 @@ use crate::seeded::{close_midway, exchange_randomly};
 
 on_both!(memory_stays_flat_over_a_gibibyte, many_random_streams);
 
+/// From the page tables, since the counts in `status` lag by up to 64 pages for each thread.
 fn resident_kib() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let line = rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")).unwrap();
     line.trim_end_matches("kB").trim().parse().unwrap()
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use testkit::{Child, Fabric, Impairment, PATIENCE, free_port, on_both, on_iwarp};
+use testkit::{Child, Fabric, Impairment, PATIENCE, c_program, free_port, on_both, on_iwarp};
 use ucma::net::{Stream, StreamListener};
 
 use crate::pair::config;
@@ -32,7 +32,8 @@ impl Run {
         let options = format!(
             "{address_option} {ip} -p {port} -S {size} -C {count} -I {iterations} -B 32768 -T v -T b"
         );
-        Child::spawn(Command::new("rstream").args(options.split(' ')))
+        let pause = c_program("pause_after_accept.so");
+        Child::spawn(Command::new("rstream").args(options.split(' ')).env("LD_PRELOAD", pause.get_program()))
     }
 
     fn play(self, mut stream: &Stream, is_client: bool) {
@@ -60,14 +61,15 @@ fn assert_content(rstream: Child) {
 }
 
 fn rstream_serves_us(fabric: Fabric) {
-    RUNS.into_iter().for_each(|run| be_served(fabric, run));
+    RUNS.into_iter().for_each(|run| be_served(fabric, run, || ()));
 }
 
-fn be_served(fabric: Fabric, run: Run) {
+fn be_served(fabric: Fabric, run: Run, once_connected: impl FnOnce()) {
     let address = fabric.v4(free_port());
     let mut server = run.rstream("-b", address);
     server.wait_until_listening(address.port());
     let mut stream = Stream::connect_with(address, &config()).unwrap();
+    once_connected();
     run.play(&stream, true);
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
     stream.close().unwrap();
@@ -76,9 +78,11 @@ fn be_served(fabric: Fabric, run: Run) {
 
 /// It closes while its TCP still holds bytes, just as an offer falls due, and in the second run credits.
 fn a_server_that_closes_on_a_slow_link_loses_nothing(fabric: Fabric) {
-    let _link = Impairment::new(fabric, "delay 100ms rate 2mbit").with_ethernet_mtu();
-    be_served(fabric, Run { size: 10_000, count: 12, iterations: 1 });
-    be_served(fabric, Run { size: 61, count: 360, iterations: 1 });
+    for (size, count) in [(10_000, 12), (61, 360)] {
+        // Soft-iWARP fails a handshake whose reply is delayed until the server's first message has caught up.
+        let link = Impairment::new(fabric, "delay 0ms").with_ethernet_mtu();
+        be_served(fabric, Run { size, count, iterations: 1 }, || link.change("delay 100ms rate 2mbit"));
+    }
 }
 
 fn we_serve_rstream(fabric: Fabric) {

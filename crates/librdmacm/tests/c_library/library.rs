@@ -37,6 +37,8 @@ impl Library {
         command.env("LD_DEBUG", "files").env("LD_DEBUG_OUTPUT", loader_log()).env_remove("LD_LIBRARY_PATH");
         if self == Self::Ours {
             command.env("LD_LIBRARY_PATH", dist().join("lib"));
+        } else if command.get_envs().all(|(name, _)| name != "LD_PRELOAD") {
+            command.env("LD_PRELOAD", c_program("pause_after_accept.so").get_program());
         }
         Program { child: Child::spawn(command), library: self }
     }

@@ -1,0 +1,1 @@
+../../../../../tests/c/preload/pause_after_accept.c
