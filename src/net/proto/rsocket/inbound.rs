@@ -61,7 +61,7 @@ impl Inbound {
     }
 
     /// rdma-core closes as soon as its work has completed, which on iWARP only means that its TCP has the bytes.
-    /// A message to the closed socket resets it, and destroys those still unsent. A peer that cannot send has none.
+    /// A message to the closed socket resets it, and destroys those still unsent. So it hears only when blocked.
     fn may_replenish(&self) -> bool {
         self.peer.is_ucma || self.plan.transport != Transport::Send || self.is_peer_blocked()
     }
@@ -151,15 +151,12 @@ impl Inbound {
     ///
     /// Credits stand for receives alone, so they do not wait for the reader; the ring holds the peer back.
     pub fn replenish(&mut self, io: &mut impl Io, queue: &mut SendQueue) -> Result<()> {
-        if !self.may_replenish() {
-            return Ok(());
-        }
         let half = u64::from(self.plan.half_len());
-        while self.owes_offer() && queue.has_room_for_control() {
+        while self.owes_offer() && self.may_replenish() && queue.has_room_for_control() {
             self.offer(io, queue, self.offered / half)?;
             self.offered += half;
         }
-        if self.owes_credits() && queue.has_room_for_control() {
+        if self.owes_credits() && self.may_replenish() && queue.has_room_for_control() {
             queue.tell(io, self.grant())?;
         }
         Ok(())

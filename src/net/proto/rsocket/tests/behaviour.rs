@@ -167,6 +167,18 @@ fn on_iwarp_another_library_hears_nothing_until_it_is_blocked() {
     }
 }
 
+#[test]
+fn on_iwarp_another_library_gets_one_offer_at_a_time() {
+    let [mut a, mut b] =
+        connect_as([plan(Settings::default(), Transport::Send, ByteOrder::Little); 2], false);
+    while a.write(&[7; 4096]).unwrap().is_some() {
+        settle(&mut a, &mut b);
+    }
+    assert_eq!(b.read(1 << 20).unwrap().unwrap().len(), 128 << 10);
+    settle(&mut a, &mut b);
+    assert_eq!(a.write(&[7; 100_000]).unwrap(), Some(64 << 10));
+}
+
 fn assert_violation(end: &mut End, complaint: &str) {
     end.poll(usize::MAX);
     end.read(1 << 20).ok();
