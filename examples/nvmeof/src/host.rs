@@ -282,7 +282,11 @@ impl Client {
         self.queue.qp.post_receive(0, buffer)?;
 
         let slot = response::ID.get(&response) as usize;
-        let command = self.in_flight.get_mut(slot).and_then(Option::as_mut);
+        let command = self
+            .in_flight
+            .get_mut(slot)
+            .and_then(Option::as_mut)
+            .filter(|command| command.response.is_none());
         command.context("the target answered a command that is not in flight")?.response = Some(response);
         Ok(slot)
     }
