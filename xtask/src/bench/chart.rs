@@ -27,7 +27,7 @@ pub fn draw(results: &Path) -> Result<()> {
             rows.extend(serde_json::from_str::<Vec<Value>>(&json)?);
         }
     }
-    rows.retain(|row| row["peer"] == "librdmacm");
+    rows.retain(|row| row["peer"] == "librdmacm" && row["unit"] == "µs");
     Ok(fs::write(results.join(FILE), svg(&rows)?)?)
 }
 
