@@ -149,6 +149,26 @@ mod long {
     use super::*;
 
     on_iwarp!(a_connect_outlasts_the_drivers_own_timeout);
+    on_iwarp!(guest: a_server_that_has_fallen_behind_gets_the_live_request_first, a_dead_request_makes_room_for_a_live_one);
+
+    fn a_server_that_has_fallen_behind_gets_the_live_request_first(fabric: Fabric) {
+        let listener = ucma::net::Listener::bind(fabric.v4(0)).unwrap();
+        let address = listener.local_addr();
+        let client = std::thread::spawn(move || ucma::net::Connection::connect(address).unwrap());
+        testkit::eventually("the client has asked again", || listener.stats().pending == 2);
+        let server = listener.next().unwrap().accept().unwrap();
+        assert_eq!(client.join().unwrap().local_addr(), server.peer_addr());
+    }
+
+    fn a_dead_request_makes_room_for_a_live_one(fabric: Fabric) {
+        let config = ucma::net::Config::new().max_pending(1);
+        let listener = ucma::net::Listener::bind_with(fabric.v4(0), &config).unwrap();
+        let address = listener.local_addr();
+        let client = std::thread::spawn(move || ucma::net::Connection::connect(address).unwrap());
+        testkit::eventually("the client has asked again", || listener.stats().requests == 2);
+        let server = listener.accept_timeout(testkit::PATIENCE).unwrap();
+        assert_eq!(client.join().unwrap().local_addr(), server.peer_addr());
+    }
 
     fn a_connect_outlasts_the_drivers_own_timeout(fabric: Fabric) {
         runtime().block_on(async {

@@ -130,7 +130,7 @@ impl<T: Traffic> Acceptor<T> {
         queue
             .take_answered()
             .map(Next::Answered)
-            .or_else(|| answers_here.then(|| queue.requests.pop_front())?.map(Next::Request))
+            .or_else(|| answers_here.then(|| queue.next_request())?.map(Next::Request))
     }
 
     async fn finish(&self, next: Next<T>) -> Option<Result<Owner<T>>> {
@@ -225,7 +225,7 @@ impl<T: Traffic> Acceptor<T> {
 }
 
 fn take_request<T: Traffic>(queue: &mut Queue<T>) -> Option<Result<Client>> {
-    queue.requests.pop_front().map(Ok).or_else(|| queue.end.clone().map(Err))
+    queue.next_request().map(Ok).or_else(|| queue.end.clone().map(Err))
 }
 
 impl<T: Traffic> Drop for Acceptor<T> {

@@ -1,8 +1,10 @@
 //! Answering one request.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request};
+use crate::driver::Driver;
 use crate::net::config::{Config, Protocol};
 use crate::net::conn::{Endpoint, Info, Owner, Parts, ProbePlan, Traffic};
 use crate::net::dial::WORDLESS_REJECTION;
@@ -17,6 +19,9 @@ use crate::{Address, Error, ErrorKind, Result};
 /// The private data that a rejection carries on every transport.
 const LONGEST_REASON: usize = 148;
 
+/// Half the time after which Soft-iWARP gives up on a request (`MPAREQ_TIMEOUT`), with no event at the server.
+const STALE_ON_SOFT_IWARP: Duration = Duration::from_secs(5);
+
 /// A request, with what its listener knew. Dropping it rejects the client.
 pub struct Client {
     /// `None` once it is answered.
@@ -27,6 +32,7 @@ pub struct Client {
     pub params: PeerParams,
     /// Without the offer of our protocol.
     pub private_data: Vec<u8>,
+    arrived: Instant,
     has_offer: bool,
     padding: Padding,
     pub(super) config: Arc<Config>,
@@ -56,6 +62,7 @@ impl Client {
             device,
             params: request.peer_params(),
             private_data,
+            arrived: Instant::now(),
             has_offer,
             padding,
             request: Some(Box::new(request)),
@@ -73,6 +80,11 @@ impl Client {
     /// Whether it would take a rejection with no private data for a dislike of its offer, and ask again.
     fn needs_words(&self) -> bool {
         self.has_offer && self.padding == Padding::None
+    }
+
+    /// Whether the client may give up before an answer reaches it.
+    pub(super) fn is_stale(&self) -> bool {
+        self.arrived.elapsed() >= STALE_ON_SOFT_IWARP && Driver::of(self.device.index()) == Driver::Siw
     }
 
     pub(super) fn is_from_this_host(&self) -> bool {

@@ -136,7 +136,7 @@ impl<T: Traffic> AcceptQueue<T> {
             config = Arc::new(T::with_least_memory(&config));
         }
         queue.answering += 1;
-        queue.requests.pop_front().map(|client| (client, config))
+        queue.next_request().map(|client| (client, config))
     }
 
     fn deliver(&self, outcome: Result<Owner<T>>) {
@@ -192,11 +192,14 @@ impl<T: Traffic> AcceptQueue<T> {
         if queue.end.is_some() {
             return drop(queue);
         }
-        if queue.requests.len() >= config.max_pending {
-            drop(queue);
-            return client.turn_away("too many clients are waiting to be accepted");
-        }
         queue.requests.push_back(client);
+        if queue.requests.len() > config.max_pending {
+            let surplus = queue.surplus_request();
+            drop(queue);
+            return surplus
+                .into_iter()
+                .for_each(|client| client.turn_away("too many clients are waiting to be accepted"));
+        }
         let answers_ahead = queue.backlog.0 > 0;
         drop(queue);
         if answers_ahead {
@@ -252,6 +255,17 @@ pub fn passes_over(error: &Error) -> bool {
 }
 
 impl<T: Traffic> Queue<T> {
+    /// The oldest, or the newest once the oldest is stale. Clients that give up ask again, so a server that has
+    /// fallen behind would otherwise spend all its time on requests that are already dead.
+    pub fn next_request(&mut self) -> Option<Client> {
+        if self.requests.front()?.is_stale() { self.requests.pop_back() } else { self.requests.pop_front() }
+    }
+
+    /// The one that [`Self::next_request`] would come to last.
+    fn surplus_request(&mut self) -> Option<Client> {
+        if self.requests.front()?.is_stale() { self.requests.pop_front() } else { self.requests.pop_back() }
+    }
+
     /// The next connection that a worker has made, or why none will come.
     pub fn take_answered(&mut self) -> Option<Result<Owner<T>>> {
         let next = self.answered.pop_front();
