@@ -166,7 +166,9 @@ mod long {
         let address = listener.local_addr();
         let client = std::thread::spawn(move || ucma::net::Connection::connect(address).unwrap());
         testkit::eventually("the client has asked again", || listener.stats().requests == 2);
-        let server = listener.accept_timeout(testkit::PATIENCE).unwrap();
+        // The dead one may not have left the queue yet.
+        let server =
+            (0..2).find_map(|_| listener.next_timeout(testkit::PATIENCE).unwrap().accept().ok()).unwrap();
         assert_eq!(client.join().unwrap().local_addr(), server.peer_addr());
     }
 
