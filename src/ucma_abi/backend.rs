@@ -9,6 +9,8 @@ use super::{Call, Device, Errno, Kernel, Mode};
 use crate::Result;
 
 /// Commands reach the real kernel with no indirect call, so that their framing is worked out at compile time.
+///
+/// The other paths move their calls (`{ call }`) before they borrow them, so only they need them in memory.
 #[derive(Clone, Debug)]
 pub(crate) enum Backend {
     Device(Arc<Device>),

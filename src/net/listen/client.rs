@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request};
+use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request, Transport};
 use crate::driver::Driver;
 use crate::net::config::{Config, Protocol};
 use crate::net::conn::{Endpoint, Info, Owner, Parts, ProbePlan, Traffic};
@@ -32,7 +32,7 @@ pub struct Client {
     pub params: PeerParams,
     /// Without the offer of our protocol.
     pub private_data: Vec<u8>,
-    arrived: Instant,
+    stale_at: Option<Instant>,
     has_offer: bool,
     padding: Padding,
     pub(super) config: Arc<Config>,
@@ -52,8 +52,11 @@ impl Client {
         runtime: Runtime,
     ) -> Result<Self> {
         let id = request.id();
-        let (local, peer, device, padding) =
-            (id.local_addr()?, id.peer_addr()?, id.device()?, Padding::of(id.transport()?));
+        let (local, peer, device, transport) =
+            (id.local_addr()?, id.peer_addr()?, id.device()?, id.transport()?);
+        let padding = Padding::of(transport);
+        // Asked here, because it can take a system call, and `is_stale` runs under the queue's lock.
+        let is_soft_iwarp = transport == Transport::Iwarp && Driver::of(device.index()) == Driver::Siw;
         let mut private_data = request.private_data().to_vec();
         let has_offer = Terms::extract(&mut private_data, Role::Client, padding).is_some();
         Ok(Self {
@@ -62,7 +65,7 @@ impl Client {
             device,
             params: request.peer_params(),
             private_data,
-            arrived: Instant::now(),
+            stale_at: is_soft_iwarp.then(|| Instant::now() + STALE_ON_SOFT_IWARP),
             has_offer,
             padding,
             request: Some(Box::new(request)),
@@ -84,7 +87,7 @@ impl Client {
 
     /// Whether the client may give up before an answer reaches it.
     pub(super) fn is_stale(&self) -> bool {
-        self.arrived.elapsed() >= STALE_ON_SOFT_IWARP && Driver::of(self.device.index()) == Driver::Siw
+        self.stale_at.is_some_and(|time| time <= Instant::now())
     }
 
     pub(super) fn is_from_this_host(&self) -> bool {
