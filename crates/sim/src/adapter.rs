@@ -20,6 +20,7 @@ pub struct Adapter {
 }
 
 const CXGB4: u32 = 4;
+const SIW: u32 = 18;
 
 const ROCE: Adapter = Adapter {
     name: "rxe",
@@ -37,7 +38,7 @@ const ROCE: Adapter = Adapter {
 
 const IWARP: Adapter = Adapter {
     name: "siw",
-    driver: 18,
+    driver: SIW,
     is_iwarp: true,
     send_ranges: 6,
     receive_ranges: 6,
@@ -110,5 +111,16 @@ impl Adapter {
 
     pub(crate) fn swaps_depths(&self) -> bool {
         self.is_iwarp && self.driver != CXGB4
+    }
+
+    /// Whether TCP gets the very pages of an unsignalled message of that length, and no copy. This is
+    /// `use_sendpage` in siw.
+    pub(crate) fn splices(&self, len: u32) -> bool {
+        self.driver == SIW && len >= 4096
+    }
+
+    /// siw stores a queue pair's access flags, and never looks at them.
+    pub(crate) fn heeds_queue_pair_access(&self) -> bool {
+        self.driver != SIW
     }
 }

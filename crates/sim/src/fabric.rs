@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::adapter::Adapter;
 use crate::host::Host;
-use crate::network::Condition;
+use crate::network::{Condition, Link};
 use crate::threads::Core;
 
 /// A network on which every host has a link to every other. A packet takes some microseconds.
@@ -42,29 +42,29 @@ impl Fabric {
 
     /// Stops all traffic between two hosts. Their devices resend, and in the end give up.
     pub fn cut(&self, a: &Host, b: &Host) {
-        self.set(a, b, Condition::Cut);
+        self.change(a, b, |link| link.condition = Condition::Cut);
     }
 
     /// Holds all traffic between two hosts. No device or kernel gives up, so only the programs' timeouts end it.
     pub fn hold(&self, a: &Host, b: &Host) {
-        self.set(a, b, Condition::Held);
+        self.change(a, b, |link| link.condition = Condition::Held);
     }
 
-    /// Ends a cut or a hold. What was sent meanwhile arrives, unless its sender has given up.
+    /// Ends a cut or a hold. What was held arrives. What a cut has lost arrives only if its sender still resends it.
     pub fn heal(&self, a: &Host, b: &Host) {
-        self.set(a, b, Condition::Up);
+        self.change(a, b, |link| link.condition = Condition::Up);
     }
 
-    fn set(&self, a: &Host, b: &Host, condition: Condition) {
+    fn change(&self, a: &Host, b: &Host, change: impl Fn(&mut Link)) {
+        let routes = [(a.index, b.index), (b.index, a.index)];
         self.core.with_world(|world| {
-            world.run_due();
-            world.network.set_condition((a.index, b.index), condition);
+            world.change_links(|links| routes.into_iter().for_each(|route| change(links.get_mut(route))));
         });
     }
 
     /// From now on, packets between two hosts take this much longer each way.
     pub fn delay(&self, a: &Host, b: &Host, delay: Duration) {
-        self.core.with_world(|world| world.network.set_delay((a.index, b.index), delay));
+        self.change(a, b, |link| link.delay = delay);
     }
 
     /// The seed of this run.

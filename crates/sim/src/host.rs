@@ -62,7 +62,7 @@ impl Host {
 
     /// Cuts its power. Its processes die, no peer is told, and it is silent until the next [`spawn`](Self::spawn).
     pub fn crash(&self) {
-        self.core.with_world(|world| world.hosts[self.index].is_down = true);
+        self.core.with_world(|world| world.cut_power(self.index));
         kill(&self.core, |world, process| world.processes[process].host == self.index);
     }
 

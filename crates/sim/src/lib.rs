@@ -27,6 +27,8 @@ mod kernel;
 mod machine;
 mod network;
 mod nic;
+mod provider;
+mod signal;
 mod simulation;
 mod threads;
 mod world;

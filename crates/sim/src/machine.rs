@@ -13,9 +13,10 @@ use ucma::internal::simulation::{Host, Static};
 use zerocopy::FromBytes;
 
 use crate::kernel::state::File;
-use crate::nic::provider::LIBRARY;
+use crate::provider::LIBRARY;
+use crate::signal::Signal;
 use crate::threads::{self, Core, Seat};
-use crate::world::{Signal, Stage, World};
+use crate::world::{Stage, World};
 
 /// The host of whichever simulated thread calls.
 pub struct Machine;

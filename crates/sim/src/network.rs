@@ -1,4 +1,4 @@
-//! The clock, the links between hosts, and what is on its way.
+//! The clock, the links between devices, and what is on its way.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -7,94 +7,118 @@ use std::time::Duration;
 use fastrand::Rng;
 
 /// Packets keep their order within a lane, and may overtake those of another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
-    Data,
+    /// RoCE's work, which a cut loses.
+    Roce,
     /// RoCE's handshakes, which pass through both kernels.
     Management,
+    /// All of iWARP.
+    Tcp,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Condition {
     #[default]
     Up,
-    /// Packets wait, and their senders' timeouts run.
+    /// The senders' timeouts run. What a kernel would resend waits, and the rest is lost.
     Cut,
     /// Packets wait, and so do those timeouts.
     Held,
 }
 
-/// The hosts that a packet goes from and to.
+/// The devices that a packet goes from and to.
 pub type Route = (usize, usize);
 
-struct Link<E> {
-    condition: Condition,
-    delay: Duration,
-    waiting: Vec<(Route, E)>,
-    /// The latest arrival, by direction and lane.
-    last: [[Duration; 2]; 2],
+/// One direction of a link.
+#[derive(Clone, Copy, Default)]
+pub struct Link {
+    pub condition: Condition,
+    pub delay: Duration,
+}
+
+#[derive(Default)]
+pub struct Links(BTreeMap<Route, Link>);
+
+impl Links {
+    fn get(&self, route: Route) -> Link {
+        self.0.get(&route).copied().unwrap_or_default()
+    }
+
+    pub fn get_mut(&mut self, route: Route) -> &mut Link {
+        self.0.entry(route).or_default()
+    }
+
+    pub fn is_cut(&self, route: Route) -> bool {
+        self.get(route).condition == Condition::Cut
+    }
+
+    /// Whether a packet, or the answer to it, would be held.
+    pub fn is_held(&self, (from, to): Route) -> bool {
+        [(from, to), (to, from)].into_iter().any(|route| self.get(route).condition == Condition::Held)
+    }
 }
 
 /// `E` is a packet or a timer.
 pub struct Network<E> {
     pub now: Duration,
     pub rng: Rng,
-    events: BTreeMap<(Duration, u64), (Option<Route>, E)>,
+    links: Links,
+    events: BTreeMap<(Duration, u64), Scheduled<E>>,
     events_added: u64,
-    links: BTreeMap<Route, Link<E>>,
+    /// The packets that have come to a link that is not up.
+    waiting: Vec<Scheduled<E>>,
+    latest_arrivals: BTreeMap<(Route, Lane), Duration>,
 }
+
+/// A timer takes no route.
+type Scheduled<E> = (Option<(Route, Lane)>, E);
 
 impl<E> Network<E> {
     pub fn new(rng: Rng) -> Self {
-        Self { now: Duration::ZERO, rng, events: BTreeMap::new(), events_added: 0, links: BTreeMap::new() }
-    }
-
-    fn link(&mut self, (from, to): Route) -> &mut Link<E> {
-        self.links.entry((from.min(to), from.max(to))).or_insert_with(|| Link {
-            condition: Condition::Up,
-            delay: Duration::ZERO,
+        Self {
+            now: Duration::ZERO,
+            rng,
+            links: Links::default(),
+            events: BTreeMap::new(),
+            events_added: 0,
             waiting: Vec::new(),
-            last: Default::default(),
-        })
+            latest_arrivals: BTreeMap::new(),
+        }
     }
 
-    fn add(&mut self, when: Duration, route: Option<Route>, event: E) {
+    fn add(&mut self, when: Duration, event: Scheduled<E>) {
         self.events_added += 1;
-        self.events.insert((when, self.events_added), (route, event));
+        self.events.insert((when, self.events_added), event);
     }
 
     pub fn set_timer(&mut self, delay: Duration, timer: E) {
-        self.add(self.now + delay, None, timer);
+        self.add(self.now + delay, (None, timer));
     }
 
     pub fn send(&mut self, route: Route, lane: Lane, packet: E) {
         let nanoseconds = match lane {
-            Lane::Data => self.rng.u64(2_000..10_000),
+            Lane::Roce if self.links.is_cut(route) => return,
+            Lane::Roce | Lane::Tcp => self.rng.u64(2_000..10_000),
             Lane::Management => self.rng.u64(5_000..100_000),
         };
         let earliest = self.now + Duration::from_nanos(nanoseconds);
-        let link = self.link(route);
-        let last = &mut link.last[usize::from(route.0 < route.1)][lane as usize];
-        *last = earliest.saturating_add(link.delay).max(*last);
-        let arrival = *last;
-        self.add(arrival, Some(route), packet);
+        let latest = self.latest_arrivals.entry((route, lane)).or_default();
+        *latest = earliest.saturating_add(self.links.get(route).delay).max(*latest);
+        let arrival = *latest;
+        self.add(arrival, (Some((route, lane)), packet));
     }
 
-    pub fn is_held(&mut self, route: Route) -> bool {
-        self.link(route).condition == Condition::Held
+    pub fn links(&self) -> &Links {
+        &self.links
     }
 
     /// Nothing may be due, or it would overtake what has waited.
-    pub fn set_condition(&mut self, route: Route, condition: Condition) {
-        let link = self.link(route);
-        link.condition = condition;
-        for (route, packet) in mem::take(&mut link.waiting) {
-            self.add(self.now, Some(route), packet);
+    pub fn change_links(&mut self, change: impl FnOnce(&mut Links)) {
+        change(&mut self.links);
+        for packet in mem::take(&mut self.waiting) {
+            self.add(self.now, packet);
         }
-    }
-
-    pub fn set_delay(&mut self, route: Route, delay: Duration) {
-        self.link(route).delay = delay;
     }
 
     pub fn next_time(&self) -> Option<Duration> {
@@ -104,11 +128,12 @@ impl<E> Network<E> {
     /// The next event whose time has come, with its route if it is a packet.
     pub fn take_due(&mut self) -> Option<(Option<Route>, E)> {
         loop {
-            match self.events.first_entry().filter(|entry| entry.key().0 <= self.now)?.remove() {
-                (Some(route), packet) if self.link(route).condition != Condition::Up => {
-                    self.link(route).waiting.push((route, packet));
-                }
-                due => return Some(due),
+            let (way, event) = self.events.first_entry().filter(|entry| entry.key().0 <= self.now)?.remove();
+            let Some((route, lane)) = way else { return Some((None, event)) };
+            match self.links.get(route).condition {
+                Condition::Up => return Some((Some(route), event)),
+                Condition::Cut if lane == Lane::Roce => {}
+                Condition::Cut | Condition::Held => self.waiting.push((way, event)),
             }
         }
     }

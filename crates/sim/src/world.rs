@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::net::Ipv4Addr;
 use std::panic::Location;
-use std::sync::Arc;
 
 use fastrand::Rng;
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use ucma::internal::abi::Errno;
 use ucma::internal::simulation::Static;
 
 use crate::adapter::Adapter;
 use crate::kernel::state::{Device, State as Kernel};
 use crate::kernel::{Alarm, Effect, Packet};
-use crate::network::{Lane, Network};
-use crate::nic::{self, Nic};
+use crate::network::{Lane, Links, Network};
+use crate::nic::memory::Registration;
+use crate::nic::{self, Nic, Object};
+use crate::signal::Signal;
 
 /// 198.18.0.0/15 is set aside for tests of networks.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -62,26 +62,6 @@ pub enum Stage {
     /// Its function has returned. Its other threads go on.
     Returned,
     Killed,
-}
-
-/// A real descriptor that is readable while a simulated queue is not empty.
-#[derive(Clone, Debug)]
-pub struct Signal(pub Arc<EventFd>);
-
-impl Signal {
-    pub fn new() -> Result<Self, Errno> {
-        let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        fd.map(|fd| Self(Arc::new(fd))).map_err(|errno| errno as Errno)
-    }
-
-    // These fail only on a counter that is already as wanted.
-    pub fn set(&self) {
-        let _ = self.0.write(1);
-    }
-
-    pub fn clear(&self) {
-        let _ = self.0.read();
-    }
 }
 
 impl World {
@@ -147,25 +127,88 @@ impl World {
         is_failing
     }
 
+    /// Fails as a call into the kernel would: for a removed device, or on demand.
+    pub fn enter_kernel(&mut self, process: usize) -> Result<(), Errno> {
+        if !self.has_device(process) {
+            return Err(libc::EIO);
+        }
+        if self.is_call_failing(process) { Err(libc::ENOMEM) } else { Ok(()) }
+    }
+
+    /// Lists a new object of a device. `fill` makes it, given its handle.
+    pub fn create(
+        &mut self,
+        object: Object,
+        fill: impl FnOnce(&mut Self, u32) -> Result<(), Errno>,
+    ) -> Result<u32, Errno> {
+        self.enter_kernel(object.process)?;
+        let handle = self.nic.new_handle()?;
+        fill(self, handle)?;
+        self.nic.objects.insert(handle, object);
+        Ok(handle)
+    }
+
+    pub fn pin(&mut self, process: usize, handle: u32, registration: Registration) -> Result<(), Errno> {
+        let total = self.processes[process].locked_memory + registration.pinned();
+        match self.host_of(process).locked_memory_limit {
+            Some(0) => return Err(libc::EPERM),
+            Some(limit) if total > limit => return Err(libc::ENOMEM),
+            _ => self.processes[process].locked_memory = total,
+        }
+        self.nic.memory.register(handle, registration);
+        Ok(())
+    }
+
+    pub fn destroy(&mut self, process: usize, handle: u32) {
+        self.processes[process].locked_memory -= self.nic.destroy(handle);
+    }
+
+    pub fn remove_device(&mut self, device: usize) {
+        if !self.kernel.devices[device].is_unplugged {
+            self.kernel.remove_device(device);
+            self.nic.remove_device(device);
+        }
+    }
+
+    pub fn cut_power(&mut self, host: usize) {
+        self.hosts[host].is_down = true;
+        self.nic.abort_sockets(host, self.network.links());
+    }
+
+    pub fn change_links(&mut self, change: impl FnOnce(&mut Links)) {
+        self.run_due();
+        self.network.change_links(change);
+    }
+
     /// Delivers the packets and fires the timers whose time has come.
     pub fn run_due(&mut self) {
         while let Some((route, event)) = self.network.take_due() {
             match event {
                 _ if route.is_some_and(|(_, to)| self.hosts[to].is_down) => {}
                 Event::Packet(packet) => self.kernel.receive(&packet),
-                Event::Alarm(alarm) if self.network.is_held(alarm.link) => {
+                Event::Alarm(alarm) if self.network.links().is_held(alarm.link) => {
                     self.network.set_timer(alarm.delay, Event::Alarm(alarm));
                 }
                 Event::Alarm(alarm) => self.kernel.ring(alarm),
-                Event::Nic(event) => self.handle(event),
+                Event::Nic(event) => self.nic.handle(event, self.network.links()),
             }
             self.settle();
         }
     }
 
-    /// Does what the kernel has asked for.
+    /// Does what the kernel and the devices have asked for.
     pub fn settle(&mut self) {
-        while !self.kernel.effects.is_empty() {
+        while !self.kernel.effects.is_empty() || !self.nic.effects.is_empty() {
+            // What a device has given to TCP goes before the close that follows.
+            for effect in mem::take(&mut self.nic.effects) {
+                match effect {
+                    nic::Effect::Send(route, lane, packet) => {
+                        self.network.send(route, lane, Event::Nic(packet))
+                    }
+                    nic::Effect::Set(delay, timer) => self.network.set_timer(delay, Event::Nic(timer)),
+                    nic::Effect::Break(id) => self.kernel.break_connection(id),
+                }
+            }
             for effect in mem::take(&mut self.kernel.effects) {
                 self.apply(effect);
             }
@@ -181,14 +224,12 @@ impl World {
             Effect::Send(packet) if self.hosts[packet.from].is_down => {}
             Effect::Send(packet) => {
                 let lane =
-                    if self.hosts[packet.from].adapter.is_iwarp { Lane::Data } else { Lane::Management };
+                    if self.hosts[packet.from].adapter.is_iwarp { Lane::Tcp } else { Lane::Management };
                 self.network.send((packet.from, packet.to), lane, Event::Packet(packet));
             }
             Effect::Set(alarm) => self.network.set_timer(alarm.delay, Event::Alarm(alarm)),
-            Effect::Start { id, qp, peer_qp, peer_device, initiator, responder } => {
-                self.start_stream(id, qp, (peer_device, peer_qp), initiator, responder);
-            }
-            Effect::Stop { qp } => self.fail_queue_pair(qp),
+            Effect::Start(stream) => self.nic.start_stream(stream),
+            Effect::Stop { qp } => self.nic.fail_queue_pair(qp),
         }
     }
 
@@ -199,7 +240,9 @@ impl World {
             self.kernel.release(file);
             self.files.remove(&file);
         }
-        self.release_objects(process);
+        for handle in self.nic.select(|object| object.process == process) {
+            self.destroy(process, handle);
+        }
         self.settle();
     }
 
@@ -219,8 +262,9 @@ impl World {
     pub fn leaks(&self) -> Vec<String> {
         let ids = self.kernel.ids.values().filter_map(|id| Some((self.files.get(&id.file)?.0, "id")));
         let files = self.files.values().map(|&(process, _)| (process, "event channel"));
+        let objects = self.nic.objects.values().map(|object| (object.process, object.kind));
         let mut counts = BTreeMap::new();
-        for (process, kind) in ids.chain(files).chain(self.nic.owners.values().copied()) {
+        for (process, kind) in ids.chain(files).chain(objects) {
             if self.processes[process].stage == Stage::Returned {
                 *counts.entry((process, kind)).or_insert(0) += 1;
             }

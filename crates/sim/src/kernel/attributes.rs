@@ -40,6 +40,8 @@ impl State {
                 (true, _) => REMOTE_WRITE | REMOTE_READ_AND_ATOMIC,
             },
             dest_qp_num: id.theirs.qp,
+            sq_psn: id.psn(),
+            rq_psn: id.psn(),
             max_rd_atomic: id.theirs.responder,
             max_dest_rd_atomic: id.theirs.initiator,
             timeout: id.ack_timeout,

@@ -6,7 +6,7 @@ use libc::{ECONNRESET, EINVAL, EISCONN, ETIMEDOUT};
 use ucma::internal::abi::{Accept, ConnParam, Errno, EventReply, Reject};
 use zerocopy::FromZeros;
 
-use super::packet::{Alarm, BY_CONSUMER, Body, Effect, Name, Packet, Request, TIMEOUT};
+use super::packet::{Alarm, BY_CONSUMER, Body, Effect, Name, Packet, Request, Stream, TIMEOUT};
 use super::state::Stage::*;
 use super::state::{Stage, State, Terms, event, kind};
 
@@ -76,14 +76,15 @@ impl State {
     pub(super) fn start_queue_pair(&mut self, handle: u32) {
         let id = &self.ids[handle];
         let Some(peer_device) = id.peer_device else { return };
-        self.effects.push(Effect::Start {
+        self.effects.push(Effect::Start(Stream {
             id: self.name(handle),
             qp: id.ours.qp,
             peer_qp: id.theirs.qp,
             peer_device,
+            psn: id.psn(),
             initiator: id.ours.initiator.min(id.theirs.responder),
             responder: id.ours.responder,
-        });
+        }));
     }
 
     pub(super) fn reject(&mut self, handle: u32, command: &Reject) -> Result<(), Errno> {

@@ -12,4 +12,4 @@ mod receive;
 pub mod slots;
 pub mod state;
 
-pub use packet::{Alarm, Effect, Name, Packet};
+pub use packet::{Alarm, Effect, Name, Packet, Stream};

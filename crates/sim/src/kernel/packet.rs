@@ -67,16 +67,21 @@ pub enum Effect {
     Send(Packet),
     Set(Alarm),
     /// An iWARP driver ties a queue pair to the id's connection, and makes it ready to send.
-    Start {
-        id: Name,
-        qp: u32,
-        peer_qp: u32,
-        peer_device: usize,
-        initiator: u8,
-        responder: u8,
-    },
+    Start(Stream),
     /// It moves the queue pair to the error state.
     Stop {
         qp: u32,
     },
+}
+
+/// An iWARP connection, as one end's queue pair needs to know it.
+#[derive(Debug)]
+pub struct Stream {
+    pub id: Name,
+    pub qp: u32,
+    pub peer_qp: u32,
+    pub peer_device: usize,
+    pub psn: u32,
+    pub initiator: u8,
+    pub responder: u8,
 }

@@ -179,6 +179,14 @@ pub struct Id {
     pub(super) unheard: Option<Box<Request>>,
 }
 
+impl Id {
+    /// The first sequence number of its connection, both ways. The kernel draws them at random.
+    pub(super) fn psn(&self) -> u32 {
+        let client = self.peer.filter(|_| self.is_child).map_or(self.serial, |peer| peer.serial);
+        client.0 & 0xff_ffff
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Idle,

@@ -1,28 +1,21 @@
-//! The simulated devices, behind a table of libibverbs' functions.
+//! The simulated devices.
+//!
+//! Like the kernel, they have no clock and no network of their own. They leave [`Effect`]s, and their owner brings
+//! each packet and timer back.
 //!
 //! One number names an object of any kind, and is never reused. It is a queue pair's number too.
 
-mod memory;
+mod events;
+pub mod memory;
 mod objects;
-pub mod provider;
-mod queue_pair;
-mod queues;
+mod packet;
+pub mod queue_pair;
+pub mod queues;
+mod requester;
 mod responder;
-mod transport;
+mod state;
+mod tcp;
+mod transitions;
 
-use std::collections::BTreeMap;
-
-pub use transport::Event;
-
-#[derive(Default)]
-pub struct Nic {
-    /// The process and the kind of each object.
-    pub owners: BTreeMap<u32, (usize, &'static str)>,
-    objects_made: u32,
-    contexts: BTreeMap<u32, queues::Notices<queues::AsyncEvent>>,
-    channels: BTreeMap<u32, queues::Notices<u32>>,
-    registrations: BTreeMap<u32, memory::Registration>,
-    completion_queues: BTreeMap<u32, queues::CompletionQueue>,
-    shared_queues: BTreeMap<u32, queues::SharedQueue>,
-    queue_pairs: BTreeMap<u32, queue_pair::QueuePair>,
-}
+pub use packet::{Address, Effect, Event, Operation};
+pub use state::{Nic, Object};

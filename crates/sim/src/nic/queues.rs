@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 use ucma::internal::abi::Errno;
 use ucma::internal::sys::*;
 
-use super::Nic;
-use crate::world::Signal;
+use crate::signal::Signal;
 
 /// What waits behind a descriptor.
 pub struct Notices<T> {
@@ -116,60 +115,4 @@ pub struct SharedQueue {
     pub receives: Receives,
     /// It raises an event once fewer than this are left.
     pub limit: u32,
-}
-
-impl Nic {
-    pub(super) fn raise(&mut self, subject: Subject, kind: ibv_event_type) {
-        if let Some(events) = self.contexts.get_mut(&subject.context) {
-            events.push(AsyncEvent { kind, address: subject.address });
-        }
-    }
-
-    pub(super) fn complete(&mut self, handle: u32, completion: Completion, is_solicited: bool) {
-        let Some(queue) = self.completion_queues.get_mut(&handle).filter(|queue| !queue.is_overrun) else {
-            return;
-        };
-        if queue.entries.len() == queue.capacity {
-            queue.is_overrun = true;
-            let subject = queue.subject;
-            return self.raise(subject, IBV_EVENT_CQ_ERR);
-        }
-        let is_urgent = is_solicited || completion.raw.status != IBV_WC_SUCCESS;
-        queue.entries.push_back(completion);
-        if queue.arming == Arming::Any || queue.arming == Arming::Solicited && is_urgent {
-            queue.arming = Arming::None;
-            if let Some(channel) = queue.channel.and_then(|channel| self.channels.get_mut(&channel)) {
-                channel.push(handle);
-            }
-        }
-    }
-
-    pub(super) fn poll(&mut self, handle: u32, most: usize) -> Result<Vec<ibv_wc>, Errno> {
-        let queue = self.completion_queues.get_mut(&handle).ok_or(libc::EIO)?;
-        if queue.is_overrun {
-            return Err(libc::EOVERFLOW);
-        }
-        let take = |completion: Completion| {
-            if let Some(count) = completion.frees_up_to
-                && let Some(qp) = self.queue_pairs.get_mut(&completion.raw.qp_num)
-            {
-                qp.freed = count;
-            }
-            completion.raw
-        };
-        Ok(queue.entries.drain(..most.min(queue.entries.len())).map(take).collect())
-    }
-
-    pub(super) fn take_receive(&mut self, number: u32) -> Option<Receive> {
-        let qp = self.queue_pairs.get_mut(&number)?;
-        let Some(shared) = qp.shared_queue else { return qp.receives.posted.pop_front() };
-        let shared = self.shared_queues.get_mut(&shared)?;
-        let receive = shared.receives.posted.pop_front()?;
-        if shared.receives.posted.len() < shared.limit as usize {
-            shared.limit = 0;
-            let subject = shared.subject;
-            self.raise(subject, IBV_EVENT_SRQ_LIMIT_REACHED);
-        }
-        Some(receive)
-    }
 }

@@ -4,7 +4,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ucma::ErrorKind;
-use ucma::net::Connection;
+use ucma::net::{Connection, Listener};
+use ucma::verbs::{Access, Region, RemoteRegion};
+use ucma_sim::{Fabric, Host, Process};
 
 use crate::support::{SERVER, echo_server, on_both, ping};
 
@@ -19,6 +21,45 @@ fn a_killed_peer_is_noticed_at_once() {
         server.kill();
         assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::ConnectionReset);
         assert!(start.elapsed() < Duration::from_millis(1));
+    });
+}
+
+/// A write leaves, and then its sender is gone. Tells whether it lands once the link is up.
+fn lands(fabric: &Fabric, disturb: fn(&Fabric, &Host, &Host), strike: fn(&Host, Process<()>)) -> bool {
+    let (here, there) = (fabric.host("test"), fabric.host("writer"));
+    let listener = Listener::bind("0.0.0.0:0").unwrap();
+    let address = (here.ip(), listener.local_addr().port());
+    let writer = there.spawn(move || {
+        let connection = Connection::connect(address).unwrap();
+        let target = RemoteRegion::from_bytes(&connection.recv().unwrap()).unwrap();
+        thread::sleep(Duration::from_millis(10));
+        let _ = connection.write(&[1], target).and_then(|()| connection.closed());
+    });
+    let connection = listener.accept().unwrap();
+    let region = Region::new(connection.protection_domain(), 1, Access::REMOTE_WRITE).unwrap();
+    connection.send(&region.remote().to_bytes()).and_then(|()| connection.flush()).unwrap();
+    thread::sleep(Duration::from_millis(5));
+    disturb(fabric, &here, &there);
+    thread::sleep(Duration::from_millis(20));
+    strike(&there, writer);
+    fabric.heal(&here, &there);
+    thread::sleep(Duration::from_secs(2));
+    fabric.delay(&here, &there, Duration::ZERO);
+    let mut byte = [0];
+    region.read_at(0, &mut byte).unwrap();
+    byte == [1]
+}
+
+#[test]
+fn a_packet_outlives_its_process_and_its_host_unless_it_was_lost() {
+    on_both(0..3, |fabric| {
+        let delay = |fabric: &Fabric, a: &Host, b: &Host| fabric.delay(a, b, Duration::from_millis(100));
+        let (kill, crash) = (|_: &Host, writer: Process<()>| writer.kill(), |host: &Host, _| host.crash());
+        assert!(lands(fabric, delay, crash));
+        assert!(lands(fabric, Fabric::hold, crash));
+        assert!(!lands(fabric, Fabric::cut, crash));
+        assert!(lands(fabric, delay, kill));
+        assert_eq!(lands(fabric, Fabric::cut, kill), fabric.adapter().is_iwarp());
     });
 }
 

@@ -1,5 +1,7 @@
 //! One list of scenarios for the simulator and for the real soft devices, which keeps them alike.
 
+mod in_flight;
+
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::thread;
@@ -24,21 +26,30 @@ struct Place {
     is_iwarp: bool,
 }
 
+impl Place {
+    fn simulated(fabric: &ucma_sim::Fabric) -> Self {
+        Self { address: (fabric.host("test").ip(), 0).into(), is_iwarp: fabric.adapter().is_iwarp() }
+    }
+
+    fn real(fabric: testkit::Fabric) -> Self {
+        Self { address: fabric.v4(0), is_iwarp: fabric.is_iwarp() }
+    }
+}
+
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {
         mod simulated {$(
             #[test]
             fn $name() {
                 crate::support::on_both(0..3, |fabric| {
-                    let (address, is_iwarp) = ((fabric.host("test").ip(), 0).into(), fabric.adapter().is_iwarp());
-                    super::$name(super::Place { address, is_iwarp }).unwrap();
+                    super::$name(super::Place::simulated(fabric)).unwrap();
                 });
             }
         )*}
 
         mod real {
             $(fn $name(fabric: testkit::Fabric) -> ucma::Result<()> {
-                super::$name(super::Place { address: fabric.v4(0), is_iwarp: fabric.is_iwarp() })
+                super::$name(super::Place::real(fabric))
             })*
             testkit::on_both!($($name),*);
         }

@@ -13,11 +13,13 @@ use libc::{EINVAL, EIO, EOPNOTSUPP};
 use ucma::internal::abi::Errno;
 use ucma::internal::sys::*;
 
-use super::memory::{Key, Registration, total_len};
-use super::queue_pair::{Operation, QueuePair, Requester, Work};
-use super::queues::{Arming, CompletionQueue, Notices, Receive, Receives, SharedQueue, Subject};
+use crate::nic::memory::{Key, Registration, total_len};
+use crate::nic::queue_pair::{QueuePair, Work};
+use crate::nic::queues::{Arming, CompletionQueue, Notices, Receive, Receives, SharedQueue, Subject};
+use crate::nic::{self, Address, Operation};
+use crate::signal::Signal;
 use crate::threads::{self, Core};
-use crate::world::{Signal, World};
+use crate::world::World;
 
 const MOST_COMPLETIONS: c_int = (1 << 22) - 1;
 const MOST_OBJECTS: c_int = 1 << 18;
@@ -36,6 +38,7 @@ struct Object<T> {
 struct Owner {
     core: Arc<Core>,
     process: usize,
+    device: usize,
     /// The open device, and the object itself.
     context: u32,
     handle: u32,
@@ -46,6 +49,10 @@ impl Owner {
     fn call<V>(&self, call: impl FnOnce(&mut World) -> V) -> V {
         threads::step();
         self.core.with_world(call)
+    }
+
+    fn object(&self, kind: &'static str) -> nic::Object {
+        nic::Object { process: self.process, device: self.device, kind }
     }
 
     fn subject<T>(&self, raw: *mut T) -> Subject {
@@ -68,7 +75,7 @@ impl Owner {
         unsafe {
             let object = self.allocate::<T>();
             let fill = |world: &mut World, handle| fill(world, handle, object.cast());
-            match self.call(|world| world.create(self.process, kind, fill)) {
+            match self.call(|world| world.create(self.object(kind), fill)) {
                 Ok(handle) => {
                     (*object).owner.handle = handle;
                     object.cast()
@@ -134,7 +141,7 @@ unsafe fn work_of(request: &ibv_send_wr) -> Work {
         };
         let inline = (request.send_flags & IBV_SEND_INLINE != 0 && !operation.fetches())
             .then(|| ranges.iter().filter(|range| range.length > 0).flat_map(bytes).copied().collect());
-        Work { number: 0, wr_id: request.wr_id, operation, ranges, inline, is_done: false }
+        Work { number: 0, wr_id: request.wr_id, operation, ranges, inline }
     }
 }
 
@@ -162,7 +169,7 @@ unsafe extern "C" fn destroy<T>(raw: *mut T) -> c_int {
     let object = unsafe { Box::from_raw(raw.cast::<Object<T>>()) };
     let owner = &object.owner;
     owner.call(|world| {
-        world.destroy(owner.handle);
+        world.destroy(owner.process, owner.handle);
         if world.has_device(owner.process) { 0 } else { EIO }
     })
 }
@@ -184,7 +191,7 @@ functions! {
         let (host, adapter, is_there) = core.with_world(|world| {
             (world.processes[process].host, world.host_of(process).adapter, world.has_device(process))
         });
-        let device = Owner { core, process, context: 0, handle: host as u32 }.allocate::<ibv_device>();
+        let device = Owner { core, process, device: host, context: 0, handle: 0 }.allocate::<ibv_device>();
         let raw = &mut (*device).raw;
         write_text(&mut raw.name, "sim0");
         write_text(&mut raw.dev_name, "simulated");
@@ -198,12 +205,12 @@ functions! {
     }
 
     fn get_device_index(device: *mut ibv_device) -> c_int {
-        owner(device).handle as c_int
+        owner(device).device as c_int
     }
 
     fn get_device_guid(device: *mut ibv_device) -> u64 {
         let owner = owner(device);
-        owner.core.with_world(|world| world.kernel.devices[owner.handle as usize].guid.to_be())
+        owner.core.with_world(|world| world.kernel.devices[owner.device].guid.to_be())
     }
 
     fn open_device(device: *mut ibv_device) -> *mut ibv_context {
@@ -211,7 +218,7 @@ functions! {
         let owner = owner(device);
         let spare = |left: Option<u32>| left.map(|left| left.saturating_add(1));
         let context = owner.call(|world| {
-            let host = &mut world.hosts[owner.handle as usize];
+            let host = &mut world.hosts[owner.device];
             host.calls_until_failure = spare(host.calls_until_failure);
             let events = Notices::new()?;
             let signal = events.signal.clone();
@@ -219,7 +226,7 @@ functions! {
                 world.nic.contexts.insert(handle, events);
                 Ok(())
             };
-            world.create(owner.process, "open device", keep).map(|handle| (handle, signal))
+            world.create(owner.object("open device"), keep).map(|handle| (handle, signal))
         });
         let (handle, signal) = match context {
             Ok(made) => made,
@@ -278,7 +285,7 @@ functions! {
 
     fn query_gid(context: *mut ibv_context, _: u8, _: c_int, gid: *mut ibv_gid) -> c_int {
         let owner = owner(context);
-        (*gid).raw = owner.call(|world| world.kernel.devices[world.processes[owner.process].host].gid());
+        (*gid).raw = owner.call(|world| world.kernel.devices[owner.device].gid());
         0
     }
 
@@ -293,7 +300,10 @@ functions! {
     }
 
     fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
-        owner(context).create("protection domain", |_, _, _| Ok(()))
+        owner(context).create("protection domain", |_, _, raw: *mut ibv_pd| {
+            (*raw).context = context;
+            Ok(())
+        })
     }
 
     fn reg_mr(pd: *mut ibv_pd, start: *mut c_void, len: usize, access: c_uint) -> *mut ibv_mr {
@@ -401,10 +411,11 @@ functions! {
             {
                 return Err(EINVAL);
             }
-            ((*raw).qp_num, (*raw).qp_type, (*raw).pd) = (number, init.qp_type, pd);
+            ((*raw).qp_num, (*raw).qp_type) = (number, init.qp_type);
+            ((*raw).context, (*raw).pd) = ((*pd).context, pd);
             let qp = QueuePair {
                 subject: owner.subject(raw),
-                host: world.processes[owner.process].host,
+                address: Address { device: owner.device, qp: number },
                 adapter,
                 domain: owner.handle,
                 send_cq: handle(init.send_cq).ok_or(EINVAL)?,
@@ -412,12 +423,13 @@ functions! {
                 shared_queue: handle(init.srq),
                 receives: Receives::new(cap.max_recv_wr, cap.max_recv_sge),
                 attributes: ibv_qp_attr { cap, ..ibv_qp_attr::zeroed() },
-                epoch: 0,
-                peer_host: None,
+                resets: 0,
+                peer_device: None,
                 id: None,
                 posted: 0,
                 freed: 0,
-                requester: Requester::default(),
+                requester: Default::default(),
+                responder: Default::default(),
             };
             world.nic.queue_pairs.insert(number, qp);
             Ok(())
@@ -428,7 +440,9 @@ functions! {
         let owner = owner(qp);
         code(owner.call(|world| {
             world.enter_kernel(owner.process)?;
-            world.modify_queue_pair(owner.handle, &*attributes, mask as u32)
+            let gid = (*attributes).ah_attr.grh.dgid.raw;
+            let peer_device = world.kernel.devices.iter().position(|device| device.gid() == gid);
+            world.nic.modify_queue_pair(owner.handle, &*attributes, mask as u32, peer_device)
         }))
     }
 
@@ -444,7 +458,7 @@ functions! {
     fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, refused: *mut *mut ibv_send_wr) -> c_int {
         let owner = owner(qp);
         post_chain(owner, first, refused, |world, request| {
-            world.post_send(owner.handle, work_of(request)).map(|()| request.next)
+            world.nic.post_send(owner.handle, work_of(request)).map(|()| request.next)
         })
     }
 
@@ -452,7 +466,7 @@ functions! {
         let owner = owner(qp);
         post_chain(owner, first, refused, |world, request| {
             let receive = Receive { wr_id: request.wr_id, ranges: ranges(request.sg_list, request.num_sge) };
-            world.post_receive(owner.handle, receive).map(|()| request.next)
+            world.nic.post_receive(owner.handle, receive).map(|()| request.next)
         })
     }
 
