@@ -91,7 +91,7 @@ pub enum DepthReport {
 /// Remembers the last answer, which stays true because the kernel does not reuse a device's index.
 fn driver_id(index: u32) -> Option<u32> {
     static LAST: AtomicU64 = AtomicU64::new(u64::MAX);
-    if_simulated!(host => host.driver_id());
+    if_simulated!(host => host.driver_id(index));
     let last = LAST.load(Ordering::Relaxed);
     if last >> 32 == u64::from(index) {
         return Some(last as u32);

@@ -21,11 +21,11 @@ pub trait Host {
     /// The process's value of the static at `address`, which `create` makes at the first call.
     fn local(&self, address: usize, create: fn() -> Static) -> Static;
 
-    /// The name and the address of its one interface.
-    fn interface(&self) -> (String, IpAddr);
+    /// Its address on the route to `peer`, if it has a route.
+    fn source_towards(&self, peer: IpAddr) -> Option<IpAddr>;
 
-    /// The `enum rdma_driver_id` of its one device, unless that was removed.
-    fn driver_id(&self) -> Option<u32>;
+    /// The `enum rdma_driver_id` of its device with that index, unless that was removed.
+    fn driver_id(&self, device: u32) -> Option<u32>;
 
     /// `RLIMIT_MEMLOCK`, if there is a limit.
     fn locked_memory_limit(&self) -> Option<u64>;

@@ -152,10 +152,6 @@ fn device_behind(kernel: &dyn Kernel, id: u32, address: SocketAddr) -> Option<(D
 
 /// Every IP address of this host, with the name of its interface.
 pub fn local_addresses() -> Result<impl Iterator<Item = (String, SocketAddr)>> {
-    if_simulated!(host => {
-        let (name, ip) = host.interface();
-        Ok(vec![(name, SocketAddr::new(ip, 0))].into_iter())
-    });
     let all =
         nix::ifaddrs::getifaddrs().map_err(|errno| Error::os("list the network interfaces", errno as i32))?;
     let addresses = all.filter_map(|entry| {

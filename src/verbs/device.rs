@@ -174,7 +174,7 @@ impl Device {
 
     /// Whether the kernel still offers it. A removal begins by withdrawing its node, and may then wait for us.
     pub(crate) fn is_present(&self) -> bool {
-        if_simulated!(host => host.driver_id().is_some());
+        if_simulated!(host => self.0.info.index().and_then(|index| host.driver_id(index)).is_some());
         let class = std::path::Path::new(crate::sysfs::VERBS);
         // Where sysfs is hidden, nothing can be told.
         class.join(&self.0.info.node).try_exists().unwrap_or(true) || !class.exists()

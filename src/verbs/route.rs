@@ -1,5 +1,6 @@
 //! From an address to its device.
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::Device;
@@ -36,12 +37,19 @@ impl Device {
 
     /// Opens the device that the route to `peer` leaves by, which a connection there would use. Nothing is sent.
     pub fn open_by_peer_addr(peer: SocketAddr) -> Result<Self> {
-        if_simulated!(host => Self::open_by_local_addr(SocketAddr::new(host.interface().1, 0)));
-        let any = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        // Connecting a datagram socket only looks up the route.
-        let source = UdpSocket::bind(SocketAddr::new(any, 0))
-            .and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()))
-            .map_err(|error| Error::io(FIND, error));
+        let source = source_towards(peer).map_err(|error| Error::io(FIND, error));
         source.and_then(Self::open_by_local_addr).map_err(|error| error.with_peer(Address::from(peer)))
     }
+}
+
+fn source_towards(peer: SocketAddr) -> io::Result<SocketAddr> {
+    if_simulated!(host => {
+        let ip = host.source_towards(peer.ip()).ok_or(io::Error::from_raw_os_error(libc::ENETUNREACH))?;
+        Ok(SocketAddr::new(ip, 0))
+    });
+    let any = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // Connecting a datagram socket only looks up the route.
+    let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
+    socket.connect(peer)?;
+    socket.local_addr()
 }

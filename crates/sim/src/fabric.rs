@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::adapter::Adapter;
+use crate::device::Device;
 use crate::host::Host;
-use crate::network::{Condition, Link};
+use crate::link::Link;
 use crate::threads::Core;
 
-/// A network on which every host has a link to every other. A packet takes some microseconds.
+/// Networks, on each of which every device has a link to every other. A packet takes some microseconds.
 #[derive(Clone)]
 pub struct Fabric {
     pub(crate) core: Arc<Core>,
@@ -40,31 +41,38 @@ impl Fabric {
         Host { core: Arc::clone(&self.core), index }
     }
 
+    /// The link between two devices, to disturb it alone.
+    pub fn link(&self, from: &Device, to: &Device) -> Link {
+        Link { core: Arc::clone(&self.core), routes: vec![(from.index, to.index)], is_one_way: false }
+    }
+
+    /// All links between two hosts, as one.
+    fn links(&self, a: &Host, b: &Host) -> Link {
+        let routes = self.core.with_world(|world| {
+            let (ours, theirs) = (&world.hosts[a.index].devices, &world.hosts[b.index].devices);
+            ours.iter().flat_map(|&from| theirs.iter().map(move |&to| (from, to))).collect()
+        });
+        Link { core: Arc::clone(&self.core), routes, is_one_way: false }
+    }
+
     /// Stops all traffic between two hosts. Their devices resend, and in the end give up.
     pub fn cut(&self, a: &Host, b: &Host) {
-        self.change(a, b, |link| link.condition = Condition::Cut);
+        self.links(a, b).cut();
     }
 
     /// Holds all traffic between two hosts. No device or kernel gives up, so only the programs' timeouts end it.
     pub fn hold(&self, a: &Host, b: &Host) {
-        self.change(a, b, |link| link.condition = Condition::Held);
+        self.links(a, b).hold();
     }
 
     /// Ends a cut or a hold. What was held arrives. What a cut has lost arrives only if its sender still resends it.
     pub fn heal(&self, a: &Host, b: &Host) {
-        self.change(a, b, |link| link.condition = Condition::Up);
-    }
-
-    fn change(&self, a: &Host, b: &Host, change: impl Fn(&mut Link)) {
-        let routes = [(a.index, b.index), (b.index, a.index)];
-        self.core.with_world(|world| {
-            world.change_links(|links| routes.into_iter().for_each(|route| change(links.get_mut(route))));
-        });
+        self.links(a, b).heal();
     }
 
     /// From now on, packets between two hosts take this much longer each way.
     pub fn delay(&self, a: &Host, b: &Host, delay: Duration) {
-        self.change(a, b, |link| link.delay = delay);
+        self.links(a, b).delay(delay);
     }
 
     /// The seed of this run.

@@ -4,13 +4,16 @@ use std::fmt;
 use std::net::IpAddr;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use ucma::internal::simulation::outside;
 
+use crate::adapter::Adapter;
+use crate::device::Device;
 use crate::threads::{self, Core, Verdict, Wait};
 use crate::world::{Stage, World};
 
-/// A machine with one RDMA device. Other hosts reach it by its name or its [address](Self::ip).
+/// A machine, which starts with one RDMA device. Other hosts reach it by its name or its [address](Self::ip).
 #[derive(Clone)]
 pub struct Host {
     pub(crate) core: Arc<Core>,
@@ -18,9 +21,34 @@ pub struct Host {
 }
 
 impl Host {
-    /// Its IPv4 address.
+    /// The IPv4 address of its first device, which its name stands for.
     pub fn ip(&self) -> IpAddr {
-        self.core.with_world(|world| world.kernel.devices[self.index].ip.into())
+        self.device(0).ip()
+    }
+
+    /// One of its devices, which count from 0 in the order that they were added.
+    ///
+    /// # Panics
+    /// If it has never had that many.
+    #[track_caller]
+    pub fn device(&self, number: usize) -> Device {
+        let found = self.core.with_world(|world| world.hosts[self.index].devices.get(number).copied());
+        let Some(index) = found else { panic!("{self:?} has no device {number}") };
+        Device { core: Arc::clone(&self.core), index }
+    }
+
+    /// Adds a device like its first, which reaches only the devices on the same network.
+    ///
+    /// Each host's first device is on network 0, which is 198.18.0.0/15. Any other is 10.`network`.0.0/16.
+    pub fn add_device(&self, network: u8) -> Device {
+        let adapter = self.core.with_world(|world| world.adapters[world.hosts[self.index].devices[0]]);
+        self.add_device_with(network, adapter)
+    }
+
+    /// [Adds a device](Self::add_device) of another kind. RoCE and iWARP do not hear each other.
+    pub fn add_device_with(&self, network: u8, adapter: Adapter) -> Device {
+        let index = self.core.with_world(|world| world.add_device(self.index, network, adapter));
+        Device { core: Arc::clone(&self.core), index }
     }
 
     /// Starts a process. The threads and runtimes that `main` starts belong to it too.
@@ -66,9 +94,15 @@ impl Host {
         kill(&self.core, |world, process| world.processes[process].host == self.index);
     }
 
-    /// Takes its device away for good, from under the processes that use it. No peer is told.
+    /// [Removes](Device::remove) all its devices.
     pub fn remove_device(&self) {
-        self.core.with_world(|world| world.remove_device(self.index));
+        self.core.with_world(|world| {
+            world.hosts[self.index]
+                .devices
+                .clone()
+                .into_iter()
+                .for_each(|device| world.remove_device(device));
+        });
     }
 
     /// Limits the memory that each of its processes may register, as `ulimit -l` does.
@@ -121,6 +155,20 @@ impl<T> Process<T> {
     /// Whether its function has returned, or it has died.
     pub fn is_finished(&self) -> bool {
         self.core.with_world(|world| world.processes[self.index].stage != Stage::Running)
+    }
+
+    /// Stops all its threads as `SIGSTOP` does. Its kernel and its devices still answer its peers.
+    pub fn freeze(&self) {
+        self.core.with(|_, scheduler| scheduler.freeze(self.index));
+        // The caller may be among them.
+        threads::current(|seat| {
+            (seat.process == self.index).then(|| seat.give_way(Wait::Nothing, Duration::ZERO))
+        });
+    }
+
+    /// Lets it run on after a [`freeze`](Self::freeze). Its clock has not stood still.
+    pub fn thaw(&self) {
+        self.core.with(|_, scheduler| scheduler.thaw(self.index));
     }
 
     /// Kills it as `SIGKILL` does. No destructor runs, and its kernel closes its connections.

@@ -20,10 +20,13 @@
 //! The manual's page `testing.md`, which is this crate's readme, says what is not modelled.
 
 mod adapter;
+mod device;
 mod fabric;
 mod host;
 #[allow(dead_code, reason = "the library's model checker uses the rest")]
 mod kernel;
+mod leftovers;
+mod link;
 mod machine;
 mod network;
 mod nic;
@@ -34,6 +37,8 @@ mod threads;
 mod world;
 
 pub use adapter::Adapter;
+pub use device::Device;
 pub use fabric::Fabric;
 pub use host::{Host, Process};
+pub use link::Link;
 pub use simulation::{Simulation, run};

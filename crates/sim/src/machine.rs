@@ -52,14 +52,17 @@ impl Host for Machine {
         with_process(|world, process| *world.processes[process].statics.entry(address).or_insert_with(create))
     }
 
-    fn interface(&self) -> (String, IpAddr) {
-        let ip = with_process(|world, process| world.kernel.devices[world.processes[process].host].ip);
-        ("eth0".to_owned(), ip.into())
+    fn source_towards(&self, peer: IpAddr) -> Option<IpAddr> {
+        with_process(|world, process| {
+            let device = world.kernel.device_towards(world.processes[process].host, None, peer)?;
+            Some(world.kernel.devices[device].ip.into())
+        })
     }
 
-    fn driver_id(&self) -> Option<u32> {
+    fn driver_id(&self, device: u32) -> Option<u32> {
         with_process(|world, process| {
-            world.has_device(process).then(|| world.host_of(process).adapter.driver)
+            let adapter = world.adapters.get(device as usize)?;
+            world.has_device(process, device as usize).then_some(adapter.driver)
         })
     }
 

@@ -1,6 +1,6 @@
 //! The clock, the links between devices, and what is on its way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::Duration;
 
@@ -38,15 +38,21 @@ pub struct Link {
 }
 
 #[derive(Default)]
-pub struct Links(BTreeMap<Route, Link>);
+pub struct Links {
+    changed: BTreeMap<Route, Link>,
+    /// The devices whose ports are down, which cuts all their links.
+    pub down: BTreeSet<usize>,
+}
 
 impl Links {
     fn get(&self, route: Route) -> Link {
-        self.0.get(&route).copied().unwrap_or_default()
+        let link = self.changed.get(&route).copied().unwrap_or_default();
+        let is_down = self.down.contains(&route.0) || self.down.contains(&route.1);
+        if is_down { Link { condition: Condition::Cut, ..link } } else { link }
     }
 
     pub fn get_mut(&mut self, route: Route) -> &mut Link {
-        self.0.entry(route).or_default()
+        self.changed.entry(route).or_default()
     }
 
     pub fn is_cut(&self, route: Route) -> bool {
@@ -119,6 +125,11 @@ impl<E> Network<E> {
         for packet in mem::take(&mut self.waiting) {
             self.add(self.now, packet);
         }
+    }
+
+    /// Drops all that is on its way.
+    pub fn clear(&mut self) {
+        (self.events, self.waiting, self.latest_arrivals) = Default::default();
     }
 
     pub fn next_time(&self) -> Option<Duration> {

@@ -170,7 +170,7 @@ unsafe extern "C" fn destroy<T>(raw: *mut T) -> c_int {
     let owner = &object.owner;
     owner.call(|world| {
         world.destroy(owner.process, owner.handle);
-        if world.has_device(owner.process) { 0 } else { EIO }
+        if world.has_device(owner.process, owner.device) { 0 } else { EIO }
     })
 }
 
@@ -188,20 +188,29 @@ functions! {
     fn get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
         let found = threads::current(|seat| (Arc::clone(&seat.core), seat.process));
         let Some((core, process)) = found else { return null(libc::ENOSYS) };
-        let (host, adapter, is_there) = core.with_world(|world| {
-            (world.processes[process].host, world.host_of(process).adapter, world.has_device(process))
+        let present: Vec<_> = core.with_world(|world| {
+            let devices = world.host_of(process).devices.iter().copied().enumerate();
+            let present = devices.filter(|&(_, device)| world.has_device(process, device));
+            present.map(|(number, device)| (number, device, world.adapters[device])).collect()
         });
-        let device = Owner { core, process, device: host, context: 0, handle: 0 }.allocate::<ibv_device>();
-        let raw = &mut (*device).raw;
-        write_text(&mut raw.name, "sim0");
-        write_text(&mut raw.dev_name, "simulated");
-        raw.transport_type = if adapter.is_iwarp { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB };
-        *count = is_there.into();
-        Box::into_raw(Box::new(device.cast()))
+        *count = present.len() as c_int;
+        let list = present.into_iter().map(|(number, device, adapter)| {
+            let owner = Owner { core: Arc::clone(&core), process, device, context: 0, handle: 0 };
+            let object = owner.allocate::<ibv_device>();
+            let raw = &mut (*object).raw;
+            write_text(&mut raw.name, &format!("sim{number}"));
+            write_text(&mut raw.dev_name, "simulated");
+            raw.transport_type = if adapter.is_iwarp { IBV_TRANSPORT_IWARP } else { IBV_TRANSPORT_IB };
+            object.cast()
+        });
+        Box::into_raw(list.chain([ptr::null_mut()]).collect::<Box<[*mut ibv_device]>>()).cast()
     }
 
     fn free_device_list(list: *mut *mut ibv_device) {
-        drop(Box::from_raw(Box::from_raw(list).cast::<Object<ibv_device>>()));
+        let count = (0..).take_while(|&at| !(*list.add(at)).is_null()).count();
+        for &device in &Box::from_raw(ptr::slice_from_raw_parts_mut(list, count + 1))[..count] {
+            drop(Box::from_raw(device.cast::<Object<ibv_device>>()));
+        }
     }
 
     fn get_device_index(device: *mut ibv_device) -> c_int {
@@ -218,7 +227,7 @@ functions! {
         let owner = owner(device);
         let spare = |left: Option<u32>| left.map(|left| left.saturating_add(1));
         let context = owner.call(|world| {
-            let host = &mut world.hosts[owner.device];
+            let host = &mut world.hosts[world.processes[owner.process].host];
             host.calls_until_failure = spare(host.calls_until_failure);
             let events = Notices::new()?;
             let signal = events.signal.clone();
@@ -246,7 +255,7 @@ functions! {
 
     fn query_device(context: *mut ibv_context, attributes: *mut ibv_device_attr) -> c_int {
         let owner = owner(context);
-        let adapter = owner.call(|world| world.host_of(owner.process).adapter);
+        let adapter = owner.call(|world| world.adapters[owner.device]);
         let depth = adapter.queue_depth as c_int;
         *attributes = ibv_device_attr {
             phys_port_cnt: 1,
@@ -270,8 +279,12 @@ functions! {
 
     fn query_port(context: *mut ibv_context, _: u8, attributes: *mut ibv_port_attr) -> c_int {
         const ETHERNET: u8 = 2;
+        let owner = owner(context);
+        let (has_device, is_down) = owner.call(|world| {
+            (world.has_device(owner.process, owner.device), world.kernel.devices[owner.device].is_down)
+        });
         *attributes = ibv_port_attr {
-            state: IBV_PORT_ACTIVE,
+            state: if is_down { IBV_PORT_DOWN } else { IBV_PORT_ACTIVE },
             max_mtu: IBV_MTU_4096,
             active_mtu: IBV_MTU_1024,
             gid_tbl_len: 1,
@@ -279,8 +292,7 @@ functions! {
             link_layer: ETHERNET,
             ..ibv_port_attr::zeroed()
         };
-        let owner = owner(context);
-        if owner.call(|world| world.has_device(owner.process)) { 0 } else { EIO }
+        if has_device { 0 } else { EIO }
     }
 
     fn query_gid(context: *mut ibv_context, _: u8, _: c_int, gid: *mut ibv_gid) -> c_int {
@@ -292,9 +304,12 @@ functions! {
     fn get_async_event(context: *mut ibv_context, raw: *mut ibv_async_event) -> c_int {
         let owner = owner(context);
         code(owner.call(|world| {
-            let has_device = world.has_device(owner.process);
+            let has_device = world.has_device(owner.process, owner.device);
             let event = world.nic.contexts.get_mut(&owner.handle).ok_or(EIO)?.pop(has_device)?;
             ((*raw).event_type, (*raw).element.qp) = (event.kind, ptr::with_exposed_provenance_mut(event.address));
+            if matches!(event.kind, IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR) {
+                (*raw).element.port_num = 1;
+            }
             Ok(())
         }))
     }
@@ -366,7 +381,7 @@ functions! {
     fn get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, context: *mut *mut c_void) -> c_int {
         let owner = owner(channel);
         let outcome = owner.call(|world| {
-            let has_device = world.has_device(owner.process);
+            let has_device = world.has_device(owner.process, owner.device);
             let queue = world.nic.channels.get_mut(&owner.handle).ok_or(EIO)?.pop(has_device)?;
             *cq = ptr::with_exposed_provenance_mut(world.nic.completion_queues[&queue].subject.address);
             *context = (**cq).cq_context;
@@ -400,7 +415,7 @@ functions! {
     fn create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
         let (owner, init) = (owner(pd), *init);
         owner.create("queue pair", |world, number, raw: *mut ibv_qp| {
-            let (adapter, cap) = (world.host_of(owner.process).adapter, init.cap);
+            let (adapter, cap) = (world.adapters[owner.device], init.cap);
             if init.qp_type != IBV_QPT_RC {
                 return Err(EOPNOTSUPP);
             }
@@ -439,7 +454,7 @@ functions! {
     fn modify_qp(qp: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int) -> c_int {
         let owner = owner(qp);
         code(owner.call(|world| {
-            world.enter_kernel(owner.process)?;
+            world.enter_kernel(owner.process, owner.device)?;
             let gid = (*attributes).ah_attr.grh.dgid.raw;
             let peer_device = world.kernel.devices.iter().position(|device| device.gid() == gid);
             world.nic.modify_queue_pair(owner.handle, &*attributes, mask as u32, peer_device)
@@ -449,7 +464,7 @@ functions! {
     fn query_qp(qp: *mut ibv_qp, attributes: *mut ibv_qp_attr, _: c_int, _: *mut ibv_qp_init_attr) -> c_int {
         let owner = owner(qp);
         code(owner.call(|world| {
-            world.enter_kernel(owner.process)?;
+            world.enter_kernel(owner.process, owner.device)?;
             *attributes = world.nic.queue_pairs.get(&owner.handle).ok_or(EIO)?.attributes;
             Ok(())
         }))
@@ -473,7 +488,7 @@ functions! {
     fn create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
         let (owner, init) = (owner(pd), *init);
         owner.create("shared receive queue", |world, handle, raw: *mut ibv_srq| {
-            let adapter = world.host_of(owner.process).adapter;
+            let adapter = world.adapters[owner.device];
             if !adapter.has_shared_queues {
                 return Err(EOPNOTSUPP);
             }
@@ -490,7 +505,7 @@ functions! {
     fn modify_srq(srq: *mut ibv_srq, attributes: *mut ibv_srq_attr, mask: c_int) -> c_int {
         let owner = owner(srq);
         code(owner.call(|world| {
-            world.enter_kernel(owner.process)?;
+            world.enter_kernel(owner.process, owner.device)?;
             let queue = world.nic.shared_queues.get_mut(&owner.handle).ok_or(EIO)?;
             match (*attributes).srq_limit {
                 _ if mask as u32 != IBV_SRQ_LIMIT => return Err(EOPNOTSUPP),

@@ -101,6 +101,7 @@ impl Simulation {
             world.shut_down();
             (now, running.join("\n  "))
         });
+        core.mark.close_descriptors();
         let repeat = format!("on {}; to repeat this run, set {SEED_VARIABLE}={seed}", self.adapter.name());
         match verdict {
             Verdict::Finished => {}
@@ -142,6 +143,9 @@ fn wind_down(core: &Core) -> Verdict {
         // The test is the first process.
         world.processes[0].stage = Stage::Returned;
         scheduler.time_limit = Duration::MAX;
+        let returned =
+            world.processes.iter().enumerate().filter(|(_, process)| process.stage == Stage::Returned);
+        returned.for_each(|(process, _)| scheduler.thaw(process));
     });
     let mut leaks = Vec::new();
     for seconds in LAST_WAITS {

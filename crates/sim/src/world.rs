@@ -3,33 +3,42 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::panic::Location;
 
 use fastrand::Rng;
 use ucma::internal::abi::Errno;
 use ucma::internal::simulation::Static;
+use ucma::internal::sys::IBV_ACCESS_LOCAL_WRITE;
 
 use crate::adapter::Adapter;
 use crate::kernel::state::{Device, State as Kernel};
 use crate::kernel::{Alarm, Effect, Packet};
+use crate::leftovers;
 use crate::network::{Lane, Links, Network};
 use crate::nic::memory::Registration;
 use crate::nic::{self, Nic, Object};
 use crate::signal::Signal;
 
-/// 198.18.0.0/15 is set aside for tests of networks.
-const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-const PREFIX_LEN: u32 = 15;
+/// A network's address, and the length of its prefix. 198.18.0.0/15 is set aside for tests of networks.
+fn prefix_of(network: u8) -> (Ipv4Addr, u32) {
+    if network == 0 { (Ipv4Addr::new(198, 18, 0, 0), 15) } else { (Ipv4Addr::new(10, network, 0, 0), 16) }
+}
 
 pub struct World {
     pub network: Network<Event>,
     pub kernel: Kernel,
     pub nic: Nic,
-    /// A host has one device, whose index is the host's.
+    /// The kind of each of the kernel's devices.
+    pub adapters: Vec<Adapter>,
+    /// How many devices each network has.
+    addresses_given: BTreeMap<u8, u32>,
     pub hosts: Vec<Host>,
     pub processes: Vec<Process>,
     /// The open files of the connection manager, each with its process.
     pub files: BTreeMap<usize, (usize, Signal)>,
+    /// The memory that devices may write, by registration. A kill leaves it listed, since that frees none.
+    writable: BTreeMap<u32, Range<usize>>,
 }
 
 pub enum Event {
@@ -40,7 +49,7 @@ pub enum Event {
 
 pub struct Host {
     pub name: String,
-    pub adapter: Adapter,
+    pub devices: Vec<usize>,
     pub is_down: bool,
     pub locked_memory_limit: Option<u64>,
     /// How many more calls succeed before one fails.
@@ -70,9 +79,12 @@ impl World {
             network: Network::new(rng),
             kernel: Kernel::default(),
             nic: Nic::default(),
+            adapters: Vec::new(),
+            addresses_given: BTreeMap::new(),
             hosts: Vec::new(),
             processes: Vec::new(),
             files: BTreeMap::new(),
+            writable: BTreeMap::new(),
         }
     }
 
@@ -82,21 +94,36 @@ impl World {
 
     pub fn add_host(&mut self, name: &str, adapter: Adapter) -> usize {
         let host = self.hosts.len();
-        let ip = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + host as u32);
-        self.kernel.devices.push(Device {
-            guid: 0x0200 << 48 | u64::from(ip.to_bits()),
-            is_iwarp: adapter.is_iwarp,
-            swaps_depths: adapter.swaps_depths(),
-            ..Device::new(host, ip, PREFIX_LEN)
-        });
         self.hosts.push(Host {
             name: name.to_owned(),
-            adapter,
+            devices: Vec::new(),
             is_down: false,
             locked_memory_limit: None,
             calls_until_failure: None,
         });
+        self.add_device(host, 0, adapter);
         host
+    }
+
+    pub fn add_device(&mut self, host: usize, network: u8, adapter: Adapter) -> usize {
+        let (index, (prefix, prefix_len)) = (self.adapters.len(), prefix_of(network));
+        let count = self.addresses_given.entry(network).or_default();
+        *count += 1;
+        let ip = Ipv4Addr::from_bits(prefix.to_bits() + *count);
+        self.kernel.devices.push(Device {
+            guid: 0x0200 << 48 | u64::from(ip.to_bits()),
+            is_iwarp: adapter.is_iwarp,
+            swaps_depths: adapter.swaps_depths(),
+            ..Device::new(host, ip, prefix_len)
+        });
+        self.adapters.push(adapter);
+        self.hosts[host].devices.push(index);
+        index
+    }
+
+    /// The address that a host's name stands for.
+    pub fn look_up(&self, name: &str) -> Option<Ipv4Addr> {
+        self.find_host(name).map(|host| self.kernel.devices[self.hosts[host].devices[0]].ip)
     }
 
     pub fn add_process(&mut self, host: usize, spawned_at: &'static Location<'static>) -> usize {
@@ -114,9 +141,12 @@ impl World {
         format!("the process on {:?} from {}", self.host_of(process).name, self.processes[process].spawned_at)
     }
 
-    pub fn has_device(&self, process: usize) -> bool {
-        let Process { host, stage, .. } = self.processes[process];
-        stage != Stage::Killed && !self.kernel.devices[host].is_unplugged
+    pub fn has_device(&self, process: usize, device: usize) -> bool {
+        self.processes[process].stage != Stage::Killed && !self.kernel.devices[device].is_unplugged
+    }
+
+    fn has_power(&self, device: usize) -> bool {
+        !self.hosts[self.kernel.devices[device].host].is_down
     }
 
     /// Counts a call that can fail for lack of memory, and tells whether this one must.
@@ -128,8 +158,8 @@ impl World {
     }
 
     /// Fails as a call into the kernel would: for a removed device, or on demand.
-    pub fn enter_kernel(&mut self, process: usize) -> Result<(), Errno> {
-        if !self.has_device(process) {
+    pub fn enter_kernel(&mut self, process: usize, device: usize) -> Result<(), Errno> {
+        if !self.has_device(process, device) {
             return Err(libc::EIO);
         }
         if self.is_call_failing(process) { Err(libc::ENOMEM) } else { Ok(()) }
@@ -141,7 +171,7 @@ impl World {
         object: Object,
         fill: impl FnOnce(&mut Self, u32) -> Result<(), Errno>,
     ) -> Result<u32, Errno> {
-        self.enter_kernel(object.process)?;
+        self.enter_kernel(object.process, object.device)?;
         let handle = self.nic.new_handle()?;
         fill(self, handle)?;
         self.nic.objects.insert(handle, object);
@@ -155,11 +185,16 @@ impl World {
             Some(limit) if total > limit => return Err(libc::ENOMEM),
             _ => self.processes[process].locked_memory = total,
         }
+        if registration.access & IBV_ACCESS_LOCAL_WRITE != 0 {
+            let start = registration.address as usize;
+            self.writable.insert(handle, start..start + registration.len as usize);
+        }
         self.nic.memory.register(handle, registration);
         Ok(())
     }
 
     pub fn destroy(&mut self, process: usize, handle: u32) {
+        self.writable.remove(&handle);
         self.processes[process].locked_memory -= self.nic.destroy(handle);
     }
 
@@ -170,9 +205,22 @@ impl World {
         }
     }
 
+    pub fn set_port(&mut self, device: usize, is_up: bool) {
+        let was_down = self.kernel.devices[device].is_down;
+        if was_down == is_up && !self.kernel.devices[device].is_unplugged {
+            self.change_links(|links| {
+                _ = if is_up { links.down.remove(&device) } else { links.down.insert(device) }
+            });
+            self.kernel.devices[device].is_down = !is_up;
+            self.nic.announce_port(device, is_up);
+        }
+    }
+
     pub fn cut_power(&mut self, host: usize) {
         self.hosts[host].is_down = true;
-        self.nic.abort_sockets(host, self.network.links());
+        for &device in &self.hosts[host].devices {
+            self.nic.abort_sockets(device, self.network.links());
+        }
     }
 
     pub fn change_links(&mut self, change: impl FnOnce(&mut Links)) {
@@ -184,7 +232,7 @@ impl World {
     pub fn run_due(&mut self) {
         while let Some((route, event)) = self.network.take_due() {
             match event {
-                _ if route.is_some_and(|(_, to)| self.hosts[to].is_down) => {}
+                _ if route.is_some_and(|(_, to)| !self.has_power(to)) => {}
                 Event::Packet(packet) => self.kernel.receive(&packet),
                 Event::Alarm(alarm) if self.network.links().is_held(alarm.link) => {
                     self.network.set_timer(alarm.delay, Event::Alarm(alarm));
@@ -221,10 +269,9 @@ impl World {
 
     fn apply(&mut self, effect: Effect) {
         match effect {
-            Effect::Send(packet) if self.hosts[packet.from].is_down => {}
+            Effect::Send(packet) if !self.has_power(packet.from) => {}
             Effect::Send(packet) => {
-                let lane =
-                    if self.hosts[packet.from].adapter.is_iwarp { Lane::Tcp } else { Lane::Management };
+                let lane = if self.adapters[packet.from].is_iwarp { Lane::Tcp } else { Lane::Management };
                 self.network.send((packet.from, packet.to), lane, Event::Packet(packet));
             }
             Effect::Set(alarm) => self.network.set_timer(alarm.delay, Event::Alarm(alarm)),
@@ -241,7 +288,7 @@ impl World {
             self.files.remove(&file);
         }
         for handle in self.nic.select(|object| object.process == process) {
-            self.destroy(process, handle);
+            self.nic.destroy(handle);
         }
         self.settle();
     }
@@ -252,6 +299,11 @@ impl World {
         let devices = mem::take(&mut self.kernel.devices);
         (self.kernel, self.nic, self.files) = Default::default();
         self.kernel.devices = devices;
+        self.network.clear();
+        for addresses in mem::take(&mut self.writable).into_values() {
+            // SAFETY: the run is over, and nobody has deregistered the memory.
+            unsafe { leftovers::discard(addresses) };
+        }
     }
 
     fn files_of(&self, process: usize) -> Vec<usize> {

@@ -7,7 +7,7 @@ use libc::{EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EINVAL, ENETUNREACH, ENODEV,
 use ucma::internal::abi::{Errno, EventReply, ResolveAddr, RouteReply, decode_sockaddr, encode_sockaddr};
 use zerocopy::FromZeros;
 
-use super::state::{Join, Queued, Stage, State, event, kind};
+use super::state::{Device, Join, Queued, Stage, State, event, kind};
 
 const ANY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
@@ -29,11 +29,17 @@ impl State {
         self.devices.iter().position(|device| device.ip == ip)
     }
 
-    fn device_towards(&self, host: usize, ip: IpAddr) -> Option<usize> {
+    /// Of several devices on the network, that which an id is `bound` to, or else has the address, or else works.
+    pub fn device_towards(&self, host: usize, bound: Option<usize>, ip: IpAddr) -> Option<usize> {
         let IpAddr::V4(ip) = ip else { return None };
-        self.devices.iter().position(|device| {
-            device.host == host && (device.ip.to_bits() ^ ip.to_bits()).leading_zeros() >= device.prefix_len
-        })
+        let has_route = |device: &Device| {
+            let is_near = (device.ip.to_bits() ^ ip.to_bits()).leading_zeros() >= device.prefix_len;
+            device.host == host && is_near && !device.is_down
+        };
+        let routes = self.devices.iter().enumerate().filter(|(_, device)| has_route(device));
+        let best = routes
+            .min_by_key(|&(index, device)| (bound != Some(index), device.ip != ip, device.is_unplugged));
+        best.map(|(index, _)| index)
     }
 
     pub fn bind(&mut self, handle: u32, sockaddr: &[u8]) -> Result<(), Errno> {
@@ -89,7 +95,8 @@ impl State {
     pub fn resolve_addr(&mut self, handle: u32, command: &ResolveAddr) -> Result<(), Errno> {
         let remote = decode(&command.dst_addr)?;
         self.ensure_bound(handle, if command.src_size == 0 { ANY } else { decode(&command.src_addr)? })?;
-        let device = self.device_towards(self.ids[handle].host, remote.ip()).ok_or(ENETUNREACH)?;
+        let id = &self.ids[handle];
+        let device = self.device_towards(id.host, id.device, remote.ip()).ok_or(ENETUNREACH)?;
         let peer_device = self.device_with(remote.ip());
         let id = &mut self.ids[handle];
         id.remote = Some(remote);

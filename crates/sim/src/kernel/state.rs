@@ -90,12 +90,23 @@ pub struct Device {
     /// Whether it reports the read depths of a response the other way round, as most iWARP drivers do.
     pub swaps_depths: bool,
     pub is_unplugged: bool,
+    /// Its port is down, and so it has no route.
+    pub is_down: bool,
 }
 
 impl Device {
     /// One for RoCE.
     pub fn new(host: usize, ip: Ipv4Addr, prefix_len: u32) -> Self {
-        Self { host, ip, prefix_len, guid: 0, is_iwarp: false, swaps_depths: false, is_unplugged: false }
+        Self {
+            host,
+            ip,
+            prefix_len,
+            guid: 0,
+            is_iwarp: false,
+            swaps_depths: false,
+            is_unplugged: false,
+            is_down: false,
+        }
     }
 
     pub fn gid(&self) -> [u8; 16] {

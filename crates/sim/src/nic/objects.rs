@@ -1,7 +1,7 @@
 //! The lives of a device's objects.
 
 use ucma::internal::abi::Errno;
-use ucma::internal::sys::IBV_EVENT_DEVICE_FATAL;
+use ucma::internal::sys::{IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 
 use super::queues::Subject;
 use super::state::{Nic, Object};
@@ -41,6 +41,14 @@ impl Nic {
             events.retain(|event| event.address != subject.address);
         }
         self.memory.deregister(handle).map_or(0, |registration| registration.pinned())
+    }
+
+    /// Tells all who have the device open that its port has gone up or down.
+    pub fn announce_port(&mut self, device: usize, is_up: bool) {
+        let kind = if is_up { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR };
+        for handle in self.select(|object| object.device == device) {
+            self.raise(Subject { context: handle, address: 0 }, kind);
+        }
     }
 
     /// Takes the device from under its users, as the kernel does with hardware.

@@ -3,6 +3,7 @@
 //! Rust's standard library, tokio and `ucma` all start threads, sleep and read the clock through a dozen functions
 //! of libc. `stand_ins` takes their place, so none of that code needs to know of the simulation.
 
+mod interfaces;
 mod scheduler;
 mod seat;
 mod stand_ins;

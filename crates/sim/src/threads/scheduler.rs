@@ -66,12 +66,15 @@ pub struct Scheduler {
     /// Futexes in statics that have turned out to be held by threads of this run.
     pub own_statics: BTreeSet<usize>,
     runnable: Vec<usize>,
+    frozen: BTreeSet<usize>,
+    /// The threads that could run, but for their frozen processes.
+    withheld: Vec<usize>,
     stalled: usize,
     awaiting_quiet: Vec<usize>,
     deadlines: BTreeSet<(Duration, usize)>,
     futexes: BTreeMap<usize, Vec<usize>>,
-    /// Descriptors are real, and so the kernel tells which are ready.
-    epoll: Epoll,
+    /// Descriptors are real, and so the kernel tells which are ready. `None` once the run is over.
+    epoll: Option<Epoll>,
     watchers: BTreeMap<RawFd, Vec<(usize, EpollFlags)>>,
 }
 
@@ -88,11 +91,13 @@ impl Scheduler {
             pthreads: BTreeMap::new(),
             own_statics: BTreeSet::new(),
             runnable: Vec::new(),
+            frozen: BTreeSet::new(),
+            withheld: Vec::new(),
             stalled: 0,
             awaiting_quiet: Vec::new(),
             deadlines: BTreeSet::new(),
             futexes: BTreeMap::new(),
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            epoll: Some(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?),
             watchers: BTreeMap::new(),
         })
     }
@@ -134,6 +139,7 @@ impl Scheduler {
     fn remove(&mut self, id: usize) -> Option<Thread> {
         self.wake(id);
         self.runnable.retain(|&other| other != id);
+        self.withheld.retain(|&other| other != id);
         self.threads.remove(&id)
     }
 
@@ -146,6 +152,21 @@ impl Scheduler {
         for id in self.threads_of(is_wanted) {
             self.remove(id).into_iter().for_each(|thread| thread.seat.kill());
         }
+    }
+
+    /// Kills all threads. They keep the scheduler alive for good, so its descriptor goes now.
+    pub fn shut_down(&mut self) {
+        self.kill(|_| true);
+        self.epoll = None;
+    }
+
+    pub fn freeze(&mut self, process: usize) {
+        self.frozen.insert(process);
+    }
+
+    pub fn thaw(&mut self, process: usize) {
+        self.frozen.remove(&process);
+        self.runnable.append(&mut self.withheld);
     }
 
     /// The running thread begins to wait.
@@ -215,7 +236,8 @@ impl Scheduler {
         // SAFETY: the thread is polling it, and so keeps it open.
         let fd = unsafe { BorrowedFd::borrow_raw(fd) };
         // A file that cannot be watched is always ready, and is never waited for.
-        let _ = self.epoll.modify(fd, &mut event).or_else(|_| self.epoll.add(fd, event));
+        let _ =
+            self.epoll.as_ref().map(|epoll| epoll.modify(fd, &mut event).or_else(|_| epoll.add(fd, event)));
     }
 
     fn unwatch(&mut self, fd: RawFd, id: usize) {
@@ -228,8 +250,8 @@ impl Scheduler {
 
     fn wake_watchers(&mut self) {
         let mut events = [EpollEvent::empty(); 64];
-        while !self.watchers.is_empty() {
-            let count = match self.epoll.wait(&mut events, EpollTimeout::ZERO) {
+        while let Some(epoll) = self.epoll.as_ref().filter(|_| !self.watchers.is_empty()) {
+            let count = match epoll.wait(&mut events, EpollTimeout::ZERO) {
                 Err(nix::errno::Errno::EINTR) => continue,
                 outcome => outcome.unwrap_or(0),
             };
@@ -275,7 +297,11 @@ impl Scheduler {
                 self.jump(world);
             } else {
                 let id = self.runnable.swap_remove(self.rng.usize(..self.runnable.len()));
-                return Some(Arc::clone(&self.threads[&id].seat));
+                let seat = &self.threads[&id].seat;
+                if !self.frozen.contains(&seat.process) {
+                    return Some(Arc::clone(seat));
+                }
+                self.withheld.push(id);
             }
         }
         None

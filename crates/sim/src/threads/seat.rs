@@ -11,6 +11,7 @@ use ucma::internal::simulation::{self, Host, outside};
 use ucma::internal::{lock, set_lock_hook};
 
 use super::scheduler::{Scheduler, Verdict, Wait};
+use crate::leftovers::Mark;
 use crate::world::World;
 
 /// The simulated time that a call takes.
@@ -32,6 +33,7 @@ pub struct Core {
     /// What the real clocks showed at the start.
     pub monotonic_origin: Duration,
     pub realtime_origin: Duration,
+    pub mark: Mark,
     /// What the library is to see on each thread.
     host: &'static (dyn Host + Sync),
 }
@@ -49,6 +51,7 @@ impl Core {
             has_ended: Condvar::new(),
             monotonic_origin: read(libc::CLOCK_MONOTONIC),
             realtime_origin: read(libc::CLOCK_REALTIME),
+            mark: Mark::new(),
             host,
         })
     }
@@ -88,7 +91,7 @@ impl Core {
         self.switch(None, |_, _| {});
         let waiting = self.has_ended.wait_while(lock(&self.state), |(_, scheduler)| !scheduler.is_over);
         let (_, scheduler) = &mut *waiting.unwrap_or_else(PoisonError::into_inner);
-        scheduler.kill(|_| true);
+        scheduler.shut_down();
         scheduler.verdict.replace(Verdict::Finished).unwrap_or(Verdict::Finished)
     }
 
@@ -170,6 +173,7 @@ impl Seat {
     /// Makes the calling thread this one, and returns at its first turn.
     pub fn occupy(self: Arc<Self>) {
         self.await_turn();
+        self.core.mark.adopt();
         let host = self.core.host;
         OCCUPANT.with(|occupant| {
             occupant.get_or_init(|| Occupant(self));

@@ -1,4 +1,4 @@
-//! The functions of libc through which a thread starts, waits, and learns of the time, of names and of chance.
+//! The functions of libc through which a thread starts, waits, and learns of the time, of its host and of chance.
 //!
 //! A program that links this crate calls these in place of libc's. Each goes straight on to libc's own, unless
 //! the calling thread is a simulated one. Callers keep to libc's rules, and the `unsafe` here rests on that alone.
@@ -15,8 +15,10 @@ use nix::sys::epoll::EpollFlags;
 use nix::sys::time::TimeSpec;
 use ucma::internal::lock;
 
+use super::interfaces;
 use super::scheduler::Wait;
 use super::seat::{Seat, current};
+use crate::leftovers;
 
 /// The real time for which a lock in a static is taken to be held by a thread outside the run.
 const STATIC_PATIENCE: Duration = Duration::from_secs(2);
@@ -147,6 +149,19 @@ stand_ins! {
         Some(len as isize)
     }
 
+    fn eventfd(_seat, count: c_uint, flags: c_int) -> c_int {
+        Some(leftovers::mark(libc::eventfd(count, flags)))
+    }
+
+    fn epoll_create1(_seat, flags: c_int) -> c_int {
+        Some(leftovers::mark(libc::epoll_create1(flags)))
+    }
+
+    fn getifaddrs(seat, list: *mut *mut libc::ifaddrs) -> c_int {
+        *list = seat.core.with(|world, _| interfaces::list(world, seat.process));
+        Some(if (*list).is_null() { -1 } else { 0 })
+    }
+
     fn getaddrinfo(
         seat,
         name: *const c_char,
@@ -155,8 +170,7 @@ stand_ins! {
         found: *mut *mut addrinfo,
     ) -> c_int {
         let name = CStr::from_ptr(name.as_ref()?).to_string_lossy();
-        let host = seat.core.with(|world, _| world.find_host(&name).map(|host| world.kernel.devices[host].ip));
-        let ip = match host {
+        let ip = match seat.core.with(|world, _| world.look_up(&name)) {
             Some(ip) => ip.into(),
             None if name.eq_ignore_ascii_case("localhost") => std::net::Ipv4Addr::LOCALHOST.into(),
             None => match name.parse::<std::net::IpAddr>() {

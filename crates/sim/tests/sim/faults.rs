@@ -8,7 +8,7 @@ use ucma::net::{Connection, Listener};
 use ucma::verbs::{Access, Region, RemoteRegion};
 use ucma_sim::{Fabric, Host, Process};
 
-use crate::support::{SERVER, echo_server, on_both, ping};
+use crate::support::{SERVER, echo, echo_server, on_both, ping};
 
 #[test]
 fn a_killed_peer_is_noticed_at_once() {
@@ -116,6 +116,33 @@ fn traffic_can_be_delayed_and_held() {
         assert!(client.try_recv().unwrap().is_none());
         fabric.heal(&here, &there);
         assert_eq!(*client.recv().unwrap(), *b"held");
+    });
+}
+
+#[test]
+fn a_frozen_process_is_silent_while_its_device_answers() {
+    on_both(0..5, |fabric| {
+        let server = fabric.host("server").spawn(|| {
+            let connection = Listener::bind(SERVER)?.accept()?;
+            let region = Region::new(connection.protection_domain(), 1, Access::REMOTE_READ)?;
+            region.write_at(0, &[7])?;
+            connection.recv().and_then(|_| connection.send(&region.remote().to_bytes()))?;
+            echo(&connection)
+        });
+        let client = Connection::connect(SERVER).unwrap();
+        let source = client.send(b"go").and_then(|()| client.recv()).unwrap();
+        server.freeze();
+        client.send(b"late").unwrap();
+        assert_eq!(client.recv_timeout(Duration::from_secs(100)).unwrap_err().kind(), ErrorKind::TimedOut);
+        let mut byte = [0];
+        client.read(&mut byte, RemoteRegion::from_bytes(&source).unwrap()).unwrap();
+        assert_eq!(byte, [7]);
+        server.thaw();
+        assert_eq!(*client.recv().unwrap(), *b"late");
+
+        server.freeze();
+        server.kill();
+        assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::ConnectionReset);
     });
 }
 

@@ -1,6 +1,7 @@
 //! The simulator's promises, its likeness to real devices, and `net` under it.
 
 mod corners;
+mod devices;
 mod explore;
 mod faults;
 mod killed_peer;
