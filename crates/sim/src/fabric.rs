@@ -75,6 +75,13 @@ impl Fabric {
         self.links(a, b).delay(delay);
     }
 
+    /// From now on, a panic whose message has these words does not fail the run, and the lack of one does.
+    ///
+    /// If it unwinds a process's function, that process dies. The test's own must not end so.
+    pub fn expect_panic(&self, words: &str) {
+        self.core.with(|_, scheduler| scheduler.panics.expect(words));
+    }
+
     /// The seed of this run.
     pub fn seed(&self) -> u64 {
         self.seed

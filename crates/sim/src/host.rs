@@ -10,8 +10,8 @@ use ucma::internal::simulation::outside;
 
 use crate::adapter::Adapter;
 use crate::device::Device;
-use crate::threads::{self, Core, Verdict, Wait};
-use crate::world::{Stage, World};
+use crate::threads::{self, Core, Verdict, Wait, message_of};
+use crate::world::{Stage, TEST, World};
 
 /// A machine, which starts with one RDMA device. Other hosts reach it by its name or its [address](Self::ip).
 #[derive(Clone)]
@@ -53,8 +53,8 @@ impl Host {
 
     /// Starts a process. The threads and runtimes that `main` starts belong to it too.
     ///
-    /// This returns once the process waits for something, so a server is listening by then. A panic in `main`
-    /// fails the run.
+    /// This returns once the process waits for something, so a server is listening by then. A panic in it
+    /// fails the run, unless that is [expected](crate::Fabric::expect_panic).
     #[track_caller]
     pub fn spawn<T: Send + 'static>(&self, main: impl FnOnce() -> T + Send + 'static) -> Process<T> {
         let process = self.start(Location::caller(), main);
@@ -78,6 +78,13 @@ impl Host {
                 Ok(value) => {
                     core.with_world(|world| world.processes[index].stage = Stage::Returned);
                     drop(sender.send(value));
+                }
+                Err(panic)
+                    if index != TEST
+                        && core.with(|_, scheduler| scheduler.panics.excuse(message_of(&*panic))) =>
+                {
+                    drop(sender);
+                    kill(&core, |_, process| process == index);
                 }
                 Err(panic) => core.end(Verdict::Panicked(panic)),
             }

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::{fs, ptr};
+use std::{fs, mem, ptr};
 
 use nix::unistd::{SysconfVar, gettid, sysconf};
 
@@ -61,6 +61,29 @@ pub fn mark(fd: RawFd) -> RawFd {
         unsafe { libc::fcntl(fd, F_SETOWN_EX, &raw const mark) };
     }
     fd
+}
+
+/// Halves the mappings that the calling thread will leave, of which a program may have only 65,530.
+///
+/// # Safety
+/// It exits next, without libc's knowledge.
+pub unsafe fn shed_guards() {
+    // SAFETY: the calls fill structs, for which zeros are a value. Both ranges are this thread's alone.
+    unsafe {
+        let (none, mut for_signals) =
+            (libc::stack_t { ss_flags: libc::SS_DISABLE, ..mem::zeroed() }, mem::zeroed());
+        if libc::sigaltstack(&none, &mut for_signals) == 0 && for_signals.ss_flags == 0 {
+            libc::munmap(for_signals.ss_sp, for_signals.ss_size);
+        }
+        let (mut attributes, mut stack, mut len, mut guard) = (mem::zeroed(), ptr::null_mut(), 0, 0);
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
+            libc::pthread_attr_getstack(&attributes, &mut stack, &mut len);
+            libc::pthread_attr_getguardsize(&attributes, &mut guard);
+            libc::pthread_attr_destroy(&mut attributes);
+            // With the stack's own rights, the guard becomes one mapping with it.
+            libc::mprotect(stack.wrapping_byte_sub(guard), guard, libc::PROT_READ | libc::PROT_WRITE);
+        }
+    }
 }
 
 /// Frees the whole pages among those addresses. They stay mapped, and hold zeros.

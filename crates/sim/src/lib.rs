@@ -33,7 +33,9 @@ mod nic;
 mod provider;
 mod signal;
 mod simulation;
+mod symbols;
 mod threads;
+mod tokio_counters;
 mod world;
 
 pub use adapter::Adapter;

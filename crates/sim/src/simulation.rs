@@ -12,7 +12,8 @@ use crate::adapter::Adapter;
 use crate::fabric::Fabric;
 use crate::machine::Machine;
 use crate::threads::{self, Core, Scheduler, Verdict};
-use crate::world::{Stage, World};
+use crate::tokio_counters;
+use crate::world::{Stage, TEST, World};
 
 const SEED_VARIABLE: &str = "UCMA_SIM_SEED";
 /// The seconds that processes get at the end, to finish the closes that they have left to the background.
@@ -56,9 +57,12 @@ impl Simulation {
 
     /// Runs `test` as a process on the host `"test"`. Processes that are still running when it returns are killed.
     ///
+    /// In a program that contains tokio, the runs of different threads take turns, so that each seed repeats.
+    ///
     /// # Panics
-    /// With the seed, if a process panics, if all threads wait for good, at the time limit, or if a process that
-    /// has returned leaves an id, a queue or a registration behind.
+    /// With the seed, if any thread or task panics [unexpectedly](Fabric::expect_panic), if all threads wait for
+    /// good, at the time limit, or if a process that has returned leaves an id, a queue or a registration
+    /// behind.
     #[track_caller]
     pub fn run(&self, test: impl Fn(&Fabric) + Send + Sync + 'static) {
         assert!(threads::current(|_| ()).is_none(), "a simulation cannot run inside another");
@@ -71,6 +75,7 @@ impl Simulation {
         // All simulated processes share this one's descriptors.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+        threads::watch_for_panics();
 
         let test: Arc<dyn Fn(&Fabric) + Send + Sync> = Arc::new(test);
         for seed in seeds {
@@ -80,6 +85,7 @@ impl Simulation {
 
     #[track_caller]
     fn run_seed(&self, seed: u64, test: Arc<dyn Fn(&Fabric) + Send + Sync>) {
+        let reservation = tokio_counters::reserve();
         let mut rng = Rng::with_seed(seed);
         let scheduler = match Scheduler::new(rng.fork(), self.time_limit) {
             Ok(scheduler) => scheduler,
@@ -93,15 +99,12 @@ impl Simulation {
         });
 
         let verdict = core.supervise();
-        let (now, running) = core.with_world(|world| {
-            let running = (0..world.processes.len())
-                .filter(|&process| world.processes[process].stage == Stage::Running);
-            let running: Vec<_> = running.map(|process| world.describe(process)).collect();
-            let now = world.network.now;
+        let now = core.with_world(|world| {
             world.shut_down();
-            (now, running.join("\n  "))
+            world.network.now
         });
         core.mark.close_descriptors();
+        drop(reservation);
         let repeat = format!("on {}; to repeat this run, set {SEED_VARIABLE}={seed}", self.adapter.name());
         match verdict {
             Verdict::Finished => {}
@@ -109,16 +112,7 @@ impl Simulation {
                 eprintln!("the simulation failed after {now:?} {repeat}");
                 resume_unwind(panic);
             }
-            Verdict::Failed(cause) => panic!("{cause}\n{repeat}"),
-            Verdict::Deadlock => {
-                panic!("all threads wait for good, after {now:?}, in\n  {running}\n{repeat}")
-            }
-            Verdict::OutOfTime => {
-                panic!(
-                    "the time limit of {:?} has come, and these still run:\n  {running}\n{repeat}",
-                    self.time_limit
-                )
-            }
+            Verdict::Failed(cause) | Verdict::Stuck(cause) => panic!("{cause}\n{repeat}"),
         }
     }
 }
@@ -140,8 +134,7 @@ fn parse_seeds(text: &str) -> Option<Range<u64>> {
 /// Lets the background threads of finished processes end, and then looks for leaks.
 fn wind_down(core: &Core) -> Verdict {
     core.with(|world, scheduler| {
-        // The test is the first process.
-        world.processes[0].stage = Stage::Returned;
+        world.processes[TEST].stage = Stage::Returned;
         scheduler.time_limit = Duration::MAX;
         let returned =
             world.processes.iter().enumerate().filter(|(_, process)| process.stage == Stage::Returned);

@@ -20,6 +20,9 @@ use crate::nic::memory::Registration;
 use crate::nic::{self, Nic, Object};
 use crate::signal::Signal;
 
+/// The test itself is the first process.
+pub const TEST: usize = 0;
+
 /// A network's address, and the length of its prefix. 198.18.0.0/15 is set aside for tests of networks.
 fn prefix_of(network: u8) -> (Ipv4Addr, u32) {
     if network == 0 { (Ipv4Addr::new(198, 18, 0, 0), 15) } else { (Ipv4Addr::new(10, network, 0, 0), 16) }
@@ -139,6 +142,11 @@ impl World {
 
     pub fn describe(&self, process: usize) -> String {
         format!("the process on {:?} from {}", self.host_of(process).name, self.processes[process].spawned_at)
+    }
+
+    pub fn describe_thread(&self, process: usize, name: Option<&str>) -> String {
+        let thread = name.map_or_else(|| "a thread".to_owned(), |name| format!("thread {name:?}"));
+        format!("{thread} of {}", self.describe(process))
     }
 
     pub fn has_device(&self, process: usize, device: usize) -> bool {

@@ -50,5 +50,5 @@ fn killed_processes_give_back_their_descriptors_and_registered_memory() {
     let (before, after) = (run(0..2), run(0..SEEDS as u64));
     let [descriptors, mappings, bytes] = [0, 1, 2].map(|at| after[at].saturating_sub(before[at]));
     assert_eq!(descriptors, 0);
-    assert!(mappings < SEEDS * 16 && bytes < SEEDS * LEN / 4, "{mappings} mappings and {bytes} bytes");
+    assert!(mappings < SEEDS * 10 && bytes < SEEDS * LEN / 4, "{mappings} mappings and {bytes} bytes");
 }

@@ -11,7 +11,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use super::seat::Seat;
+use super::panics::{Panics, Stray, message_of};
+use super::turn::Turn;
+use super::whereabouts;
 use crate::world::World;
 
 /// Before the clock jumps further, futexes are looked at: a real thread's wake-up does not reach the scheduler.
@@ -40,12 +42,13 @@ pub enum Verdict {
     Finished,
     Panicked(Box<dyn Any + Send>),
     Failed(String),
-    Deadlock,
-    OutOfTime,
+    /// Its threads would go on for ever, or wait for ever.
+    Stuck(String),
 }
 
 struct Thread {
-    seat: Arc<Seat>,
+    process: usize,
+    turn: Arc<Turn>,
     /// `None` while it can run.
     waiting: Option<(Wait, Option<Duration>)>,
     joiner: Option<usize>,
@@ -54,6 +57,7 @@ struct Thread {
 pub struct Scheduler {
     pub rng: Rng,
     pub verdict: Option<Verdict>,
+    pub panics: Panics,
     /// No thread has the turn, and none will.
     pub is_over: bool,
     pub time_limit: Duration,
@@ -84,6 +88,7 @@ impl Scheduler {
             preemption_odds: 4 << rng.u32(0..7),
             rng,
             verdict: None,
+            panics: Panics::default(),
             is_over: false,
             time_limit,
             threads: BTreeMap::new(),
@@ -102,14 +107,13 @@ impl Scheduler {
         })
     }
 
-    /// Lists a thread that can run. `seat` gets its number, and its source of random bytes.
-    pub fn add(&mut self, seat: impl FnOnce(usize, Rng) -> Seat) -> Arc<Seat> {
+    /// Lists a thread that can run, and gives its number.
+    pub fn add(&mut self, process: usize, turn: Arc<Turn>) -> usize {
         let id = self.threads_made;
         self.threads_made += 1;
-        let seat = Arc::new(seat(id, self.rng.fork()));
-        self.threads.insert(id, Thread { seat: Arc::clone(&seat), waiting: None, joiner: None });
+        self.threads.insert(id, Thread { process, turn, waiting: None, joiner: None });
         self.runnable.push(id);
-        seat
+        id
     }
 
     /// For how long to preempt the running thread at this step, if at all.
@@ -129,11 +133,7 @@ impl Scheduler {
 
     /// The threads of the wanted processes.
     fn threads_of(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<usize> {
-        self.threads
-            .values()
-            .filter(|thread| is_wanted(thread.seat.process))
-            .map(|thread| thread.seat.id)
-            .collect()
+        self.threads.iter().filter(|(_, thread)| is_wanted(thread.process)).map(|(&id, _)| id).collect()
     }
 
     fn remove(&mut self, id: usize) -> Option<Thread> {
@@ -145,19 +145,63 @@ impl Scheduler {
 
     /// Unlists a thread that has ended.
     pub fn finish(&mut self, id: usize) {
+        self.heed_panic(id);
         self.remove(id).and_then(|thread| thread.joiner).into_iter().for_each(|joiner| self.wake(joiner));
     }
 
     pub fn kill(&mut self, is_wanted: impl Fn(usize) -> bool) {
         for id in self.threads_of(is_wanted) {
-            self.remove(id).into_iter().for_each(|thread| thread.seat.kill());
+            self.remove(id).into_iter().for_each(|thread| thread.turn.kill());
         }
     }
 
-    /// Kills all threads. They keep the scheduler alive for good, so its descriptor goes now.
-    pub fn shut_down(&mut self) {
+    /// Judges a run that is over, and kills its threads.
+    pub fn conclude(&mut self, world: &World) -> Verdict {
+        let verdict = match (self.verdict.replace(Verdict::Finished), self.panics.stray.take()) {
+            (Some(Verdict::Panicked(panic)), Some(stray)) if message_of(&*panic) == stray.message => {
+                Verdict::Panicked(panic)
+            }
+            // Whatever else has gone wrong may follow from the first panic.
+            (_, Some(Stray { origin, message, .. })) => Verdict::Failed(format!("{origin}:\n{message}")),
+            (Some(Verdict::Stuck(how)), None) => {
+                let lines: String =
+                    self.threads.values().map(|thread| self.describe(thread, world)).collect();
+                Verdict::Stuck(format!("{how}:{lines}"))
+            }
+            (Some(Verdict::Finished) | None, None) => match self.panics.missing() {
+                Some(words) => Verdict::Failed(format!("a panic with {words:?} was expected, and none came")),
+                None => Verdict::Finished,
+            },
+            (Some(verdict), None) => verdict,
+        };
         self.kill(|_| true);
+        // The killed threads keep the scheduler alive for good.
         self.epoll = None;
+        verdict
+    }
+
+    /// A line that says where the thread is.
+    fn describe(&self, thread: &Thread, world: &World) -> String {
+        let state = match thread.waiting {
+            _ if self.frozen.contains(&thread.process) => "is frozen",
+            None | Some((Wait::Stall | Wait::Quiet, _)) => "runs",
+            Some((Wait::Nothing, _)) => "sleeps",
+            Some((Wait::Futex { .. }, _)) => "waits for another thread",
+            Some((Wait::Descriptors(_), _)) => "waits for I/O",
+            Some((Wait::Exit(_), _)) => "waits for a thread's end",
+        };
+        let stack = thread.turn.stack();
+        let who = world
+            .describe_thread(thread.process, stack.as_ref().and_then(|stack| stack.thread_name.as_deref()));
+        let call = stack.and_then(|stack| whereabouts::last_call(&stack.backtrace));
+        format!("\n  {who}\n    {state}{}", call.map(|call| format!(" {call}")).unwrap_or_default())
+    }
+
+    /// Ends the run for the running thread's panic, but only once it has unwound: it may hold a static's lock.
+    fn heed_panic(&mut self, id: usize) {
+        if self.panics.stray.as_ref().is_some_and(|stray| stray.thread == id) && !std::thread::panicking() {
+            self.verdict.get_or_insert(Verdict::Finished);
+        }
     }
 
     pub fn freeze(&mut self, process: usize) {
@@ -171,6 +215,7 @@ impl Scheduler {
 
     /// The running thread begins to wait.
     pub fn suspend(&mut self, id: usize, wait: Wait, deadline: Option<Duration>) {
+        self.heed_panic(id);
         if !self.has(id) {
             return;
         }
@@ -279,10 +324,15 @@ impl Scheduler {
     }
 
     /// Lets time pass until a thread can run. `None` once the run has ended.
-    pub fn pick(&mut self, world: &mut World) -> Option<Arc<Seat>> {
+    pub fn pick(&mut self, world: &mut World) -> Option<(usize, Arc<Turn>)> {
         while self.verdict.is_none() {
-            world.run_due();
             let now = world.network.now;
+            if now > self.time_limit {
+                self.verdict =
+                    Some(Verdict::Stuck(format!("the time limit of {:?} has come", self.time_limit)));
+                break;
+            }
+            world.run_due();
             while let Some(&(_, id)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
                 self.wake(id);
             }
@@ -291,15 +341,13 @@ impl Scheduler {
                 self.awaiting_quiet.last().copied().into_iter().for_each(|id| self.wake(id));
             }
 
-            if now > self.time_limit {
-                self.verdict = Some(Verdict::OutOfTime);
-            } else if self.runnable.is_empty() {
+            if self.runnable.is_empty() {
                 self.jump(world);
             } else {
                 let id = self.runnable.swap_remove(self.rng.usize(..self.runnable.len()));
-                let seat = &self.threads[&id].seat;
-                if !self.frozen.contains(&seat.process) {
-                    return Some(Arc::clone(seat));
+                let thread = &self.threads[&id];
+                if !self.frozen.contains(&thread.process) {
+                    return Some((id, Arc::clone(&thread.turn)));
                 }
                 self.withheld.push(id);
             }
@@ -315,7 +363,10 @@ impl Scheduler {
             None => {
                 std::thread::sleep(GRACE);
                 if !self.recheck_futexes() {
-                    self.verdict = Some(Verdict::Deadlock);
+                    self.verdict = Some(Verdict::Stuck(format!(
+                        "all threads wait for good, after {:?}",
+                        world.network.now
+                    )));
                 }
             }
         }

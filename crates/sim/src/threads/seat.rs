@@ -1,17 +1,19 @@
 //! A thread's part in a run: taking its turn, and handing it on.
 
 use std::cell::{Cell, OnceCell};
-use std::ptr;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
 use std::time::Duration;
+use std::{panic, thread};
 
 use fastrand::Rng;
 use ucma::internal::simulation::{self, Host, outside};
 use ucma::internal::{lock, set_lock_hook};
 
+use super::panics::{Stray, message_of};
 use super::scheduler::{Scheduler, Verdict, Wait};
+use super::turn::Turn;
 use crate::leftovers::Mark;
+use crate::tokio_counters;
 use crate::world::World;
 
 /// The simulated time that a call takes.
@@ -21,18 +23,12 @@ const SLICE: u32 = 256;
 /// After this many looks that find nothing, a thread is taken to be spinning, and time speeds up for it.
 const SPINS: u32 = 1000;
 
-// What a thread is told.
-const WAIT: u32 = 0;
-const RUN: u32 = 1;
-const DIE: u32 = 2;
-
 /// All that the threads of one run share.
 pub struct Core {
     state: Mutex<(World, Scheduler)>,
     has_ended: Condvar,
-    /// What the real clocks showed at the start.
+    /// What the real clock showed at the start.
     pub monotonic_origin: Duration,
-    pub realtime_origin: Duration,
     pub mark: Mark,
     /// What the library is to see on each thread.
     host: &'static (dyn Host + Sync),
@@ -40,17 +36,13 @@ pub struct Core {
 
 impl Core {
     pub fn new(world: World, scheduler: Scheduler, host: &'static (dyn Host + Sync)) -> Arc<Self> {
-        let read = |clock| {
-            let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-            // SAFETY: it only fills the struct.
-            unsafe { libc::clock_gettime(clock, &mut time) };
-            Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-        };
+        let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: it only fills the struct.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
         Arc::new(Self {
             state: Mutex::new((world, scheduler)),
             has_ended: Condvar::new(),
-            monotonic_origin: read(libc::CLOCK_MONOTONIC),
-            realtime_origin: read(libc::CLOCK_REALTIME),
+            monotonic_origin: Duration::new(now.tv_sec as u64, now.tv_nsec as u32),
             mark: Mark::new(),
             host,
         })
@@ -73,10 +65,11 @@ impl Core {
     }
 
     /// A place for a new thread of the process.
-    pub fn add_thread(self: &Arc<Self>, process: usize) -> Arc<Seat> {
-        let core = Arc::clone(self);
-        let seat = |id, rng| Seat { core, id, process, rng: Mutex::new(rng), turn: AtomicU32::new(WAIT) };
-        self.with(|_, scheduler| scheduler.add(seat))
+    pub fn add_thread(self: &Arc<Self>, process: usize) -> Seat {
+        let turn = Arc::<Turn>::default();
+        let (id, rng) =
+            self.with(|_, scheduler| (scheduler.add(process, Arc::clone(&turn)), scheduler.rng.fork()));
+        Seat { core: Arc::clone(self), id, process, rng: Mutex::new(rng), turn }
     }
 
     /// Ends the run at the next switch, unless it has a verdict already.
@@ -90,9 +83,8 @@ impl Core {
     pub fn supervise(&self) -> Verdict {
         self.switch(None, |_, _| {});
         let waiting = self.has_ended.wait_while(lock(&self.state), |(_, scheduler)| !scheduler.is_over);
-        let (_, scheduler) = &mut *waiting.unwrap_or_else(PoisonError::into_inner);
-        scheduler.shut_down();
-        scheduler.verdict.replace(Verdict::Finished).unwrap_or(Verdict::Finished)
+        let (world, scheduler) = &mut *waiting.unwrap_or_else(PoisonError::into_inner);
+        scheduler.conclude(world)
     }
 
     /// Takes a step and hands the turn on. Tells whether it stays with the thread `own`.
@@ -104,8 +96,8 @@ impl Core {
             next
         });
         match next {
-            Some(next) if Some(next.id) == own => return true,
-            Some(next) => next.tell(RUN),
+            Some((id, _)) if Some(id) == own => return true,
+            Some((_, turn)) => turn.give(),
             None => self.has_ended.notify_all(),
         }
         false
@@ -118,11 +110,11 @@ pub struct Seat {
     pub id: usize,
     pub process: usize,
     pub rng: Mutex<Rng>,
-    turn: AtomicU32,
+    turn: Arc<Turn>,
 }
 
 /// Hands the turn on as its thread ends. It is made before the thread's other locals, and so dropped after them.
-struct Occupant(Arc<Seat>);
+struct Occupant(Seat);
 
 impl Drop for Occupant {
     fn drop(&mut self) {
@@ -169,9 +161,21 @@ pub fn note_progress(has_progress: bool) {
     current(|seat| if has_progress { EMPTY_LOOKS.set(0) } else { seat.spin() });
 }
 
+/// Has each run told of its threads' panics. Only a hook sees one that a runtime catches, or that nobody joins.
+pub fn watch_for_panics() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            current(|seat| seat.note_panic(panic));
+            print(panic);
+        }));
+    });
+}
+
 impl Seat {
     /// Makes the calling thread this one, and returns at its first turn.
-    pub fn occupy(self: Arc<Self>) {
+    pub fn occupy(self) {
         self.await_turn();
         self.core.mark.adopt();
         let host = self.core.host;
@@ -180,6 +184,20 @@ impl Seat {
         });
         set_lock_hook(Some(|_| step()));
         simulation::set_host(Some(host));
+    }
+
+    fn note_panic(&self, panic: &panic::PanicHookInfo<'_>) {
+        let message = message_of(panic.payload()).to_owned();
+        let place = panic.location().map(|place| format!(" at {place}")).unwrap_or_default();
+        self.core.with(|world, scheduler| {
+            if !scheduler.panics.excuse(&message) {
+                let origin = format!(
+                    "{} panicked{place}",
+                    world.describe_thread(self.process, thread::current().name())
+                );
+                scheduler.panics.stray.get_or_insert(Stray { thread: self.id, message, origin });
+            }
+        });
     }
 
     pub fn now(&self) -> Duration {
@@ -219,33 +237,8 @@ impl Seat {
         }
     }
 
-    pub(super) fn kill(&self) {
-        self.tell(DIE);
-    }
-
-    fn tell(&self, order: u32) {
-        self.turn.store(order, Ordering::Release);
-        self.futex(libc::FUTEX_WAKE, 1);
-    }
-
     fn await_turn(&self) {
-        loop {
-            match self.turn.swap(WAIT, Ordering::Acquire) {
-                WAIT => self.futex(libc::FUTEX_WAIT, WAIT),
-                RUN => return,
-                // A killed process runs no destructor.
-                // SAFETY: libc is not told, so the stack is not freed, and all that borrows from it stays valid.
-                _ => unsafe {
-                    libc::syscall(libc::SYS_exit, 0);
-                },
-            }
-        }
-    }
-
-    fn futex(&self, operation: i32, value: u32) {
-        // Not a private one: recent kernels keep those in a table that is sized for the CPUs, not the threads.
-        let no_timeout = ptr::null::<libc::timespec>();
-        // SAFETY: the word is alive. A wait that ends early is repeated.
-        unsafe { libc::syscall(libc::SYS_futex, self.turn.as_ptr(), operation, value, no_timeout) };
+        self.turn.take();
+        tokio_counters::level();
     }
 }

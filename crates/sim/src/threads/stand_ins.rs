@@ -4,7 +4,6 @@
 //! the calling thread is a simulated one. Callers keep to libc's rules, and the `unsafe` here rests on that alone.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_long, c_uint, c_void};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::time::Duration;
 use std::{mem, ptr, slice};
@@ -18,10 +17,12 @@ use ucma::internal::lock;
 use super::interfaces;
 use super::scheduler::Wait;
 use super::seat::{Seat, current};
-use crate::leftovers;
+use crate::{leftovers, tokio_counters};
 
 /// The real time for which a lock in a static is taken to be held by a thread outside the run.
 const STATIC_PATIENCE: Duration = Duration::from_secs(2);
+/// What `SystemTime` shows at the start of every run: the first moment of 2030, in UTC.
+const REALTIME_ORIGIN: Duration = Duration::from_secs(1_893_456_000);
 
 type Start = extern "C" fn(*mut c_void) -> *mut c_void;
 
@@ -144,6 +145,8 @@ stand_ins! {
     }
 
     fn getrandom(seat, bytes: *mut c_void, len: usize, flags: c_uint) -> isize {
+        // These may be the keys for a seed that tokio is about to draw.
+        tokio_counters::level();
         let mut rng = lock(&seat.rng);
         (0..len).for_each(|index| bytes.cast::<u8>().add(index).write(rng.u8(..)));
         Some(len as isize)
@@ -185,7 +188,7 @@ stand_ins! {
 }
 
 struct Launch {
-    seat: Arc<Seat>,
+    seat: Seat,
     start: Start,
     argument: *mut c_void,
 }
@@ -201,7 +204,7 @@ extern "C" fn run_thread(launch: *mut c_void) -> *mut c_void {
 fn origin(seat: &Seat, clock: clockid_t) -> Option<Duration> {
     use libc::*;
     match clock {
-        CLOCK_REALTIME | CLOCK_REALTIME_COARSE => Some(seat.core.realtime_origin),
+        CLOCK_REALTIME | CLOCK_REALTIME_COARSE => Some(REALTIME_ORIGIN),
         CLOCK_MONOTONIC | CLOCK_MONOTONIC_COARSE | CLOCK_MONOTONIC_RAW | CLOCK_BOOTTIME => {
             Some(seat.core.monotonic_origin)
         }
@@ -278,7 +281,7 @@ unsafe fn futex(
     timeout: *const timespec,
 ) -> Option<c_long> {
     let is_realtime = operation & libc::FUTEX_CLOCK_REALTIME != 0;
-    let origin = if is_realtime { seat.core.realtime_origin } else { seat.core.monotonic_origin };
+    let origin = if is_realtime { REALTIME_ORIGIN } else { seat.core.monotonic_origin };
     // SAFETY: the word is valid, and so is the timeout of a wait.
     unsafe {
         let deadline = match operation & libc::FUTEX_CMD_MASK {

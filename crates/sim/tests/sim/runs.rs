@@ -3,7 +3,7 @@
 use std::panic::catch_unwind;
 use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use ucma::ErrorKind;
 use ucma::cm::{EventChannel, PortSpace};
@@ -54,6 +54,60 @@ fn one_seed_gives_one_run_even_beside_others() {
     assert_eq!(first.len(), 15);
     assert_eq!((&first, &first), (&second, &third));
     assert_ne!(first, other);
+}
+
+/// The branches that `select!` has chosen, the order in which tasks ran, and that in which they were dropped.
+fn choices(seed: u64) -> Vec<u32> {
+    struct Witness(mpsc::Sender<u32>, u32);
+    impl Drop for Witness {
+        fn drop(&mut self) {
+            self.0.send(self.1).unwrap();
+        }
+    }
+
+    let (log, choices) = mpsc::channel();
+    Simulation::new().seeds(seed..seed + 1).run(move |_| {
+        for mut builder in
+            [tokio::runtime::Builder::new_current_thread(), tokio::runtime::Builder::new_multi_thread()]
+        {
+            builder.worker_threads(3).enable_all().build().unwrap().block_on(async {
+                for task in 0..7 {
+                    let witness = Witness(log.clone(), task);
+                    tokio::spawn(async move {
+                        for _ in 0..8 {
+                            let branch = tokio::select! { () = async {} => 100, () = async {} => 200 };
+                            witness.0.send(branch + task).unwrap();
+                            tokio::task::yield_now().await;
+                        }
+                        std::future::pending::<()>().await;
+                    });
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            });
+        }
+    });
+    choices.try_iter().collect()
+}
+
+#[test]
+fn one_seed_gives_tokio_the_same_choices_whatever_else_uses_it() {
+    let alone = choices(1);
+    assert_eq!(alone.len(), 2 * 7 * 9);
+    block_on(async { tokio::spawn(async {}).await.unwrap() });
+    let runs = thread::scope(|scope| {
+        [1, 2, 1, 1].map(|seed| scope.spawn(move || choices(seed))).map(|run| run.join().unwrap())
+    });
+    assert_eq!(runs.map(|run| run == alone), [true, false, true, true]);
+}
+
+#[test]
+fn the_date_is_simulated() {
+    ucma_sim::run(|_| {
+        let seconds = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+        assert_eq!(seconds(), 1_893_456_000);
+        thread::sleep(Duration::from_secs(600));
+        assert_eq!(seconds(), 1_893_456_600);
+    });
 }
 
 #[test]
@@ -108,10 +162,43 @@ fn a_deadlock_is_reported_with_its_seed() {
 }
 
 #[test]
+fn a_deadlock_names_each_thread_with_its_host_and_its_call() {
+    let report = failure_of(Simulation::new(), |fabric| {
+        let server = echo_server(fabric);
+        let idler = fabric.host("idle").spawn(|| {
+            let (_sender, receiver) = mpsc::channel::<()>();
+            thread::Builder::new()
+                .name("parker".into())
+                .spawn(|| {
+                    loop {
+                        thread::park()
+                    }
+                })
+                .unwrap();
+            receiver.recv()
+        });
+        fabric.host("cold").spawn(|| thread::sleep(Duration::from_secs(1))).freeze();
+        let _ = (server.join(), idler);
+    });
+    let lines: Vec<_> = report.lines().collect();
+    for (thread, host, state, call, file) in [
+        ("test", "test", "waits", "join", "runs.rs"),
+        ("server", "server", "waits", "accept", "support.rs"),
+        ("idle", "idle", "waits", "recv", "runs.rs"),
+        ("parker", "idle", "waits", "park", "runs.rs"),
+        ("cold", "cold", "is frozen", "sleep", "runs.rs"),
+    ] {
+        let who = format!("thread {thread:?} of the process on {host:?}");
+        let what = lines.windows(2).find(|pair| pair[0].contains(&who)).map_or("", |pair| pair[1]);
+        assert!([state, call, file].iter().all(|words| what.contains(words)), "{who} in {report}");
+    }
+}
+
+#[test]
 fn a_run_ends_at_its_time_limit() {
     let simulation = Simulation::new().time_limit(Duration::from_secs(60));
     let report = failure_of(simulation, |_| thread::sleep(Duration::from_secs(61)));
-    assert!(report.contains("time limit of 60s"), "{report}");
+    assert!(report.contains("time limit of 60s") && report.contains("sleep"), "{report}");
 }
 
 #[test]
@@ -119,6 +206,49 @@ fn a_panic_on_any_host_fails_the_run() {
     let report =
         failure_of(Simulation::new(), |fabric| drop(fabric.host("a").spawn(|| assert_eq!(1 + 1, 3))));
     assert!(report.contains("left: 2"), "{report}");
+}
+
+#[test]
+fn a_panic_that_nobody_joins_fails_the_run() {
+    let in_thread: fn(&Fabric) = |fabric| {
+        fabric.host("a").spawn(|| drop(thread::spawn(|| panic!("unheard"))));
+    };
+    let in_task: fn(&Fabric) = |fabric| {
+        fabric.expect_panic("another");
+        let server = fabric.host("a").spawn(|| {
+            block_on(async {
+                tokio::spawn(async { panic!("unheard") });
+                std::future::pending::<()>().await
+            })
+        });
+        server.join();
+    };
+    for test in [in_thread, in_task] {
+        let report = failure_of(Simulation::new().seeds(7..8), test);
+        assert!(
+            ["unheard", "on \"a\"", "UCMA_SIM_SEED="].iter().all(|words| report.contains(words)),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn a_test_can_expect_a_panic() {
+    ucma_sim::run(|fabric| {
+        fabric.expect_panic("planned");
+        assert!(thread::spawn(|| panic!("as planned")).join().is_err());
+        let server = fabric.host("server").spawn(|| {
+            let connection = std::mem::ManuallyDrop::new(Listener::bind(SERVER).unwrap().accept().unwrap());
+            assert_ne!(*connection.recv().unwrap(), *b"ping", "planned too");
+        });
+        assert_eq!(
+            ping(&Connection::connect(SERVER).unwrap()).unwrap_err().kind(),
+            ErrorKind::ConnectionReset
+        );
+        assert!(server.is_finished());
+    });
+    let report = failure_of(Simulation::new(), |fabric| fabric.expect_panic("planned"));
+    assert!(report.contains("\"planned\" was expected"), "{report}");
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! What the tests share.
 
 use std::ops::Range;
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -11,24 +9,12 @@ use ucma_sim::{Adapter, Fabric, Process, Simulation};
 
 pub const SERVER: &str = "server:7471";
 
-/// Runs the test with each seed, on RoCE and on iWARP. The library's own threads outlive a panic, so those are
-/// looked out for.
+/// Runs the test with each seed, on RoCE and on iWARP.
 #[track_caller]
 pub fn on_both(seeds: Range<u64>, test: fn(&Fabric)) {
-    static HOOK: Once = Once::new();
-    static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
-    HOOK.call_once(|| {
-        let report = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            let is_ours = thread::current().name().is_some_and(|name| name.starts_with("ucma-"));
-            HAS_PANICKED.fetch_or(is_ours, Ordering::Relaxed);
-            report(panic);
-        }));
-    });
     for adapter in [Adapter::ROCE, Adapter::IWARP] {
         Simulation::new().adapter(adapter).seeds(seeds.clone()).run(test);
     }
-    assert!(!HAS_PANICKED.load(Ordering::Relaxed), "a thread of the library has panicked");
 }
 
 /// `len` bytes that depend on `seed` and on their position.
