@@ -9,10 +9,6 @@
 //! and on the real kernel, to keep the two alike.
 
 pub mod fuzz;
-// Not a dependency, which would put its stand-ins for libc between the fuzzers and their sanitizer.
-#[path = "../../sim/src/kernel/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "it has more hosts, iWARP and timeouts for ucma-sim")]
-mod kernel;
 mod model;
 mod queue_pair;
 mod threads;
@@ -20,10 +16,10 @@ mod threads;
 use ucma::cm::Identifier;
 use ucma::internal::{self, abi};
 
-pub use kernel::state::{Fetched, Serial};
 pub use model::{Census, Model};
 pub use queue_pair::PaperQp;
 pub use threads::{OneThread, Threads};
+pub use ucma_sim_kernel::{Fetched, Serial};
 
 /// The kernel's handle of an id, on any kernel.
 pub fn handle(id: &Identifier) -> u32 {

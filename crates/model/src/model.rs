@@ -9,10 +9,9 @@ use std::{fs, mem};
 use ucma::cm::{EventChannel, Identifier};
 use ucma::internal::abi::{Call, Errno, Kernel};
 use ucma::internal::{Table, channel_on};
+use ucma_sim_kernel::{Device, Effect, Fetched, File, Serial, Stage, State};
 
 use crate::Threads;
-use crate::kernel::Effect;
-use crate::kernel::state::{self, Device, Fetched, File, Serial, Stage, State};
 
 /// What the kernel holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,7 +95,7 @@ impl Model {
         self.with(|state| {
             let is_target = |stage| !matches!(stage, Stage::Idle | Stage::Bound | Stage::Listening);
             if let Some(handle) = state.ids.find(|found| found.serial == id && is_target(found.stage)) {
-                state.raise(handle, state::event(event, status));
+                state.raise(handle, ucma_sim_kernel::event(event, status));
             }
         });
     }

@@ -23,8 +23,6 @@ mod adapter;
 mod device;
 mod fabric;
 mod host;
-#[allow(dead_code, reason = "the library's model checker uses the rest")]
-mod kernel;
 mod leftovers;
 mod link;
 mod machine;

@@ -10,9 +10,9 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use ucma::cm::PortSpace;
 use ucma::internal::abi::*;
 use ucma::internal::simulation::{Host, Static};
+use ucma_sim_kernel::File;
 use zerocopy::FromBytes;
 
-use crate::kernel::state::File;
 use crate::provider::LIBRARY;
 use crate::signal::Signal;
 use crate::threads::{self, Core, Seat};

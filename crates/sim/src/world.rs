@@ -10,10 +10,9 @@ use fastrand::Rng;
 use ucma::internal::abi::Errno;
 use ucma::internal::simulation::Static;
 use ucma::internal::sys::IBV_ACCESS_LOCAL_WRITE;
+use ucma_sim_kernel::{Alarm, Device, Effect, Packet, State as Kernel};
 
 use crate::adapter::Adapter;
-use crate::kernel::state::{Device, State as Kernel};
-use crate::kernel::{Alarm, Effect, Packet};
 use crate::leftovers;
 use crate::network::{Lane, Links, Network};
 use crate::nic::memory::Registration;

@@ -12,7 +12,7 @@ use crate::process::{Run, quote, step};
 use crate::{cargo, dist, packages, paths, test};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const PUBLIC_CRATES: [&str; 4] = ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim"];
+const PUBLIC_CRATES: [&str; 5] = ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim", "ucma-sim-kernel"];
 
 pub fn run() -> Result<ExitCode> {
     test::install_packages()?;
@@ -31,8 +31,9 @@ pub fn run() -> Result<ExitCode> {
         new_project(projects, "from_git", [&git, &git], &built)
     })?;
     step("Testing new projects on the simulator", || {
-        test_on_simulator(projects, "simulated_package", [&unpacked("ucma"), &unpacked("ucma-sim")], &built)?;
-        test_on_simulator(projects, "simulated_git", [&git, &git], &built)
+        let packages = ["ucma", "ucma-sim", "ucma-sim-kernel"].map(unpacked);
+        test_on_simulator(projects, "simulated_package", packages.each_ref().map(String::as_str), &built)?;
+        test_on_simulator(projects, "simulated_git", [&git, &git, &git], &built)
     })?;
     step("Installing the program from its package and from the git repository", || {
         let install = |root: &str| {
@@ -119,14 +120,19 @@ fn new_project(parent: &Path, name: &str, [library, shim]: [&str; 2], built: &Pa
 }
 
 /// A project with the README's program and the manual's test.
-fn test_on_simulator(parent: &Path, name: &str, [library, simulator]: [&str; 2], built: &Path) -> Result<()> {
+fn test_on_simulator(
+    parent: &Path,
+    name: &str,
+    [library, simulator, kernel]: [&str; 3],
+    built: &Path,
+) -> Result<()> {
     let project = parent.join(name);
     fs::create_dir_all(project.join("src"))?;
     fs::create_dir_all(project.join("tests"))?;
     let manifest = format!(
         "[package]\nname = {name:?}\nedition = \"2024\"\n\
          [dependencies]\nucma = {{ {library} }}\n[dev-dependencies]\nucma-sim = {{ {simulator} }}\n\
-         [patch.crates-io]\nucma = {{ {library} }}\n"
+         [patch.crates-io]\nucma = {{ {library} }}\nucma-sim-kernel = {{ {kernel} }}\n"
     );
     fs::write(project.join("Cargo.toml"), manifest)?;
     fs::copy(paths::workspace().join("Cargo.lock"), project.join("Cargo.lock"))?;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use ucma::internal::sys::*;
+use ucma_sim_kernel::Name;
 
 use super::memory::Bytes;
-use crate::kernel::Name;
 use crate::network::{Lane, Route};
 
 pub enum Effect {

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use libc::{EINVAL, ENOMEM, EOPNOTSUPP};
 use ucma::internal::abi::Errno;
 use ucma::internal::sys::*;
+use ucma_sim_kernel::Name;
 
 use super::memory::total_len;
 use super::packet::{Address, Flow, Operation};
 use super::queues::{Completion, Receives, Subject};
 use crate::adapter::Adapter;
-use crate::kernel::Name;
 
 // The attributes that each move needs.
 const TO_INIT: u32 = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;

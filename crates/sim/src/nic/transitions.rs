@@ -5,13 +5,13 @@ use std::mem;
 use libc::EIO;
 use ucma::internal::abi::Errno;
 use ucma::internal::sys::*;
+use ucma_sim_kernel::Stream;
 
 use super::packet::{Effect, Event};
 use super::queue_pair::QueuePair;
 use super::queues::Completion;
 use super::state::Nic;
 use super::tcp::ORPHAN_PATIENCE;
-use crate::kernel::Stream;
 
 impl Nic {
     /// `peer_device` is the one that the given path leads to.

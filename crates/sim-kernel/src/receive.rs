@@ -4,9 +4,9 @@ use libc::{ECONNREFUSED, ECONNRESET};
 use ucma::internal::abi::{ConnParam, EventParam, EventReply, UdParam};
 use zerocopy::FromZeros;
 
-use super::packet::{BY_CONSUMER, Body, Effect, NO_LISTENER, Packet, Request};
-use super::state::Stage::*;
-use super::state::{Id, Queued, State, Terms, event, kind};
+use crate::packet::{BY_CONSUMER, Body, Effect, NO_LISTENER, Packet, Request};
+use crate::stage::Stage::*;
+use crate::state::{Id, Queued, State, Terms, event, kind};
 
 // Statuses of a datagram lookup.
 const NO_SERVICE: i32 = 1;

@@ -7,7 +7,8 @@ use libc::{EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EINVAL, ENETUNREACH, ENODEV,
 use ucma::internal::abi::{Errno, EventReply, ResolveAddr, RouteReply, decode_sockaddr, encode_sockaddr};
 use zerocopy::FromZeros;
 
-use super::state::{Device, Join, Queued, Stage, State, event, kind};
+use crate::stage::Stage;
+use crate::state::{Device, Join, Queued, State, event, kind};
 
 const ANY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 const FIRST_EPHEMERAL_PORT: u16 = 32768;

@@ -5,7 +5,8 @@ use ucma::cm::{PortSpace, QpType};
 use ucma::internal::abi::*;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::state::{Stage, State};
+use crate::stage::Stage;
+use crate::state::State;
 
 impl State {
     pub fn execute(&mut self, file: usize, call: &mut Call<'_>) -> Result<(), Errno> {

@@ -5,27 +5,16 @@ use std::mem;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
 
-use ucma::cm::Event;
 use ucma::internal::abi::{ConnParam, Errno, EventReply};
-use ucma::internal::raw_event;
 use zerocopy::FromZeros;
 
-use super::packet::{Effect, Name, Request};
-use super::slots::Slots;
+use crate::name::{Name, Serial};
+use crate::packet::{Effect, Request};
+use crate::slots::Slots;
+use crate::stage::Stage;
 
 /// What RoCE gets unless it is set: half a second.
 const ACK_TIMEOUT: u8 = 17;
-
-/// Names one kernel object or event for good, unlike a handle, and without trusting the library's keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Serial(pub(crate) u32);
-
-impl Serial {
-    /// The serial of an event that the model raised.
-    pub fn of(event: &Event) -> Self {
-        Self(raw_event(event).reserved)
-    }
-}
 
 /// An event that has left the kernel.
 #[derive(Clone, Copy, Debug)]
@@ -187,35 +176,15 @@ pub struct Id {
     /// How many more requests a listener may have queued.
     pub backlog: u32,
     /// A request that no listener is known to have taken.
-    pub(super) unheard: Option<Box<Request>>,
+    pub(crate) unheard: Option<Box<Request>>,
 }
 
 impl Id {
     /// The first sequence number of its connection, both ways. The kernel draws them at random.
-    pub(super) fn psn(&self) -> u32 {
+    pub(crate) fn psn(&self) -> u32 {
         let client = self.peer.filter(|_| self.is_child).map_or(self.serial, |peer| peer.serial);
         client.0 & 0xff_ffff
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    Idle,
-    Bound,
-    Listening,
-    AddressResolved,
-    RouteResolved,
-    RequestSent,
-    RequestReceived,
-    ResponseSent,
-    ResponseReceived,
-    Established,
-    DisconnectSent,
-    DisconnectReceived,
-    TimeWait,
-    Ended,
-    /// The device is gone, and only DESTROY_ID works.
-    Removed,
 }
 
 #[derive(Debug)]
@@ -262,16 +231,16 @@ impl State {
         })
     }
 
-    pub(super) fn name(&self, handle: u32) -> Name {
+    pub(crate) fn name(&self, handle: u32) -> Name {
         Name { handle, serial: self.ids[handle].serial }
     }
 
     /// `None` once the id is destroyed.
-    pub(super) fn stage_of(&self, name: Name) -> Option<Stage> {
+    pub(crate) fn stage_of(&self, name: Name) -> Option<Stage> {
         self.ids.get(name.handle).filter(|id| id.serial == name.serial).map(|id| id.stage)
     }
 
-    pub(super) fn is_iwarp(&self, handle: u32) -> bool {
+    pub(crate) fn is_iwarp(&self, handle: u32) -> bool {
         self.ids[handle].device.is_some_and(|device| self.devices[device].is_iwarp)
     }
 

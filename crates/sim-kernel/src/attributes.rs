@@ -5,15 +5,15 @@ use ucma::cm::QpState;
 use ucma::internal::abi::{Errno, PRIMARY_PATH, PathReply, QpAttr};
 use zerocopy::FromZeros;
 
-use super::state::Stage::*;
-use super::state::State;
+use crate::stage::Stage::*;
+use crate::state::State;
 
 const REMOTE_WRITE: u32 = 2;
 const REMOTE_READ_AND_ATOMIC: u32 = 12;
 const MTU_1024: u32 = 3;
 
 impl State {
-    pub(super) fn qp_attributes(&self, handle: u32, qp_state: u32) -> Result<QpAttr, Errno> {
+    pub(crate) fn qp_attributes(&self, handle: u32, qp_state: u32) -> Result<QpAttr, Errno> {
         let id = &self.ids[handle];
         let has_peer = matches!(id.stage, RequestReceived | ResponseSent | ResponseReceived | Established);
         let is_over = matches!(id.stage, DisconnectSent | DisconnectReceived | TimeWait | Ended);
@@ -56,7 +56,7 @@ impl State {
         Ok(attributes)
     }
 
-    pub(super) fn paths(&self, handle: u32) -> PathReply {
+    pub(crate) fn paths(&self, handle: u32) -> PathReply {
         let (id, mut reply) = (&self.ids[handle], PathReply::new_zeroed());
         let has_route = id.stage != AddressResolved && !self.is_iwarp(handle);
         if let Some((own, peer)) = id.device.zip(id.peer_device).filter(|_| has_route) {

@@ -6,9 +6,10 @@ use libc::{ECONNRESET, EINVAL, EISCONN, ETIMEDOUT};
 use ucma::internal::abi::{Accept, ConnParam, Errno, EventReply, Reject};
 use zerocopy::FromZeros;
 
-use super::packet::{Alarm, BY_CONSUMER, Body, Effect, Name, Packet, Request, Stream, TIMEOUT};
-use super::state::Stage::*;
-use super::state::{Stage, State, Terms, event, kind};
+use crate::name::Name;
+use crate::packet::{Alarm, BY_CONSUMER, Body, Effect, Packet, Request, Stream, TIMEOUT};
+use crate::stage::Stage::{self, *};
+use crate::state::{State, Terms, event, kind};
 
 // As measured on Linux 6.12.
 const RESEND: Duration = Duration::from_millis(4600);
@@ -19,7 +20,7 @@ const TIMEWAIT: Duration = Duration::from_millis(500);
 const IWARP_HANDSHAKE: Duration = Duration::from_secs(10);
 
 impl State {
-    pub(super) fn connect(&mut self, client: u32, param: &ConnParam) -> Result<(), Errno> {
+    pub(crate) fn connect(&mut self, client: u32, param: &ConnParam) -> Result<(), Errno> {
         let id = &mut self.ids[client];
         if id.stage != RouteResolved {
             return Err(EINVAL);
@@ -44,7 +45,7 @@ impl State {
         }
     }
 
-    pub(super) fn accept(&mut self, handle: u32, command: &Accept) -> Result<(), Errno> {
+    pub(crate) fn accept(&mut self, handle: u32, command: &Accept) -> Result<(), Errno> {
         let is_iwarp = self.is_iwarp(handle);
         let id = &mut self.ids[handle];
         match (id.stage, command.conn_param.valid) {
@@ -73,7 +74,7 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn start_queue_pair(&mut self, handle: u32) {
+    pub(crate) fn start_queue_pair(&mut self, handle: u32) {
         let id = &self.ids[handle];
         let Some(peer_device) = id.peer_device else { return };
         self.effects.push(Effect::Start(Stream {
@@ -87,14 +88,14 @@ impl State {
         }));
     }
 
-    pub(super) fn reject(&mut self, handle: u32, command: &Reject) -> Result<(), Errno> {
+    pub(crate) fn reject(&mut self, handle: u32, command: &Reject) -> Result<(), Errno> {
         let Reject { private_data, private_data_len, .. } = *command;
         let said = ConnParam { private_data, private_data_len, ..FromZeros::new_zeroed() };
         self.abort(handle, command.reason.into(), said)
     }
 
     /// What the kernel does of its own accord after a failed ACCEPT.
-    pub(super) fn refuse(&mut self, handle: u32) {
+    pub(crate) fn refuse(&mut self, handle: u32) {
         let _ = self.abort(handle, BY_CONSUMER, FromZeros::new_zeroed());
     }
 
@@ -109,7 +110,7 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn notify(&mut self, handle: u32) -> Result<(), Errno> {
+    pub(crate) fn notify(&mut self, handle: u32) -> Result<(), Errno> {
         match self.ids[handle].stage {
             ResponseSent => self.enter(handle, Established, event(kind::ESTABLISHED, 0)),
             Established => return Err(EISCONN),
@@ -118,7 +119,7 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn disconnect(&mut self, handle: u32) -> Result<(), Errno> {
+    pub(crate) fn disconnect(&mut self, handle: u32) -> Result<(), Errno> {
         match self.ids[handle].stage {
             Idle | Bound | AddressResolved | RouteResolved => return Err(EINVAL),
             Established => {
@@ -139,7 +140,7 @@ impl State {
     }
 
     /// The TCP connection under an iWARP id has closed.
-    pub(super) fn end_stream(&mut self, handle: u32) {
+    pub(crate) fn end_stream(&mut self, handle: u32) {
         self.effects.push(Effect::Stop { qp: self.ids[handle].ours.qp });
         self.enter(handle, Ended, event(kind::DISCONNECTED, 0));
     }
@@ -152,7 +153,7 @@ impl State {
     }
 
     /// What the peer hears when an id is destroyed.
-    pub(super) fn hang_up(&mut self, handle: u32) {
+    pub(crate) fn hang_up(&mut self, handle: u32) {
         let reason = if self.ids[handle].stage == RequestSent { TIMEOUT } else { BY_CONSUMER };
         let _ = self.abort(handle, reason, FromZeros::new_zeroed()).or_else(|_| self.disconnect(handle));
     }
@@ -190,7 +191,7 @@ impl State {
         }
     }
 
-    pub(super) fn enter(&mut self, handle: u32, stage: Stage, announcement: EventReply) {
+    pub(crate) fn enter(&mut self, handle: u32, stage: Stage, announcement: EventReply) {
         self.advance(handle, stage);
         self.raise(handle, announcement);
     }
@@ -210,7 +211,7 @@ impl State {
         self.effects.push(Effect::Set(Alarm { id: self.name(handle), stage, link, delay }));
     }
 
-    pub(super) fn send(&mut self, handle: u32, body: Body) {
+    pub(crate) fn send(&mut self, handle: u32, body: Body) {
         let id = &self.ids[handle];
         if let Some((from, to)) = id.device.zip(id.peer_device) {
             let packet = Packet { from, to, sender: Some(self.name(handle)), receiver: id.peer, body };

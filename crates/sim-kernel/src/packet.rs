@@ -5,33 +5,27 @@ use std::time::Duration;
 
 use ucma::internal::abi::ConnParam;
 
-use super::state::{Serial, Stage};
+use crate::name::Name;
+use crate::stage::Stage;
 
 // Reasons for a rejection.
-pub(super) const TIMEOUT: i32 = 4;
-pub(super) const NO_LISTENER: i32 = 8;
-pub(super) const BY_CONSUMER: i32 = 28;
-
-/// Names an id for good. Its handle alone would be reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Name {
-    pub(super) handle: u32,
-    pub(super) serial: Serial,
-}
+pub(crate) const TIMEOUT: i32 = 4;
+pub(crate) const NO_LISTENER: i32 = 8;
+pub(crate) const BY_CONSUMER: i32 = 28;
 
 #[derive(Debug)]
 pub struct Packet {
     /// The devices at its two ends.
     pub from: usize,
     pub to: usize,
-    pub(super) sender: Option<Name>,
+    pub(crate) sender: Option<Name>,
     /// A client does not know it until the server's kernel has answered.
-    pub(super) receiver: Option<Name>,
-    pub(super) body: Body,
+    pub(crate) receiver: Option<Name>,
+    pub(crate) body: Body,
 }
 
 #[derive(Debug)]
-pub(super) enum Body {
+pub(crate) enum Body {
     Request(Box<Request>),
     /// The request is with the listener, and need not be sent again.
     Receipt,
@@ -43,7 +37,7 @@ pub(super) enum Body {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Request {
+pub(crate) struct Request {
     pub space: u16,
     pub is_datagram: bool,
     pub source: Option<SocketAddr>,
@@ -55,8 +49,8 @@ pub(super) struct Request {
 /// The timeout of one stage of an id. It does nothing once the id has moved on.
 #[derive(Clone, Copy, Debug)]
 pub struct Alarm {
-    pub(super) id: Name,
-    pub(super) stage: Stage,
+    pub(crate) id: Name,
+    pub(crate) stage: Stage,
     /// The id's device and its peer's.
     pub link: (usize, usize),
     pub delay: Duration,
