@@ -1,4 +1,4 @@
-//! The files of the library and of the C library import each other one way.
+//! The files of the library, the C library, the simulator and xtask import each other one way.
 //!
 //! A path counts against the file that defines what it names, whatever re-exports lie between. Declaring a
 //! module, re-exporting from it, and a module of tests count for nothing.
@@ -169,7 +169,8 @@ fn circular_imports(source_of: impl Fn(&Segments) -> String) -> Vec<String> {
 fn assert_one_way(folder: &str) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
     let circular = circular_imports(|module| {
-        let path = if module.is_empty() { root.join("lib") } else { root.join(module.join("/")) };
+        let top = if root.join("lib.rs").exists() { "lib" } else { "main" };
+        let path = if module.is_empty() { root.join(top) } else { root.join(module.join("/")) };
         let source = fs::read_to_string(path.with_extension("rs"));
         source.or_else(|_| fs::read_to_string(path.join("mod.rs"))).unwrap()
     });
@@ -184,6 +185,17 @@ fn the_library_has_no_import_circle() {
 #[test]
 fn the_c_library_has_no_import_circle() {
     assert_one_way("crates/librdmacm/src");
+}
+
+#[test]
+fn the_simulator_has_no_import_circle() {
+    assert_one_way("crates/sim/src");
+    assert_one_way("crates/sim-kernel/src");
+}
+
+#[test]
+fn xtask_has_no_import_circle() {
+    assert_one_way("xtask/src");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::packages;
+use crate::apt;
 use crate::paths::{self, Scratch};
 use crate::process::Run;
 
@@ -38,7 +38,7 @@ impl Archive {
     /// Refreshes the lists.
     pub fn update(self) -> Result<()> {
         if self == Self::System {
-            packages::update();
+            apt::update();
             return Ok(());
         }
         let _lock = paths::lock(&self.cache_name("apt"))?;
@@ -126,7 +126,7 @@ impl Archive {
 
 /// The Debian mirror that this machine uses.
 fn mirror() -> Result<String> {
-    packages::update();
+    apt::update();
     let mut query = Command::new("apt-get");
     let mirrors = query.args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
     Ok(mirrors.lines().next().context("the backports kernel needs a machine that runs Debian")?.into())

@@ -11,6 +11,7 @@
 //! | `devices` | The machine's own usable devices |
 //! | `paths` | The workspace, the build folder, the cache and scratch folders |
 
+mod apt;
 mod archive;
 mod bench;
 mod bindings;

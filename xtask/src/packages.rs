@@ -2,13 +2,12 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::sync::Once;
 
 use anyhow::{Context, Result};
 
 use crate::archive::Archive;
-use crate::paths;
 use crate::process::Run;
+use crate::{apt, paths};
 
 /// What the library's data path loads at run time.
 pub const VERBS: &[&str] = &["libibverbs1", "ibverbs-providers"];
@@ -35,8 +34,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     eprintln!("==> Installing missing packages with apt-get: {}", missing.join(" "));
-    update();
-    apt_get_as_root()
+    apt::update();
+    apt::get_as_root()
         .args(INSTALL)
         .args(&missing)
         .run()
@@ -52,7 +51,7 @@ pub fn is_obstructed(package: &str) -> Result<bool> {
     // A fresh machine has no lists.
     let is_known = is_known()? || {
         let _lock = paths::lock("packages")?;
-        update();
+        apt::update();
         is_known()?
     };
     Ok(is_known && Command::new("apt-get").arg("--simulate").args(INSTALL).arg(package).read().is_err())
@@ -63,29 +62,4 @@ fn missing<'a>(packages: &[&'a str]) -> Result<Vec<&'a str>> {
     let known = Command::new("dpkg-query").args(["--show", format]).read()?;
     let installed: Vec<_> = known.lines().filter_map(|line| line.strip_prefix("installed ")).collect();
     Ok(packages.iter().copied().filter(|package| !installed.contains(package)).collect())
-}
-
-/// Refreshes apt's lists, once in a run.
-pub fn update() {
-    static UPDATED: Once = Once::new();
-    UPDATED.call_once(|| {
-        eprintln!("==> Updating the package lists with apt-get");
-        // One unreachable source fails the command, though the others may have all that we need.
-        if let Err(error) = apt_get_as_root().arg("update").run() {
-            eprintln!("warning: {error:#}");
-        }
-    });
-}
-
-fn apt_get_as_root() -> Command {
-    // SAFETY: the call has no arguments and cannot fail.
-    let root = unsafe { libc::geteuid() } == 0;
-    let mut command = Command::new(if root { "env" } else { "sudo" });
-    if !root {
-        command.arg("env");
-    }
-    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=300"]);
-    command.args(["-o", "Dpkg::Use-Pty=0"]);
-    command.env("PATH", paths::search_path()).stdout(std::io::stderr());
-    command
 }

@@ -7,9 +7,11 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use super::{PACKAGE, SONAME};
 use crate::paths;
 use crate::process::Run;
+
+pub const SONAME: &str = "librdmacm.so.1";
+pub const PACKAGE: &str = "ucma-librdmacm";
 
 /// The package puts the library in a folder of its own, so installing it changes no program.
 pub fn package(dist: &Path, packaging: &Path) -> Result<()> {

@@ -10,14 +10,13 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 
+use self::debian::PACKAGE;
+pub use self::debian::SONAME;
 use crate::process::{Run, step};
 use crate::{cargo, cc, packages, paths};
 
 /// The library's crate, within the workspace.
 pub const CRATE: &str = "crates/librdmacm";
-
-pub const SONAME: &str = "librdmacm.so.1";
-const PACKAGE: &str = "ucma-librdmacm";
 
 pub fn run() -> Result<ExitCode> {
     packages::install(&["gcc", "libc6-dev", "libibverbs1"])?;

@@ -8,10 +8,13 @@ use std::{env, io};
 
 use anyhow::Result;
 
+use super::failure::{Failure, console};
 use super::image::Image;
-use super::{Failure, OUT, qemu};
 use crate::paths::{self, Scratch};
 use crate::process::{Run, Running, quote};
+
+/// Where the guest sees the folder that it can write to.
+pub const OUT: &str = "/run/out";
 
 /// When to give up on a command.
 #[derive(Clone, Copy, Debug)]
@@ -57,14 +60,14 @@ impl Job {
                 return Ok(status);
             }
             if ended {
-                return Err(Failure::Stopped { console: qemu::console(self.path()) }.into());
+                return Err(Failure::Stopped { console: console(self.path()) }.into());
             }
             let (since, limit) = match limit {
                 Limit::Total(limit) => (start, limit),
                 Limit::Silence(limit) => (last_output, limit),
             };
             if since.elapsed() > limit {
-                return Err(Failure::TimedOut { limit, console: qemu::console(self.path()) }.into());
+                return Err(Failure::TimedOut { limit, console: console(self.path()) }.into());
             }
         }
     }

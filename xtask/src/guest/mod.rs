@@ -1,6 +1,7 @@
 //! `cargo xtask guest`: a virtual machine with Soft-RoCE and Soft-iWARP, and no network card.
 
 mod emulator;
+mod failure;
 mod image;
 mod job;
 mod kernel;
@@ -10,13 +11,15 @@ mod variant;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
-use std::{env, fmt, fs};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use self::emulator::Emulator;
+pub use self::failure::Failure;
 use self::image::Image;
+pub use self::job::OUT;
 use self::job::{Job, Limit};
 pub use self::kernel::Kernel;
 use self::qemu::{Engine, Hardware, Snapshot};
@@ -26,9 +29,6 @@ use crate::{packages, paths};
 
 /// The IPv4 address of `rxe0`.
 pub const ROCE_ADDRESS: &str = "192.0.2.1";
-
-/// Where the guest sees [`Options::out`].
-pub const OUT: &str = "/run/out";
 
 const PACKAGES: &[&str] = &["kmod", "iproute2", "xz-utils"];
 
@@ -163,30 +163,3 @@ impl Guest {
         job.follow(qemu, limit(Duration::from_secs(self.options.limit)))
     }
 }
-
-/// Why a command has no exit status.
-#[derive(Debug)]
-pub enum Failure {
-    NeverBooted { console: String },
-    Stopped { console: String },
-    TimedOut { limit: Duration, console: String },
-}
-
-impl Failure {
-    /// Our own exit status then, as with `env` and `timeout`.
-    pub const STATUS: u8 = 125;
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (what, console) = match self {
-            Self::NeverBooted { console } => ("never booted, so nothing ran".into(), console),
-            Self::Stopped { console } => ("stopped before the command ended".into(), console),
-            Self::TimedOut { limit, console } => (format!("reached its limit of {limit:?}"), console),
-        };
-        write!(f, "the guest {what}")?;
-        if console.trim().is_empty() { Ok(()) } else { write!(f, "; its console:\n{console}") }
-    }
-}
-
-impl std::error::Error for Failure {}

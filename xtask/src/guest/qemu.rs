@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::Failure;
 use super::emulator::Emulator;
+use super::failure::{Failure, console};
 use super::image::Image;
 use super::job::{Job, Limit};
 use crate::paths::{self, Scratch};
@@ -168,14 +168,6 @@ fn await_boot(
             return Err(Failure::NeverBooted { console: console(job) }.into());
         }
     }
-}
-
-/// The last lines that the guest's kernel and QEMU printed.
-pub fn console(job: &Path) -> String {
-    let bytes = fs::read(job.join("console")).unwrap_or_default();
-    let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<_> = text.lines().collect();
-    lines[lines.len().saturating_sub(60)..].join("\n")
 }
 
 /// Whether a guest boots under KVM. The verdict stands until this machine restarts.

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Args;
-use super::runner::Test;
+use super::args::Args;
+use super::plan::Test;
 use crate::cargo::{self, Artifact};
 use crate::process::Run;
 use crate::{cc, dist, packages, paths};

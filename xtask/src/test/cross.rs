@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::runner::Test;
+use super::plan::Test;
 use crate::process::Run;
 use crate::{cargo, cc, dist, guest, packages, tools};
 

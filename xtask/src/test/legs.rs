@@ -5,11 +5,12 @@ use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 
+use super::args::{Args, Matrix};
 use super::build::Suite;
+use super::cross;
 use super::places::GuestRun;
-use super::runner::Test;
+use super::plan::Test;
 use super::tally::Tally;
-use super::{Args, cross};
 use crate::guest::{self, Kernel, Variant};
 use crate::paths;
 
@@ -48,19 +49,6 @@ const ON_ARM64: &[&str] = &[
     "net::programs::it_talks_to_the_stock",
 ];
 
-/// What `--matrix` can run.
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Matrix {
-    /// The RoCE tests on Debian's newest backports kernel
-    Backports,
-    /// Tests of the data path and of the C library, on a recent rdma-core
-    RdmaCore,
-    /// The layouts and a short run of each layer, in an arm64 guest
-    Arm64,
-    /// `cargo check` for that processor
-    Ppc64le,
-}
-
 impl Matrix {
     pub fn leg(self) -> Option<Leg> {
         match self {
@@ -81,6 +69,17 @@ pub enum Leg {
 }
 
 impl Leg {
+    pub fn selected(args: &Args) -> Result<Vec<Self>> {
+        if !args.matrix.is_empty() {
+            return Ok(args.matrix.iter().filter_map(|part| part.leg()).collect());
+        }
+        let mut legs = vec![Self::Main(Kernel::find(args.kernel.as_deref())?)];
+        if args.all_kernels {
+            legs.extend(Kernel::all()?.into_iter().rev().skip(1).map(Self::OlderKernel));
+        }
+        Ok(legs)
+    }
+
     pub fn options(&self) -> guest::Options {
         let default = guest::Options::default();
         match self {

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: every test, each where it can run.
 
+mod args;
 mod build;
 mod cross;
 mod legs;
@@ -9,94 +10,23 @@ pub mod runner;
 mod tally;
 
 use std::io::{BufRead, BufReader};
-use std::num::NonZero;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 use std::sync::Mutex;
-use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::args::Args;
+use self::args::Matrix;
 use self::build::Suite;
 pub use self::build::install_packages;
-use self::legs::{Leg, Matrix};
-use self::runner::{Settings, Test};
+use self::legs::Leg;
+use self::plan::Test;
+use self::runner::Settings;
 use self::tally::Tally;
 use crate::devices::{self, Device};
 use crate::guest::{Guest, Kernel};
 use crate::process::Run;
-use crate::{cargo, dist, parallel, released};
-
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// Run only the tests whose names contain one of these
-    #[arg(value_name = "FILTER")]
-    filters: Vec<String>,
-    /// Build and test only this package
-    #[arg(short, long)]
-    package: Vec<String>,
-    /// Build and run only this integration test
-    #[arg(long, value_name = "NAME")]
-    test: Vec<String>,
-    /// Use the guest even if this machine has an RDMA device
-    #[arg(long)]
-    guest: bool,
-    /// Use the guest with this kernel series, such as 6.1
-    #[arg(long, value_name = "SERIES")]
-    kernel: Option<String>,
-    /// Also repeat, on the older kernels, the tests that a kernel can affect
-    #[arg(long, conflicts_with = "kernel")]
-    all_kernels: bool,
-    /// Run on what this machine is not: all legs, or those named
-    #[arg(long, value_name = "LEG", num_args = 0.., require_equals = true, value_delimiter = ',')]
-    #[arg(default_missing_value = "backports,rdma-core,arm64,ppc64le")]
-    #[arg(conflicts_with_all = ["kernel", "all_kernels"])]
-    matrix: Vec<Matrix>,
-    /// How many guests, and how many deviceless tests, run at once [default: 3 for every 2 CPUs, up to 8]
-    #[arg(short, long)]
-    jobs: Option<NonZero<usize>>,
-    /// Also run the slow tests, which are in modules named `long`
-    #[arg(long)]
-    long: bool,
-    /// Print the guest kernel's warnings and errors afterwards
-    #[arg(long)]
-    dmesg: bool,
-    #[command(flatten)]
-    settings: Settings,
-}
-
-impl Args {
-    fn jobs(&self) -> usize {
-        // A guest sleeps for a third of its time, and takes 2 GiB.
-        let by_cpus = thread::available_parallelism().map_or(1, |cpus| (cpus.get() * 3 / 2).min(8));
-        self.jobs.map_or(by_cpus, NonZero::get)
-    }
-
-    fn selects_everything(&self) -> bool {
-        self.filters.is_empty() && self.package.is_empty() && self.test.is_empty()
-    }
-
-    fn legs(&self) -> Result<Vec<Leg>> {
-        if !self.matrix.is_empty() {
-            return Ok(self.matrix.iter().filter_map(|part| part.leg()).collect());
-        }
-        let mut legs = vec![Leg::Main(Kernel::find(self.kernel.as_deref())?)];
-        if self.all_kernels {
-            legs.extend(Kernel::all()?.into_iter().rev().skip(1).map(Leg::OlderKernel));
-        }
-        Ok(legs)
-    }
-
-    /// A cargo command for the selected packages.
-    fn cargo(&self, subcommand: &str) -> Command {
-        let mut command = cargo::command(subcommand);
-        command.arg("--all-features");
-        match self.package.as_slice() {
-            [] => command.arg("--workspace"),
-            packages => command.args(packages.iter().map(|package| format!("--package={package}"))),
-        };
-        command
-    }
-}
+use crate::{dist, parallel, released};
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     install_packages()?;
@@ -108,7 +38,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut tally = Tally::default();
     if args.matrix.contains(&Matrix::Ppc64le) {
         tally.record_check("cargo check for ppc64le", cross::check_ppc64le());
-        if args.legs()?.is_empty() {
+        if Leg::selected(args)?.is_empty() {
             return Ok(tally.report());
         }
     }
@@ -155,7 +85,7 @@ fn run_without_device(args: &Args, suite: &Suite, matched: bool, tally: &Mutex<T
 }
 
 fn run_legs(args: &Args, suite: &Suite, tally: &Mutex<Tally>) -> Result<()> {
-    let runs = parallel::each(args.legs()?, |leg| leg.prepare(args, suite, tally))?;
+    let runs = parallel::each(Leg::selected(args)?, |leg| leg.prepare(args, suite, tally))?;
     places::run_in_guests(args, &runs.into_iter().flatten().collect::<Vec<_>>(), tally)
 }
 
@@ -164,7 +94,7 @@ fn prepare_ahead(args: &Args, uses_guest: bool) -> Result<()> {
     if !args.selects_everything() {
         return Ok(());
     }
-    let legs = if uses_guest { args.legs()? } else { Vec::new() };
+    let legs = if uses_guest { Leg::selected(args)? } else { Vec::new() };
     let guests = || legs.iter().try_for_each(|leg| Guest::prepare(leg.options()).map(drop));
     // The build's own call of this waits for it.
     parallel::both(dist::build, guests).map(drop)

@@ -5,9 +5,9 @@ use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 
-use super::Args;
-use super::plan::Plan;
-use super::runner::{self, Settings, Test};
+use super::args::Args;
+use super::plan::{Plan, Test};
+use super::runner::{self, Settings};
 use super::tally::Tally;
 use crate::guest::{self, Failure, Guest};
 use crate::parallel;

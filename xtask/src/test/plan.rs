@@ -8,8 +8,35 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
-use super::runner::{Test, Verdict};
+/// One test function.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Test {
+    pub binary: PathBuf,
+    pub package_dir: PathBuf,
+    /// Cargo's name for the binary, such as `net`.
+    pub target: String,
+    pub name: String,
+}
+
+impl Test {
+    /// Whether `part` is one of the modules in the test's path, or its own name.
+    pub fn is_in(&self, part: &str) -> bool {
+        self.name.split("::").any(|found| found == part)
+    }
+
+    /// Its name, behind that of its binary.
+    pub fn path(&self) -> String {
+        format!("{}::{}", self.target, self.name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    pub seconds: f64,
+}
 
 #[derive(Debug)]
 pub struct Plan {

@@ -5,8 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::plan::Plan;
-use super::runner::Test;
+use super::plan::{Plan, Test};
 
 /// How many of the slowest tests and test programs are named.
 const SLOWEST: usize = 10;
