@@ -152,6 +152,15 @@ impl Identifier {
         self.send_response(qp_number, &params)
     }
 
+    /// The bytes in each packet of the connection that a request asks for.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn path_mtu(&self) -> Result<u32> {
+        let transitions = self.transitions().map_err(|error| self.request_error(error))?;
+        let mtu = 128 << transitions.receive.reply.path_mtu.min(5);
+        self.update(|state| state.transitions = Some(transitions));
+        Ok(mtu)
+    }
+
     /// Everything before the ACCEPT command. After an error here, the request can still be answered.
     fn ready_to_accept<'a>(&self, qp: &mut impl QueuePair, params: Params<'a>) -> Result<Params<'a>> {
         self.check_accept(&params)?;
@@ -166,7 +175,7 @@ impl Identifier {
         receive.max_dest_rd_atomic = params.read_depths.responder;
         receive.min_rnr_timer = params.rnr_timer.unwrap_or(receive.min_rnr_timer);
         send.max_rd_atomic = params.read_depths.initiator;
-        send.retry_cnt = send.retry_cnt.min(params.own_retry_limit);
+
         self.make_ready(qp, &mut transitions)?;
         if let (None, Some(peer)) = (params.ece, self.update(|state| state.peer_ece)) {
             params.ece = qp.ece().map(|agreed| Ece::new(peer.vendor_id, agreed.options));

@@ -20,8 +20,7 @@ pub struct Params<'a> {
     pub(super) private_data: &'a [u8],
     pub(crate) read_depths: ReadDepths,
     retry_count: u8,
-    /// A server's limit for its own queue pair.
-    pub(super) own_retry_limit: u8,
+
     rnr_retry_count: u8,
     pub(super) rnr_timer: Option<u8>,
     flow_control: bool,
@@ -36,7 +35,7 @@ impl<'a> Params<'a> {
             private_data: &[],
             read_depths: ReadDepths::new(16, 16),
             retry_count: MAX_RETRIES,
-            own_retry_limit: MAX_RETRIES,
+
             rnr_retry_count: MAX_RETRIES,
             rnr_timer: None,
             flow_control: true,
@@ -96,12 +95,6 @@ impl<'a> Params<'a> {
     #[doc(alias = "rdma_set_local_ece")]
     pub fn ece(self, ece: Ece) -> Self {
         Self { ece: Some(ece), ..self }
-    }
-
-    /// Makes the retry count hold for a server's own queue pair, where it is below the client's.
-    #[cfg(feature = "verbs")]
-    pub(crate) fn with_own_retry_limit(self) -> Self {
-        Self { own_retry_limit: self.retry_count, ..self }
     }
 
     pub(super) fn limited_to(self, limit: ReadDepths) -> Self {

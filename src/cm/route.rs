@@ -216,6 +216,13 @@ impl PathRecord {
         (1..=5).contains(&code).then(|| 128 << code)
     }
 
+    /// The same path with packets of at most `mtu` bytes, which is a power of two from 256 on.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn with_mtu(mut self, mtu: u32) -> Self {
+        self.0.mtu = self.0.mtu & !VALUE | (mtu / 128).clamp(2, 32).ilog2() as u8;
+        self
+    }
+
     /// The rate: a value of `enum ibv_rate`.
     pub fn rate(&self) -> u8 {
         self.0.rate & VALUE

@@ -8,16 +8,20 @@ use super::proto::rsocket::Settings;
 use crate::cm::{
     Ece, EventChannel, Identifier, IdentifierBuilder, Params, PathRecord, PortSpace, ReadDepths, Transport,
 };
-use crate::verbs::ProtectionDomain;
+use crate::verbs::{ProtectionDomain, QueuePair, Resending};
 use crate::{Address, Error, ErrorKind, Result};
 
 pub(super) const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(1);
 
 const DEFAULT_RECEIVE_BUFFERS: (u32, usize) = (16, 4096);
-/// With their trailers and the two spare ones, these fill a page.
+/// With their trailers and the ring for sends, these fill a page.
 const SMALL_RECEIVE_BUFFERS: (u32, usize) = (6, 508);
+/// Soft-RoCE takes 7 to mean without end.
+const DEFAULT_RETRIES: u8 = 6;
+/// About a second. With the retries, a busy connection then outlasts a link that is renegotiated.
+const LEAST_ACK_TIMEOUT: u8 = 18;
 const DEFAULT_QUEUE_DEPTH: u32 = 16;
-const DEFAULT_MAX_MESSAGE_SIZE: usize = 1 << 30;
+const DEFAULT_MAX_MESSAGE_SIZE: usize = 64 << 20;
 const DEFAULT_MAX_UNREAD: usize = 4 << 20;
 
 /// What the two ends of a [`Connection`](super::Connection) speak.
@@ -68,6 +72,7 @@ pub struct Config {
     pub(super) path: Option<Box<PathRecord>>,
     type_of_service: Option<u8>,
     pub(super) ack_timeout: Option<u8>,
+    retry_count: Option<u8>,
     reuse_address: bool,
     only_v6: Option<bool>,
     pub(super) backlog: u32,
@@ -96,12 +101,13 @@ impl Config {
             pool: None,
             shares_queues: false,
             private_data: Vec::new(),
-            params: Params::new().retry_count(6).rnr_delay(Duration::from_micros(640)),
+            params: Params::new().retry_count(DEFAULT_RETRIES).rnr_delay(Duration::from_micros(640)),
             port_space: PortSpace::Tcp,
             local_addr: None,
             path: None,
             type_of_service: None,
             ack_timeout: None,
+            retry_count: None,
             reuse_address: false,
             only_v6: None,
             backlog: 0,
@@ -154,7 +160,7 @@ impl Config {
     /// Keeps `count` receives of `size` bytes posted, from before the handshake on. The default is 16 of
     /// 4096 bytes. They are locked in memory.
     ///
-    /// A message that fits one is received with no copy. From a [plain](Protocol::Plain) peer every message must
+    /// A message that fits one, up to 64 KiB, travels as one send. From a [plain](Protocol::Plain) peer every message must
     /// fit, and on iWARP no more than `count` may come at once.
     ///
     /// With a count of 0 the connection is plain, and you post buffers of your own with `start_recv`.
@@ -163,18 +169,21 @@ impl Config {
     }
 
     /// The longest message that the peer may send. Its `send` refuses a longer one, and the connection lives on.
-    /// The default is 1 GiB, and the most is 2 GiB.
+    /// The default is 64 MiB, and the most is 2 GiB.
     pub fn max_message_size(self, len: usize) -> Self {
         Self { max_message_size: Some(len), ..self }
     }
 
     /// How many bytes of messages may wait for `recv`, beyond the receive buffers, before the peer has to wait.
     /// A message that `recv` is waiting for may be longer. The default is 4 MiB.
+    ///
+    /// All connections together hold at most four times the largest of this, `max_message_size` and 64 MiB, plus one
+    /// message that is waited for.
     pub fn max_unread(self, len: usize) -> Self {
         Self { max_unread: Some(len), ..self }
     }
 
-    /// How many sends, writes and reads may be in flight, and how many receives that you post yourself.
+    /// How many operations may be in flight, and how many receives that you post yourself.
     /// The default is 16. For a [`Stream`](super::Stream) it is 384, and at least 16.
     pub fn queue_depth(self, queue_depth: u32) -> Self {
         Self { queue_depth: Some(queue_depth), ..self }
@@ -223,8 +232,8 @@ impl Config {
 
     /// Bytes for the peer to see during the handshake. [`Params::private_data`] gives the limits.
     ///
-    /// With more than 40 in a connect or 180 in an accept, or 223 on iWARP, the connection is
-    /// [plain](Protocol::Plain).
+    /// [`Protocol::Ucma`] leaves 40 in a connect and 180 in an accept, or 223 on iWARP. More fails the handshake,
+    /// unless you choose [`Protocol::Plain`].
     pub fn private_data(self, data: impl Into<Vec<u8>>) -> Self {
         Self { private_data: data.into(), ..self }
     }
@@ -234,10 +243,12 @@ impl Config {
         Self { params: self.params.read_depths(depths), has_read_depths: true, ..self }
     }
 
-    /// See [`Params::retry_count`]. A server lowers its own end to this. The default here is 6, because
-    /// Soft-RoCE takes 7 to mean without end, and would never notice a dead host.
+    /// See [`Params::retry_count`]. A server lowers its own end to this.
+    ///
+    /// The default is 6, because Soft-RoCE takes 7 to mean without end. It is 7 where [`keep_alive`](Self::keep_alive)
+    /// notices a dead host instead, unless you set [`ack_timeout`](Self::ack_timeout).
     pub fn retry_count(self, count: u8) -> Self {
-        Self { params: self.params.retry_count(count), ..self }
+        Self { params: self.params.retry_count(count), retry_count: Some(count), ..self }
     }
 
     /// See [`Params::rnr_retry_count`]. The default is without end.
@@ -282,9 +293,11 @@ impl Config {
         Self { type_of_service: Some(value), ..self }
     }
 
-    /// See [`Identifier::set_ack_timeout`].
-    pub fn ack_timeout(self, exponent: u8) -> Self {
-        Self { ack_timeout: Some(exponent), ..self }
+    /// How long InfiniBand and RoCE wait for an acknowledgement before they resend. It is rounded up to 4.096 µs times
+    /// a power of two, and above two hours there is no limit. The default is the path's, and at least 1.07 s.
+    pub fn ack_timeout(self, timeout: Duration) -> Self {
+        let exponent = timeout.as_nanos().div_ceil(4096).max(2).next_power_of_two().ilog2();
+        Self { ack_timeout: Some(if exponent > 31 { 0 } else { exponent as u8 }), ..self }
     }
 
     /// See [`Identifier::set_reuse_address`].
@@ -345,6 +358,31 @@ impl Config {
 
     pub(super) fn unread_limit(&self) -> usize {
         self.max_unread.unwrap_or(DEFAULT_MAX_UNREAD)
+    }
+
+    /// The bound on the unread and unfinished messages of the whole process.
+    pub(super) fn heap_limit(&self) -> usize {
+        self.message_limit().max(self.unread_limit()).max(DEFAULT_MAX_MESSAGE_SIZE).saturating_mul(4)
+    }
+
+    /// Whether probes, and not the device's count of retries, are to tell that the peer is gone. Soft-RoCE spends a
+    /// retry on each packet that is out of order, and renews them only at the end of a post.
+    pub(super) fn outlasts_retries(&self, is_probed: bool) -> bool {
+        is_probed
+            && self.keep_alive != Some(Duration::MAX)
+            && self.retry_count.is_none()
+            && self.ack_timeout.is_none()
+    }
+
+    /// The queue pair, as the handshake is to set it up.
+    pub(super) fn resending<'a>(&self, qp: &'a QueuePair, is_probed: bool) -> Resending<'a> {
+        let most = self.retry_count.unwrap_or(DEFAULT_RETRIES);
+        let retries = if self.outlasts_retries(is_probed) { 7..=7 } else { 0..=most };
+        Resending {
+            qp,
+            retries,
+            least_timeout: if self.ack_timeout.is_none() { LEAST_ACK_TIMEOUT } else { 0 },
+        }
     }
 
     pub(super) fn send_depth(&self) -> u32 {

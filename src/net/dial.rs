@@ -9,13 +9,13 @@ use futures_util::StreamExt;
 
 use super::bound::{Bound, PORT_TRIES};
 use super::config::Config;
-use super::conn::{Endpoint, Info, Owner, Parts, Traffic};
-use super::loopback;
+use super::conn::{Endpoint, Handshake, Info, Owner, Parts};
 use super::proto::messages::Role;
 use super::reactor::{Executor, Offload, Reactor, Route, Runtime};
 use super::setup_times::{SetupStep, Stopwatch};
 use super::target::sealed::Sealed;
 use super::target::{Target, ToAddresses};
+use super::{locked_memory, loopback, mtu};
 use crate::cm::{EventChannel, EventKind, Identifier, Transport};
 use crate::deadline::Deadline;
 use crate::verbs::Device;
@@ -30,7 +30,7 @@ const LAST_RESOLVE: Duration = Duration::from_secs(4);
 pub const WORDLESS_REJECTION: &[u8] = &[0];
 
 /// Tries each address of the target in turn, within one deadline.
-pub async fn connect<T: Traffic>(
+pub async fn connect<T: Handshake>(
     target: Result<Target>,
     config: &Config,
     runtime: Runtime,
@@ -39,7 +39,7 @@ pub async fn connect<T: Traffic>(
 }
 
 /// Connects to all targets, `parallelism` at a time, with their queue pairs made on worker threads.
-pub async fn connect_many<T: Traffic>(
+pub async fn connect_many<T: Handshake>(
     targets: Vec<Result<Target>>,
     config: &Config,
     runtime: Runtime,
@@ -62,7 +62,7 @@ pub fn targets(targets: impl IntoIterator<Item: ToAddresses>) -> Vec<Result<Targ
 }
 
 /// Starts to connect to that very address, and gives the rest of the job with the executor to run it on.
-pub fn begin<T: Traffic>(
+pub fn begin<T: Handshake>(
     from: Option<Bound>,
     peer: Address,
     config: &Config,
@@ -112,7 +112,7 @@ struct Dialler {
 }
 
 impl Dialler {
-    async fn connect<T: Traffic>(&self, target: Result<Target>) -> Result<Owner<T>> {
+    async fn connect<T: Handshake>(&self, target: Result<Target>) -> Result<Owner<T>> {
         let target = target?;
         T::check(&self.config, None)?;
         let mut watch = Stopwatch::start();
@@ -180,7 +180,7 @@ impl Dialler {
     }
 
     /// Asks again after the failures that say nothing of whether the peer would have us.
-    async fn persist<T: Traffic>(
+    async fn persist<T: Handshake>(
         &self,
         mut first: Option<Resolving>,
         path: Path,
@@ -208,7 +208,9 @@ impl Dialler {
                     return Err(error.with_private_data(&[]));
                 }
                 // iWARP shows the length of the private data, and the server may object to what we added.
-                (ErrorKind::Rejected, Some(Some(config))) if error.private_data().is_empty() => {
+                (ErrorKind::Rejected, Some(Some(config)))
+                    if error.private_data().is_empty() || mtu::wanted_by(&error).is_some() =>
+                {
                     dialler.config = Arc::new(config);
                     rejection = Some(error);
                 }
@@ -233,9 +235,9 @@ impl Dialler {
         Ok(Resolving { id, route, reactor })
     }
 
-    /// If the request has a longer private data than the caller gave, `fallback` says so, with the settings for
-    /// one that has not.
-    async fn handshake<T: Traffic>(
+    /// If other settings may avoid a rejection, `fallback` gets those. It is `Some(None)` if only the request's private
+    /// data is longer than the caller's.
+    async fn handshake<T: Handshake>(
         &self,
         Resolving { id, route, reactor }: Resolving,
         peer: Address,
@@ -265,7 +267,14 @@ impl Dialler {
         let (mut attempt, has_offer, mut watch) = executor.run(send).await?;
         *fallback = (is_iwarp && has_offer).then(|| T::without_offer(&self.config));
 
-        let response = route.expect(EventKind::ConnectResponse).await?;
+        let response = route.expect(EventKind::ConnectResponse).await.inspect_err(|rejection| {
+            if let Some(mtu) = mtu::wanted_by(rejection)
+                && let Ok([path, ..]) = attempt.0.id.paths().as_deref()
+                && path.mtu() > Some(mtu)
+            {
+                *fallback = Some(Some(Config::clone(&self.config).path(path.with_mtu(mtu))));
+            }
+        })?;
         watch.finished(SetupStep::Handshake);
         let (endpoint, traffic) = &mut **attempt;
         let mut info = Info {
@@ -280,7 +289,10 @@ impl Dialler {
             traffic.meet(&mut info).and_then(|()| traffic.probe_plan(&endpoint.queues, &self.config, &info));
         let probe_plan = probe_plan.map_err(|error| info.addressed(error))?;
 
-        let establish = move || attempt.0.id.establish(&attempt.0.queues.qp).map(|()| attempt);
+        let (config, is_probed) = (Arc::clone(&self.config), probe_plan.is_expected);
+        let establish = move || {
+            attempt.0.id.establish(config.resending(attempt.0.queues.qp(), is_probed)).map(|()| attempt)
+        };
         let executor = if is_iwarp { Executor::Inline } else { executor };
         let (endpoint, traffic) = *executor.run(establish).await?.into_inner();
         watch.finished(SetupStep::Establish);
@@ -316,16 +328,16 @@ async fn finish_resolving(id: &Identifier, peer: Address, route: &Route) -> Resu
 
 /// Makes the queues, posts the receives and sends the request. Tells whether that has more than the caller's
 /// private data. Boxed, since it goes from thread to thread.
-fn request<T: Traffic>(
+fn request<T: Handshake>(
     id: Identifier,
     config: &Config,
     watch: &mut Stopwatch,
 ) -> Result<(Box<(Endpoint, T)>, bool)> {
     let device = Device::open(id.device()?)?;
     T::check(config, Some(&device))?;
-    let (mut traffic, queues) = T::open(&id, &device, config)?;
+    let (mut traffic, queues) = locked_memory::with_priority(|| T::open(&id, &device, config))?;
     let private_data = traffic.private_data(config, Role::Client, id.peer_addr()?)?;
     watch.finished(SetupStep::CreateQueues);
-    id.connect(&queues.qp, &config.params.private_data(&private_data))?;
+    id.connect(queues.qp(), &config.params.private_data(&private_data))?;
     Ok((Box::new((Endpoint { id, queues }, traffic)), private_data != config.private_data))
 }

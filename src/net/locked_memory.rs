@@ -1,62 +1,168 @@
-//! The limit on locked memory, and the part of it that peers can make the process spend.
+//! The limit on locked memory, and the one budget for all that connections lock beyond their idle buffers.
+//!
+//! That memory only makes them faster. The busy ones get equal shares of it, and give it up for a new connection.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 
 use crate::process::ProcessLocal;
+use crate::sync::Mutex;
+use crate::{ErrorKind, Result};
 
-/// The receives of long messages may have this part of the limit, and no more than this many bytes.
-const LONG_MESSAGES_SHARE: u64 = 4;
-const MOST_FOR_LONG_MESSAGES: u64 = 256 << 20;
+/// The budget is this part of the limit, and no more than this many bytes.
+const PART_OF_LIMIT: u64 = 4;
+const LARGEST_BUDGET: u64 = 256 << 20;
+/// A connection gives its memory up once it has not needed it for this many ticks.
+const LONGEST_DISUSE: u8 = 7;
+/// How long the others have to make room for a new connection, and how long they then leave that room.
+const YIELD_TIME: Duration = Duration::from_millis(500);
+const SHORTAGE: Duration = Duration::from_secs(2);
 
 /// The limit on locked memory, unless the process is exempt from it.
 pub fn limit() -> Option<u64> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
+    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
     if_simulated!(host => host.locked_memory_limit());
     let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     let capabilities =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    getrlimit(Resource::RLIMIT_MEMLOCK)
-        .ok()
-        .filter(|_| capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0)
-        .map(|(soft, _)| soft)
+    // The root of a container has the capability, but `ib_umem_get` asks for it in the initial namespace.
+    let is_contained =
+        || std::fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() != INITIAL_USER_NAMESPACE);
+    let is_exempt = capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !is_contained();
+    getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|_| !is_exempt).map(|(soft, _)| soft)
 }
 
-/// One connection's part of the bytes that all have posted for long messages.
-///
-/// A receive cannot be taken back, so a peer that stalls in mid-message keeps those. Such peers can then slow
-/// other long messages down, but leave the memory for new connections alone.
-pub struct Quota {
-    /// Of the process.
-    total: &'static AtomicUsize,
+#[derive(Default)]
+struct Pool {
+    total: AtomicUsize,
+    accounts: AtomicUsize,
+    /// When the present shortage began, and when a connection last found no memory.
+    shortage: Mutex<Option<(Instant, Instant)>>,
+}
+
+static POOL: ProcessLocal<Pool> = ProcessLocal::new();
+
+impl Pool {
+    fn is_short(&self) -> bool {
+        self.shortage.lock().is_some_and(|(_, latest)| latest.elapsed() < SHORTAGE)
+    }
+}
+
+/// Makes a new connection's queues. If there is no memory for them, it has the others give some up, and tries again.
+pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
+    let pool = POOL.get();
+    loop {
+        let held = pool.total.load(Relaxed);
+        let error = match open() {
+            Err(error) if error.kind() == ErrorKind::ResourceExhausted && held > 0 => error,
+            outcome => return outcome,
+        };
+        let (now, mut shortage) = (Instant::now(), pool.shortage.lock());
+        let began = shortage.filter(|&(_, latest)| now - latest < SHORTAGE).map_or(now, |(began, _)| began);
+        *shortage = Some((began, now));
+        drop(shortage);
+        // A posted receive cannot be taken back, so some may never come. Only the first clients wait for that.
+        while pool.total.load(Relaxed) >= held {
+            if began.elapsed() >= YIELD_TIME {
+                return Err(error);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+/// A busy connection's standing in the pool.
+struct Account {
+    pool: &'static Pool,
     most: usize,
-    held: usize,
+    held: AtomicUsize,
 }
 
-impl Quota {
-    pub fn new() -> Self {
-        static TOTAL: ProcessLocal<AtomicUsize> = ProcessLocal::new();
-        let most = limit().map_or(u64::MAX, |limit| limit / LONG_MESSAGES_SHARE).min(MOST_FOR_LONG_MESSAGES);
-        Self { total: TOTAL.get(), most: most as usize, held: 0 }
+impl Account {
+    fn open() -> Arc<Self> {
+        let (pool, most) =
+            (POOL.get(), limit().map_or(u64::MAX, |limit| limit / PART_OF_LIMIT).min(LARGEST_BUDGET));
+        pool.accounts.fetch_add(1, Relaxed);
+        Arc::new(Self { pool, most: most as usize, held: AtomicUsize::new(0) })
     }
 
-    /// Tells whether there was room for `len` more bytes.
-    pub fn take(&mut self, len: usize) -> bool {
-        let grow = |total: usize| Some(total + len).filter(|&total| total <= self.most);
-        let has_room = self.total.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow).is_ok();
-        self.held += if has_room { len } else { 0 };
-        has_room
-    }
-
-    pub fn give_back(&mut self, len: usize) {
-        self.held -= len;
-        self.total.fetch_sub(len, Ordering::Relaxed);
+    fn share(&self) -> usize {
+        if self.pool.is_short() { 0 } else { self.most / self.pool.accounts.load(Relaxed) }
     }
 }
 
-impl Drop for Quota {
+impl Drop for Account {
     fn drop(&mut self) {
-        self.give_back(self.held);
+        self.pool.accounts.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Bytes that count against the budget until this is dropped.
+pub struct Charge(Arc<Account>, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.held.fetch_sub(self.1, Relaxed);
+        self.0.pool.total.fetch_sub(self.1, Relaxed);
+    }
+}
+
+/// One connection's use of the budget.
+#[derive(Default)]
+pub struct Budget {
+    account: Option<Arc<Account>>,
+    /// It has been refused memory since the last tick, and does not ask again for each frame.
+    is_refused: bool,
+    unused_ticks: u8,
+}
+
+impl Budget {
+    /// How many more bytes it may lock.
+    pub fn allowance(&mut self) -> usize {
+        self.unused_ticks = 0;
+        let account = self.account.get_or_insert_with(Account::open);
+        let left = account.most.saturating_sub(account.pool.total.load(Relaxed));
+        if self.is_refused { 0 } else { account.share().saturating_sub(account.held.load(Relaxed)).min(left) }
+    }
+
+    /// It got less than it asked for.
+    pub fn refuse(&mut self) {
+        self.is_refused = true;
+    }
+
+    /// For bytes within the allowance, or that it cannot do without.
+    pub fn charge(&mut self, len: usize) -> Charge {
+        let account = self.account.get_or_insert_with(Account::open);
+        account.held.fetch_add(len, Relaxed);
+        account.pool.total.fetch_add(len, Relaxed);
+        Charge(Arc::clone(account), len)
+    }
+
+    /// Whether it holds or wants any.
+    pub fn is_in_use(&self) -> bool {
+        self.account.is_some()
+    }
+
+    pub fn note_use(&mut self) {
+        self.unused_ticks = 0;
+    }
+
+    /// Call it at each tick. Tells whether to give up all that can be.
+    pub fn must_yield(&mut self) -> bool {
+        (self.is_refused, self.unused_ticks) = (false, self.unused_ticks.saturating_add(1));
+        let is_unused = self.unused_ticks > LONGEST_DISUSE;
+        self.account.take_if(|account| is_unused && account.held.load(Relaxed) == 0);
+        is_unused || self.is_over()
+    }
+
+    /// Whether it holds more than its share.
+    pub fn is_over(&self) -> bool {
+        self.account.as_ref().is_some_and(|account| account.held.load(Relaxed) > account.share())
     }
 }

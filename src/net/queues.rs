@@ -1,12 +1,12 @@
 //! The verbs objects of one connection.
 
-use std::ops::Range;
-
 use super::shared_queue::Share;
 use crate::Result;
 use crate::cm::Transport;
+use crate::verbs::ring::{Layout, RingMemory, Rings};
 use crate::verbs::{
-    Access, Buffer, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region,
+    Access, Buffer, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, RawCompletion,
+    Region,
 };
 
 /// The bytes of a probe region: one for the peer to read, and one for our reads to land in.
@@ -15,11 +15,11 @@ pub const PROBE_REGION_LEN: usize = 2;
 /// Their sizes. A pool reuses objects only for the same shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
+    /// With the places of the rings.
     pub send_depth: u32,
     pub receive_depth: u32,
     pub max_inline: u32,
-    pub buffer_count: usize,
-    pub buffer_size: usize,
+    pub rings: Layout,
     /// Whether it has a probe region on iWARP.
     pub serves_probes: bool,
     pub shares_cq: bool,
@@ -28,7 +28,7 @@ pub struct Shape {
 /// One queue pair with one completion queue, whose channel is the connection's only descriptor, unless it is shared.
 #[derive(Debug)]
 pub struct Queues {
-    pub qp: QueuePair,
+    pub rings: Rings,
     pub set: QueueSet,
 }
 
@@ -46,9 +46,7 @@ pub struct QueueSet {
     spare_qp: Option<QueuePair>,
     /// Dropped after the queue pair, which may have completions in the queue.
     pub share: Option<Share>,
-    /// All of one registration, which has these addresses.
-    buffers: Vec<Buffer>,
-    addresses: Range<usize>,
+    memory: Option<RingMemory>,
 }
 
 impl QueueSet {
@@ -71,8 +69,7 @@ impl QueueSet {
             probe_region: None,
             generation: 0,
             spare_qp: None,
-            buffers: Vec::new(),
-            addresses: 0..0,
+            memory: None,
         })
     }
 
@@ -85,8 +82,7 @@ impl QueueSet {
     /// Makes whatever it lacks.
     pub fn complete(&mut self) -> Result<()> {
         if self.is_domain_exposed() {
-            (self.spare_qp, self.probe_region) = (None, None);
-            self.buffers.clear();
+            (self.spare_qp, self.probe_region, self.memory) = (None, None, None);
             self.pd = ProtectionDomain::new(self.pd.device())?;
         }
         let Self { shape, pd, .. } = self;
@@ -95,78 +91,72 @@ impl QueueSet {
             self.spare_qp =
                 Some(builder.receive_depth(shape.receive_depth).build_with_inline_up_to(shape.max_inline)?);
         }
-        if self.buffers.len() < shape.buffer_count {
-            self.buffers.clear();
-            self.buffers = Buffer::many(pd, shape.buffer_count, shape.buffer_size)?;
-            let start = self.buffers.iter().map(address_of).min().unwrap_or_default();
-            self.addresses = start..self.buffers.iter().map(address_of).max().unwrap_or_default() + 1;
+        if self.memory.is_none() {
+            self.memory = Some(RingMemory::new(pd, shape.rings)?);
         }
         if shape.serves_probes && pd.device().transport() == Transport::Iwarp && self.probe_region.is_none() {
             self.probe_region =
-                Some(Region::new(pd, PROBE_REGION_LEN, Access::REMOTE_READ | Access::READ_SINK)?);
+                Some(Region::internal(pd, PROBE_REGION_LEN, Access::REMOTE_READ | Access::READ_SINK)?);
         }
         Ok(())
     }
 
     /// Whether anything but this set holds its own domain. The next peer could then reach a region of the last.
     fn is_domain_exposed(&self) -> bool {
-        let holders = [true, self.spare_qp.is_some(), !self.buffers.is_empty(), self.probe_region.is_some()];
+        let holders = [
+            true,
+            self.spare_qp.is_some(),
+            self.memory.as_ref().is_some_and(RingMemory::is_registered),
+            self.probe_region.is_some(),
+        ];
         !self.is_domain_shared && self.pd.handle_count() > holders.into_iter().filter(|&holds| holds).count()
     }
 
-    /// Completes it for a connection, which gets the buffers.
-    pub fn open(mut self) -> Result<(Queues, Vec<Buffer>)> {
+    /// Completes it for a connection.
+    pub fn open(mut self) -> Result<Queues> {
         self.complete()?;
-        let qp = self.spare_qp.take().expect("a complete set has one");
+        let (qp, memory) = self.spare_qp.take().zip(self.memory.take()).expect("a complete set has both");
         self.share.iter().for_each(|share| share.bind(&qp));
-        let buffers = std::mem::take(&mut self.buffers);
-        Ok((Queues { qp, set: self }, buffers))
+        Ok(Queues { rings: Rings::new(qp, memory), set: self })
     }
 
-    /// Takes back its buffers, with no trace of the connection. Tells whether it is fit for another.
-    pub fn restore(&mut self, mut buffers: Vec<Buffer>) -> bool {
-        buffers.retain(|buffer| self.addresses.contains(&address_of(buffer)));
-        for buffer in &mut buffers {
-            if buffer.set_len(buffer.capacity()).is_ok() {
-                buffer.fill(0);
-            }
-            buffer.clear();
-        }
-        self.buffers = buffers;
-        let is_blank = |region: &Region| region.write_at(0, &[0; PROBE_REGION_LEN]).is_ok();
-        self.probe_region.as_ref().is_none_or(is_blank) && self.is_cq_empty()
-    }
-
-    /// Completions of the old queue pair are never reported, but take up room until polled.
-    fn is_cq_empty(&self) -> bool {
+    /// Hands `take` all completions of its queue pair, and gives their number.
+    #[inline]
+    pub fn poll(&self, mut take: impl FnMut(&mut RawCompletion)) -> Result<usize> {
+        let mut take = |raw: &mut RawCompletion| {
+            take(raw);
+            true
+        };
         match &self.share {
-            Some(share) => matches!(share.poll_into(&mut Vec::new()), Ok(0)),
-            None => matches!(self.cq.poll(), Ok(None)),
+            None => self.cq.poll_raw(usize::MAX, &mut take),
+            Some(share) => share.poll(&mut take),
         }
+    }
+
+    /// Removes the last traces of a connection. Tells whether it is fit for another.
+    pub fn restore(&mut self) -> bool {
+        let is_blank = |region: &Region| region.write_at(0, &[0; PROBE_REGION_LEN]).is_ok();
+        // Completions of the old queue pair take up room until they are polled.
+        self.probe_region.as_ref().is_none_or(is_blank) && self.poll(|_| {}).is_ok()
     }
 }
 
 impl Queues {
-    pub fn is_iwarp(&self) -> bool {
-        self.qp.device().transport() == Transport::Iwarp
+    pub fn qp(&self) -> &QueuePair {
+        self.rings.qp()
     }
 
-    /// Stops the device's work, and gives the buffers that were still posted.
-    pub fn stop(self, keep_queue_pair: bool) -> (QueueSet, Vec<Buffer>) {
-        let Self { mut qp, mut set } = self;
-        let is_reusable = keep_queue_pair && qp.device().capabilities().reuses_queue_pairs();
-        let mut posted = match is_reusable.then(|| qp.reset()) {
-            Some(Ok(posted)) => {
-                set.spare_qp = Some(qp);
-                posted
-            }
-            _ => qp.into_buffers(),
-        };
-        posted.extend(set.share.iter().flat_map(Share::unbind));
+    pub fn is_iwarp(&self) -> bool {
+        self.qp().device().transport() == Transport::Iwarp
+    }
+
+    /// Stops the device's work, and gives the caller's buffers that were still posted.
+    pub fn stop(self, keep_queue_pair: bool, keep_memory: bool) -> (QueueSet, Vec<Buffer>) {
+        let Self { rings, mut set } = self;
+        let is_reusable = keep_queue_pair && rings.qp().device().capabilities().reuses_queue_pairs();
+        let posted;
+        (set.spare_qp, set.memory, posted) = rings.stop(is_reusable, keep_memory);
+        set.share.iter().for_each(Share::unbind);
         (set, posted)
     }
-}
-
-pub fn address_of(buffer: &Buffer) -> usize {
-    buffer.as_ptr().addr()
 }

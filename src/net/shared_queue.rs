@@ -13,11 +13,12 @@ use slab::Slab;
 use super::reactor::{Reactor, Registration, Source, isolate};
 use crate::process::{Epoch, ProcessLocal};
 use crate::sync::Mutex;
-use crate::verbs::{Buffer, Completion, CompletionChannel, CompletionQueue, Device, QueuePair};
+use crate::verbs::{CompletionChannel, CompletionQueue, Device, QueuePair, RawCompletion};
 use crate::{Error, Result};
 
-/// Room for several hundred connections. Beyond that, their threads would contend for one lock.
-const CAPACITY: u32 = 16_384;
+/// Room for several hundred connections. Beyond that, their threads would contend for one lock. Drivers add an entry
+/// (and `verbs` one on iWARP), and then round up to a power of two.
+const CAPACITY: u32 = 16_382;
 
 /// How often the queue is polled while epoll has no memory to watch it.
 const RETRY: Duration = Duration::from_millis(20);
@@ -52,7 +53,7 @@ struct Members {
 #[derive(Debug, Default)]
 struct Member {
     qp_number: Option<u32>,
-    completions: Vec<Completion>,
+    completions: Vec<RawCompletion>,
     /// `None` during the handshake.
     source: Option<Weak<dyn Source>>,
 }
@@ -90,36 +91,34 @@ impl Share {
         self.queue.members.lock().slots[self.key].source = Some(source);
     }
 
-    /// Like [`CompletionQueue::poll_into`], for its own completions.
-    pub fn poll_into(&self, sink: &mut impl Extend<Completion>) -> Result<usize> {
+    /// Hands `take` its own completions, and gives their number.
+    pub fn poll(&self, take: &mut dyn FnMut(&mut RawCompletion) -> bool) -> Result<usize> {
         let mut members = self.queue.members.lock();
         members.sort(&self.queue.cq);
-        let completions = std::mem::take(&mut members.slots[self.key].completions);
-        let outcome = members.failure.clone().map_or(Ok(completions.len()), Err);
+        let mut completions = std::mem::take(&mut members.slots[self.key].completions);
+        let failure = members.failure.clone();
         drop(members);
-        sink.extend(completions);
-        outcome
+        completions.iter_mut().for_each(|completion| _ = take(completion));
+        failure.map_or(Ok(completions.len()), Err)
     }
 
-    /// Follows the stop of its queue pair, and gives the buffers of the completions that it never took.
-    pub fn unbind(&self) -> Vec<Buffer> {
+    /// Follows the stop of its queue pair.
+    pub fn unbind(&self) {
         let mut members = self.queue.members.lock();
         // What the queue pair has left in the queue takes up room until it is polled.
         members.sort(&self.queue.cq);
-        let Member { qp_number, mut completions, .. } = std::mem::take(&mut members.slots[self.key]);
+        let Member { qp_number, .. } = std::mem::take(&mut members.slots[self.key]);
         // The device may have given the number to another by now.
         if let Some(number) = qp_number.filter(|number| members.by_qp_number.get(number) == Some(&self.key)) {
             members.by_qp_number.remove(&number);
         }
-        drop(members);
-        completions.iter_mut().flat_map(Completion::take_buffers).collect()
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
         if !self.epoch.is_inherited() {
-            drop(self.unbind());
+            self.unbind();
             let mut members = self.queue.members.lock();
             members.slots.remove(self.key);
             members.free_entries += self.entries;
@@ -185,10 +184,19 @@ impl Source for SharedQueue {
 impl Members {
     fn sort(&mut self, cq: &CompletionQueue) {
         if self.failure.is_none()
-            && let Err(error) = cq.poll_into(self, usize::MAX)
+            && let Err(error) = cq.poll_raw(usize::MAX, |completion| self.file(*completion))
         {
             self.fail(error);
         }
+    }
+
+    /// Tells whether its queue pair is still there.
+    fn file(&mut self, completion: RawCompletion) -> bool {
+        let Some(&key) = self.by_qp_number.get(&completion.qp_number()) else { return false };
+        let waiting = &mut self.slots[key].completions;
+        self.due.extend(waiting.is_empty().then_some(key));
+        waiting.push(completion);
+        true
     }
 
     fn fail(&mut self, error: Error) {
@@ -199,18 +207,5 @@ impl Members {
     fn take_due(&mut self) -> Vec<Weak<dyn Source>> {
         let is_due = |member: &&Member| !member.completions.is_empty() || self.failure.is_some();
         self.due.drain(..).filter_map(|key| self.slots.get(key).filter(is_due)?.source.clone()).collect()
-    }
-}
-
-impl Extend<Completion> for Members {
-    fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
-        for completion in completions {
-            let Some(&key) = self.by_qp_number.get(&completion.qp_number()) else { continue };
-            let waiting = &mut self.slots[key].completions;
-            if waiting.is_empty() {
-                self.due.push(key);
-            }
-            waiting.push(completion);
-        }
     }
 }

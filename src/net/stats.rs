@@ -9,6 +9,7 @@ use slab::Slab;
 use crate::cm::ReadDepths;
 use crate::sync::Mutex;
 use crate::verbs::ProtectionDomain;
+use crate::{Address, Error, ErrorKind};
 
 /// What a connection has moved, and what it holds now. Bytes are the caller's, without the protocol's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +29,7 @@ pub struct Stats {
     pub bytes_read: u64,
     /// How often sending has stopped because the peer had no receive buffer free.
     pub credit_waits: u64,
-    /// The sends, writes, reads and batches that are posted and unfinished.
+    /// The sends that are not known to have arrived, and the operations and batches that are unfinished.
     pub work_in_flight: usize,
     /// The messages that wait for the program.
     pub unread_messages: usize,
@@ -81,8 +82,24 @@ pub struct ListenerStats {
     pub accepted: u64,
     /// Those of them that are not yet closed.
     pub open: usize,
+    /// Those that the listener itself has turned away.
+    pub rejected: Rejections,
     /// The sum over all accepted connections, open or closed. A shared protection domain counts once.
     pub connections: Stats,
+}
+
+/// How many clients a listener has turned away, by cause. The feature `tracing` logs each with its reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rejections {
+    /// Locked memory, descriptors or the device's objects had run out.
+    pub exhausted: u64,
+    /// More than [`max_pending`](super::Config::max_pending) were waiting.
+    pub overloaded: u64,
+    /// The client did not suit the listener's settings, or those did not suit its device.
+    pub unsuitable: u64,
+    /// The client or its device was gone before the answer, or the handshake failed in another way.
+    pub failed: u64,
 }
 
 /// A connection, as its listener's statistics see it.
@@ -91,7 +108,7 @@ pub trait Counted: Send + Sync {
     fn count(&self) -> (Stats, &ProtectionDomain);
 }
 
-/// The connections that one listener has accepted.
+/// What has become of one listener's clients.
 #[derive(Default)]
 pub struct Accepted(Mutex<Totals>);
 
@@ -100,6 +117,7 @@ struct Totals {
     count: u64,
     open: Slab<Weak<dyn Counted>>,
     closed: Stats,
+    rejected: Rejections,
 }
 
 /// A connection's place among them.
@@ -114,19 +132,39 @@ impl Accepted {
         Entry(self, key)
     }
 
+    /// Counts a client that was turned away for this reason.
+    #[cfg_attr(not(feature = "tracing"), expect(unused_variables))]
+    pub fn count_rejection(&self, peer: Option<Address>, reason: &Error) {
+        use ErrorKind::*;
+        let mut totals = self.0.lock();
+        let Rejections { exhausted, overloaded, unsuitable, failed } = &mut totals.rejected;
+        *match reason.kind() {
+            ResourceExhausted => exhausted,
+            QueueFull => overloaded,
+            InvalidInput | NotInstalled | PermissionDenied | Protocol | TooLarge | Unsupported => unsuitable,
+            _ => failed,
+        } += 1;
+        drop(totals);
+        #[cfg(feature = "tracing")]
+        super::reactor::isolate(|| {
+            let peer = peer.map(tracing::field::display);
+            tracing::warn!(target: "ucma", peer, kind = ?reason.kind(), cause = %reason.cause(), "a client was rejected");
+        });
+    }
+
     pub fn sum(&self) -> ListenerStats {
         let totals = self.0.lock();
         let open: Vec<_> = totals.open.iter().filter_map(|(_, connection)| connection.upgrade()).collect();
-        let (accepted, mut connections) = (totals.count, totals.closed);
+        let (accepted, rejected, mut connections) = (totals.count, totals.rejected, totals.closed);
         drop(totals);
 
         let mut domains = HashSet::new();
         for connection in &open {
             let (stats, pd) = connection.count();
-            let locked_bytes = if domains.insert(pd.as_raw()) { pd.locked_bytes() } else { 0 };
+            let locked_bytes = if domains.insert(pd.id()) { pd.locked_bytes() } else { 0 };
             connections += Stats { locked_bytes, ..stats };
         }
-        ListenerStats { accepted, open: open.len(), connections, ..ListenerStats::default() }
+        ListenerStats { accepted, open: open.len(), rejected, connections, ..ListenerStats::default() }
     }
 }
 

@@ -65,7 +65,7 @@ impl AddressHandle {
         let mtu = pd.device().port(address.port_num)?.mtu;
         // SAFETY: the domain is alive, and the struct is the one that the call reads.
         let raw = Handle::new(unsafe { (library.ibv_create_ah)(pd.raw(), &mut address) })
-            .map_err(|errno| diagnosis::explain(CREATE, errno))?;
+            .map_err(|errno| diagnosis::explain_creation(CREATE, errno))?;
         Ok(Self(Arc::new(Path { raw, mtu, pd: pd.clone() })))
     }
 

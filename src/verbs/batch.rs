@@ -6,6 +6,7 @@ use std::{fmt, ptr};
 use super::held::{Compound, Entry};
 use super::ledger::{self, Lease};
 use super::local::Memory;
+use super::region::Claim;
 use super::request::{Prepared, Request, Rules};
 use super::sys::{self, Zeroed};
 use super::{Buffer, Completion, Opcode, Work, WorkError};
@@ -50,6 +51,8 @@ pub(super) struct Contents {
     /// How many entries it takes. Less for each split read, and 0 from its post until it is drained.
     limit: usize,
     has_read: bool,
+    /// Of the parts of regions that it sends, once somebody has asked.
+    source_claims: Vec<Claim>,
     /// Whether its entries hold more than regions.
     holds_more: bool,
     /// `None` until it is posted.
@@ -92,6 +95,7 @@ impl Batch {
             inline: Box::default(),
             limit: capacity,
             has_read: false,
+            source_claims: Vec::new(),
             holds_more: false,
             outcome: None,
         });
@@ -196,6 +200,12 @@ impl Batch {
         last.next = ptr::null_mut();
         (contents.limit, contents.outcome) = (0, Some(Outcome { qp_number, succeeded: len, cause: None }));
         &raw mut contents.requests[0].raw
+    }
+
+    /// Tells the regions that it sends from of its queue.
+    pub(super) fn add_sender(&self, queue: u32) {
+        let regions = self.0.entries.iter().filter_map(|entry| entry.held.region.as_ref());
+        regions.for_each(|region| region.add_sender(queue));
     }
 
     /// Undoes [`chain`](Self::chain), for a batch that the device refused.
@@ -308,9 +318,16 @@ impl Compound for Contents {
         Some((outcome.of(index), entry.opcode, outcome.cause.map_or(0, |_| entry.len)))
     }
 
+    fn claim_sources(&mut self) {
+        let sources = self.entries.iter().zip(&self.requests);
+        self.source_claims
+            .extend(sources.filter_map(|(entry, request)| entry.source_claim(request.elements[0].addr)));
+    }
+
     fn release(&mut self) {
+        self.source_claims.clear();
         // One that was refused keeps its claims, to be posted again.
-        if self.has_read && self.outcome.is_some() {
+        if self.holds_more && self.outcome.is_some() {
             self.entries.iter_mut().for_each(|entry| entry.held.release());
         }
     }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use super::registration::{REGISTER, Registration};
+use super::registration::{REGISTER, Registration, Use};
 use super::{ProtectionDomain, RegisterError, sys};
 use crate::{Error, ErrorKind, Result};
 
@@ -63,7 +63,7 @@ impl Buffer {
     #[doc(alias = "ibv_reg_mr", alias = "rdma_reg_msgs", alias = "rdma_dereg_mr")]
     pub fn new(pd: &ProtectionDomain, capacity: usize) -> Result<Self> {
         let capacity = Self::check_capacity(capacity)?;
-        let registration = Arc::new(Registration::allocate(pd, capacity as usize, ACCESS)?);
+        let registration = Arc::new(Registration::allocate(pd, capacity as usize, ACCESS, Use::Buffer)?);
         Ok(Self { start: registration.start, registration, len: 0, capacity })
     }
 
@@ -74,7 +74,8 @@ impl Buffer {
             return Ok(Vec::new());
         }
         let stride = (capacity as usize).next_multiple_of(ALIGNMENT);
-        let registration = Arc::new(Registration::allocate(pd, stride.saturating_mul(count), ACCESS)?);
+        let registration =
+            Arc::new(Registration::allocate(pd, stride.saturating_mul(count), ACCESS, Use::Buffer)?);
         let carve = |index: usize| Self {
             // SAFETY: the registration is `count` strides long.
             start: unsafe { registration.start.add(index * stride) },

@@ -1,8 +1,12 @@
 //! Who is at work on which bytes of a region, so that none of them spoils another's result.
+//!
+//! Work claims its sink as it is posted. A claim costs more than a short post, so work claims its source only once a
+//! thread wants to write to the region. Until then the region just notes which queues to ask.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::lock;
@@ -17,16 +21,22 @@ pub enum Holder {
     Reader,
     /// A thread that copies into it.
     Writer,
+    /// Posted work, which reads it anew for each resend.
+    Source,
     /// The work queue with this id, whose posted work will land there.
     Queue(u32),
 }
 
-/// The claimed ranges of one region. An error is the range where unfinished work will land.
+/// The claimed ranges of one region. An error is a range that unfinished work has, with its holder.
 #[derive(Debug, Default)]
 pub struct Claims {
     table: Mutex<Table>,
     copy_ended: Condvar,
+    /// The latest queue whose work may read the region with no claim, or 0 if there is none.
+    latest_sender: AtomicU32,
 }
+
+pub type Conflict = (Range<usize>, Holder);
 
 #[derive(Debug, Default)]
 struct Table {
@@ -35,12 +45,14 @@ struct Table {
     /// No claim is longer, which bounds a search for overlaps.
     longest: usize,
     waiting: usize,
+    /// The other such queues.
+    senders: BTreeSet<u32>,
 }
 
 impl Claims {
     /// Runs `copy` for a reader or a writer, when no other thread's copy conflicts with it.
     #[inline]
-    pub fn copy(&self, range: Range<usize>, holder: Holder, copy: impl FnOnce()) -> Result<(), Range<usize>> {
+    pub fn copy(&self, range: Range<usize>, holder: Holder, copy: impl FnOnce()) -> Result<(), Conflict> {
         let table = lock(&self.table);
         if table.counts.is_empty() && range.len() <= LONGEST_LOCKED_COPY {
             copy();
@@ -56,10 +68,10 @@ impl Claims {
         range: Range<usize>,
         holder: Holder,
         copy: impl FnOnce(),
-    ) -> Result<(), Range<usize>> {
+    ) -> Result<(), Conflict> {
         while let Some((taken, other)) = table.conflict(&range, holder) {
-            if let Holder::Queue(_) = other {
-                return Err(taken);
+            if let Holder::Source | Holder::Queue(_) = other {
+                return Err((taken, other));
             }
             table.waiting += 1;
             table = self.copy_ended.wait(table).unwrap_or_else(PoisonError::into_inner);
@@ -82,18 +94,51 @@ impl Claims {
         Ok(())
     }
 
-    /// Claims `range` for work on `queue`, until it is [released](Self::release).
-    pub fn claim(&self, range: &Range<usize>, queue: u32) -> Result<(), Range<usize>> {
+    /// Claims `range` for posted work, until it is [released](Self::release). A source is never refused.
+    pub fn claim(&self, range: &Range<usize>, holder: Holder) -> Result<(), Conflict> {
         let mut table = lock(&self.table);
-        if let Some((taken, _)) = table.conflict(range, Holder::Queue(queue)) {
-            return Err(taken);
+        if let Some(conflict) = (holder != Holder::Source).then(|| table.conflict(range, holder)).flatten() {
+            return Err(conflict);
         }
-        table.insert(range, Holder::Queue(queue));
+        table.insert(range, holder);
         Ok(())
     }
 
-    pub fn release(&self, range: &Range<usize>, queue: u32) {
-        lock(&self.table).remove(range, Holder::Queue(queue));
+    pub fn release(&self, range: &Range<usize>, holder: Holder) {
+        lock(&self.table).remove(range, holder);
+    }
+
+    /// Notes that work on `queue` reads the region. Its page of the ledger must be locked.
+    #[inline(always)]
+    pub fn add_sender(&self, queue: u32) {
+        #[cold]
+        fn add(claims: &Claims, queue: u32) {
+            let mut table = lock(&claims.table);
+            table.senders.remove(&queue);
+            table.senders.extend(
+                Some(claims.latest_sender.swap(queue, Ordering::Relaxed)).filter(|&other| other != 0),
+            );
+        }
+        if self.latest_sender.load(Ordering::Relaxed) != queue {
+            add(self, queue);
+        }
+    }
+
+    /// Forgets a queue whose work has claimed its sources. Its page must still be locked.
+    pub fn remove_sender(&self, queue: u32) {
+        let mut table = lock(&self.table);
+        if !table.senders.remove(&queue) && self.latest_sender.load(Ordering::Relaxed) == queue {
+            self.latest_sender.store(table.senders.pop_first().unwrap_or(0), Ordering::Release);
+        }
+    }
+
+    /// The first of those queues after the one with this number.
+    #[inline]
+    pub fn sender_after(&self, queue: u32) -> Option<u32> {
+        (self.latest_sender.load(Ordering::Acquire) != 0).then_some(())?;
+        let table = lock(&self.table);
+        let latest = Some(self.latest_sender.load(Ordering::Relaxed)).filter(|&latest| latest > queue);
+        table.senders.range(queue + 1..).next().copied().into_iter().chain(latest).min()
     }
 }
 
@@ -109,7 +154,7 @@ impl Holder {
 }
 
 impl Table {
-    fn conflict(&self, range: &Range<usize>, holder: Holder) -> Option<(Range<usize>, Holder)> {
+    fn conflict(&self, range: &Range<usize>, holder: Holder) -> Option<Conflict> {
         if range.is_empty() {
             return None;
         }
@@ -145,8 +190,8 @@ mod tests {
     #[test]
     fn a_write_is_refused_exactly_where_it_overlaps() {
         let claims = Claims::default();
-        claims.claim(&(10..50), 1).unwrap();
-        claims.claim(&(12..14), 1).unwrap();
+        claims.claim(&(10..50), Holder::Queue(1)).unwrap();
+        claims.claim(&(12..14), Holder::Queue(1)).unwrap();
         for start in 0..60 {
             for end in start..60 {
                 let overlaps = start < end && start < 50 && end > 10;
@@ -158,7 +203,7 @@ mod tests {
                 assert_eq!(claims.copy(start..end, Holder::Reader, || {}), Ok(()));
             }
         }
-        claims.release(&(10..50), 1);
-        assert_eq!(claims.claim(&(0..60), 2), Err(12..14));
+        claims.release(&(10..50), Holder::Queue(1));
+        assert_eq!(claims.claim(&(0..60), Holder::Queue(2)), Err((12..14, Holder::Queue(1))));
     }
 }

@@ -29,7 +29,7 @@ impl CompletionChannel {
     pub fn new(device: &Device) -> Result<Self> {
         const CREATE: &str = "create a completion channel";
         let library = device.library(CREATE)?;
-        let explain = |errno| diagnosis::explain(CREATE, errno);
+        let explain = |errno| diagnosis::explain_creation(CREATE, errno);
         // SAFETY: the context is open.
         let raw = Handle::new(unsafe { (library.ibv_create_comp_channel)(device.raw()) }).map_err(explain)?;
         let channel = Self(Arc::new(Channel { raw, device: device.clone() }));

@@ -37,6 +37,23 @@ struct Queue {
     ops: Ops,
 }
 
+/// A completion that has yet to be matched to its work.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct RawCompletion(pub(super) sys::ibv_wc);
+
+impl RawCompletion {
+    pub fn qp_number(&self) -> u32 {
+        self.0.qp_num
+    }
+}
+
+impl std::fmt::Debug for RawCompletion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("RawCompletion").field(&self.0.wr_id).finish()
+    }
+}
+
 impl CompletionQueue {
     /// A queue for at least `capacity` completions, which can only be polled.
     #[doc(alias = "ibv_create_cq")]
@@ -101,9 +118,9 @@ impl CompletionQueue {
     #[doc(alias = "ibv_poll_cq", alias = "rdma_get_send_comp", alias = "rdma_get_recv_comp")]
     #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
-        let mut room = [sys::ibv_wc::zeroed()];
+        let mut room = [RawCompletion(Zeroed::zeroed())];
         while let [entry] = self.fetch(&mut room)? {
-            if let Some(completion) = ledger::settle(entry) {
+            if let Some(completion) = ledger::settle(&mut entry.0) {
                 return Ok(Some(completion));
             }
         }
@@ -113,38 +130,46 @@ impl CompletionQueue {
     /// Appends up to `limit` completions and gives their number. Fewer means that it ran empty.
     #[inline]
     pub fn poll_into(&self, completions: &mut impl Extend<Completion>, limit: usize) -> Result<usize> {
+        // One by one, because a collection need not exhaust an iterator, and each must be settled.
+        self.poll_raw(limit, |raw| ledger::settle(&mut raw.0).map(|it| completions.extend([it])).is_some())
+    }
+
+    /// Hands `take` each completion, until it runs empty or `take` has counted `limit`. Gives that count.
+    #[inline]
+    pub(crate) fn poll_raw(
+        &self,
+        limit: usize,
+        mut take: impl FnMut(&mut RawCompletion) -> bool,
+    ) -> Result<usize> {
         // Zeroed, because providers leave the fields that do not apply as they were.
-        let (mut first_room, mut later_room) = ([sys::ibv_wc::zeroed(); FIRST_BATCH], None);
+        let (mut first_room, mut later_room) = ([RawCompletion(Zeroed::zeroed()); FIRST_BATCH], None);
         let mut room = &mut first_room[..];
         let mut count = 0;
         while count < limit {
             let wanted = room.len().min(limit - count);
             let entries = self.fetch(&mut room[..wanted])?;
-            // One by one, because a collection need not exhaust an iterator, and each must be settled.
             for entry in &mut *entries {
-                if let Some(completion) = ledger::settle(entry) {
-                    completions.extend(std::iter::once(completion));
-                    count += 1;
-                }
+                count += usize::from(take(entry));
             }
             if entries.len() < wanted {
                 break;
             }
-            room = later_room.get_or_insert_with(|| [sys::ibv_wc::zeroed(); BATCH]);
+            room = later_room.get_or_insert_with(|| [RawCompletion(Zeroed::zeroed()); BATCH]);
         }
         Ok(count)
     }
 
     #[inline(always)]
-    fn fetch<'a>(&self, room: &'a mut [sys::ibv_wc]) -> Result<&'a mut [sys::ibv_wc]> {
+    fn fetch<'a>(&self, room: &'a mut [RawCompletion]) -> Result<&'a mut [RawCompletion]> {
         let broken =
             || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");
         self.0.ops.check(POLL)?;
         let _in_order = self.0.fetching.lock();
         // SAFETY: the queue is alive, the function is its provider's, and `room` has that length.
-        let count = unsafe { (self.0.ops.poll_cq)(self.raw(), room.len() as c_int, room.as_mut_ptr()) };
+        let count =
+            unsafe { (self.0.ops.poll_cq)(self.raw(), room.len() as c_int, room.as_mut_ptr().cast()) };
         let entries = room.get_mut(..count.cast_unsigned() as usize).ok_or_else(broken)?;
-        if entries.iter().any(|entry| entry.status != sys::IBV_WC_SUCCESS) {
+        if entries.iter().any(|entry| entry.0.status != sys::IBV_WC_SUCCESS) {
             note_failures(entries);
         }
         Ok(entries)
@@ -214,8 +239,12 @@ impl CompletionQueue {
 }
 
 #[cold]
-fn note_failures(entries: &[sys::ibv_wc]) {
-    entries.iter().filter(|entry| entry.status != sys::IBV_WC_SUCCESS).for_each(ledger::note_failure);
+fn note_failures(entries: &[RawCompletion]) {
+    entries
+        .iter()
+        .map(|entry| &entry.0)
+        .filter(|entry| entry.status != sys::IBV_WC_SUCCESS)
+        .for_each(ledger::note_failure);
 }
 
 impl Drop for Queue {

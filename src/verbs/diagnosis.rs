@@ -20,10 +20,28 @@ pub fn explain(operation: &'static str, errno: i32) -> Error {
     }
 }
 
-/// The meaning of an errno from a verb that pins memory: a registration, or a queue on hardware.
+/// The meaning of an errno from a verb that makes an object on the device.
+#[cold]
+pub fn explain_creation(operation: &'static str, errno: i32) -> Error {
+    let cause = match errno {
+        // From `rdmacg_try_charge`, and from mlx5's firmware when it has no resources (`cmd_status_to_err`).
+        libc::EAGAIN => {
+            "the cgroup's limit on RDMA objects is reached, or the adapter's own; raise `hca_object` and \
+             `hca_handle` in its rdma.max"
+        }
+        // A table of the driver's is full: irdma says EOVERFLOW, and those with a bitmap or an IDA say ENOSPC.
+        libc::ENOMEM | libc::ENOSPC | libc::EOVERFLOW => {
+            "the device has no room for another; `ibv_devinfo -v` lists its limits, such as max_pd and max_qp"
+        }
+        _ => return explain(operation, errno),
+    };
+    Error::os(operation, errno).because(ErrorKind::ResourceExhausted, cause)
+}
+
+/// The same for one that pins memory: a registration, or a queue on hardware.
 #[cold]
 pub fn explain_pinning(operation: &'static str, errno: i32) -> Error {
-    let error = explain(operation, errno);
+    let error = explain_creation(operation, errno);
     match (errno, locked_memory_limit()) {
         // With a limit of zero the kernel says EPERM.
         (libc::ENOMEM, Some(limit)) | (libc::EPERM, Some(limit @ 0)) => {
@@ -33,10 +51,6 @@ pub fn explain_pinning(operation: &'static str, errno: i32) -> Error {
                 limit / 1024
             );
             error.because(ErrorKind::ResourceExhausted, cause)
-        }
-        // How irdma and others say that a table of theirs is full.
-        (libc::EOVERFLOW | libc::ENOSPC, _) => {
-            error.because(ErrorKind::ResourceExhausted, "the device has no room for another")
         }
         _ => error,
     }
@@ -53,7 +67,7 @@ pub fn explain_open(operation: &'static str, errno: i32, node: &str) -> Error {
     // After a refusal libibverbs tries other paths, and reports the errno of the last.
     let node = Node::verbs(node);
     let errno = match node.open(0).map_err(|error| error.raw_os_error()) {
-        Ok(_) => return explain(operation, errno),
+        Ok(_) => return explain_creation(operation, errno),
         Err(cause) => cause.unwrap_or(errno),
     };
     let error = explain(operation, errno);

@@ -1,6 +1,7 @@
 //! A queue pair's part in a handshake: its vendor options, and how the connection manager drives it.
 
 use std::io;
+use std::ops::{Deref, RangeInclusive};
 
 use super::{QueuePair, attributes, diagnosis, sys};
 use crate::Result;
@@ -27,15 +28,42 @@ impl QueuePair {
     }
 }
 
+/// A queue pair that resends by rules of its own, whatever the handshake has told the peer.
+pub(crate) struct Resending<'a> {
+    pub qp: &'a QueuePair,
+    pub retries: RangeInclusive<u8>,
+    /// The least exponent of the wait for an acknowledgement.
+    pub least_timeout: u8,
+}
+
+impl Resending<'_> {
+    fn adjust(&self, attributes: &QpAttributes) -> Result<()> {
+        let retry_cnt = attributes.retry_cnt.clamp(*self.retries.start(), *self.retries.end());
+        self.qp.modify(&QpAttributes {
+            retry_cnt,
+            timeout: attributes.timeout.max(self.least_timeout),
+            ..*attributes
+        })
+    }
+}
+
+impl Deref for Resending<'_> {
+    type Target = QueuePair;
+
+    fn deref(&self) -> &QueuePair {
+        self.qp
+    }
+}
+
 macro_rules! drive_by_connection_manager {
-    ($($implementor:ty),*) => {$(
+    ($($implementor:ty: $modify:path),*) => {$(
         impl cm::QueuePair for $implementor {
             fn number(&self) -> u32 {
                 QueuePair::number(self)
             }
 
             fn modify(&mut self, attributes: &QpAttributes) -> io::Result<()> {
-                Ok(QueuePair::modify(self, attributes)?)
+                Ok($modify(self, attributes)?)
             }
 
             fn has_shared_receive_queue(&self) -> bool {
@@ -60,4 +88,4 @@ macro_rules! drive_by_connection_manager {
         }
     )*};
 }
-drive_by_connection_manager!(QueuePair, &QueuePair);
+drive_by_connection_manager!(QueuePair: QueuePair::modify, &QueuePair: QueuePair::modify, Resending<'_>: Resending::adjust);

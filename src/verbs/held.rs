@@ -32,10 +32,10 @@ pub(super) struct Held {
 /// What most work does without.
 #[derive(Debug)]
 pub(super) enum Extra {
-    /// The part of a region that the work fills.
+    /// The part of a region that the work sends or fills.
     Claim(#[expect(dead_code, reason = "only kept alive")] Claim),
     /// A datagram's address handle.
-    Path(#[expect(dead_code, reason = "only kept alive")] Arc<dyn Any + Send + Sync>),
+    Path(Arc<dyn Any + Send + Sync>),
     Compound(Box<dyn Compound>),
 }
 
@@ -55,7 +55,10 @@ pub(super) trait Compound: Any + Debug + Send + Sync {
     /// Records how much the device wrote.
     fn set_filled(&mut self, _len: u32) {}
 
-    /// Lets others write where it has landed.
+    /// Claims the parts of regions that it sends, unless it has.
+    fn claim_sources(&mut self) {}
+
+    /// Gives up its claims.
     fn release(&mut self);
 
     /// Its buffers, in the order in which they were given.
@@ -67,6 +70,26 @@ pub(super) trait Compound: Any + Debug + Send + Sync {
 pub(super) struct Returned {
     buffer: ManuallyDrop<Option<Buffer>>,
     compound: ManuallyDrop<Option<Box<dyn Compound>>>,
+}
+
+impl Entry {
+    /// The claim to what it sends from `address`, if that is in a region.
+    pub fn source_claim(&self, address: u64) -> Option<Claim> {
+        let region = self.held.region.as_ref().filter(|_| !self.opcode.fills() && self.len > 0)?;
+        Some(region.claim_source(address, self.len))
+    }
+
+    /// Holds that claim, or those of its batch.
+    pub fn claim_sources(&mut self, address: u64) {
+        if let Some(compound) = self.held.compound() {
+            compound.claim_sources();
+        } else if let Some(claim) = self.source_claim(address) {
+            self.held.extra = Some(match self.held.extra.take() {
+                Some(Extra::Path(path)) => Extra::Path(Arc::new((path, claim))),
+                _ => Extra::Claim(claim),
+            });
+        }
+    }
 }
 
 impl Held {
@@ -85,7 +108,7 @@ impl Held {
         }
     }
 
-    /// Lets others write where the work has landed.
+    /// Gives up its claims.
     pub fn release(&mut self) {
         match self.compound() {
             Some(compound) => compound.release(),

@@ -80,6 +80,8 @@ pub(super) struct Slot {
     /// With an entry, the id of the unsignalled work just before that, or 0. Else the id to use after its own.
     link: u64,
     entry: Entry,
+    /// If its sources are unclaimed: the id of such work before it, and the address that it sends from.
+    unclaimed: (u64, u64),
     /// The requests that the entry has in the queue.
     places: u16,
     /// Whether the entry's completion is given to the caller.
@@ -101,6 +103,8 @@ pub struct Page {
     /// The id of the latest work if that was unsignalled, or 0.
     last_unsignalled: u64,
     unsignalled_run: usize,
+    /// The id of the latest work whose sources are unclaimed, or 0.
+    last_unclaimed: u64,
     /// The other queue of a connection. When work fails on one, both are finished.
     partner: Option<Lease>,
     /// Soft devices accept work on a failed queue pair and then never flush it, so we refuse it.
@@ -187,6 +191,12 @@ fn page_number(id: u64) -> usize {
     ((id >> PAGE_SHIFT) & ones(PAGE_BITS)) as usize
 }
 
+/// Whether the id is of work that went through the ledger.
+#[inline(always)]
+pub fn knows(id: u64) -> bool {
+    page_number(id) != 0
+}
+
 #[inline(always)]
 fn slot_index(id: u64) -> usize {
     (id & ones(SLOT_BITS)) as usize
@@ -197,6 +207,22 @@ fn find_page(number: usize) -> Option<&'static PageLock> {
     // SAFETY: a published pointer is from a box that is never freed.
     let volume = unsafe { VOLUMES[number / VOLUME_LEN].load(Ordering::Acquire).as_ref() }?;
     Some(&volume[number % VOLUME_LEN])
+}
+
+/// Makes the work on that queue claim its sources, and then runs `done` with the page still locked.
+pub fn claim_sources(queue: u32, done: impl FnOnce()) {
+    let Some(mut page) = find_page(queue as usize).map(|page| page.0.lock()) else { return };
+    let mut id = mem::take(&mut page.last_unclaimed);
+    // Sends and writes finish in order, so all before one that is gone has finished too.
+    while let Some(slot) = page.slots.get_mut(slot_index(id)).filter(|slot| slot.id == id && id != 0) {
+        let (earlier, address) = mem::take(&mut slot.unclaimed);
+        slot.is_plain = false;
+        if address != 0 {
+            slot.entry.claim_sources(address);
+        }
+        id = earlier;
+    }
+    done();
 }
 
 /// Takes note of a failure, ahead of [`settle`]. The failures of one completion queue must come here in its order,
@@ -301,6 +327,7 @@ impl Page {
         next_id: 0,
         last_unsignalled: 0,
         unsignalled_run: 0,
+        last_unclaimed: 0,
         partner: None,
         failed: false,
     };
@@ -367,6 +394,15 @@ impl Page {
             if signal == Signal::None { (id, self.unsignalled_run + 1) } else { (0, 0) };
         (slot.id, slot.places, slot.is_reported) = (id, places, signal == Signal::Reported);
         slot.is_plain = slot.is_reported && places == 1 && follows == 0;
+        slot
+    }
+
+    /// Like [`Self::record`], for work that sends from `address` in a region, or a batch that may.
+    #[inline(always)]
+    pub(super) fn record_unclaimed(&mut self, places: u16, signal: Signal, address: u64) -> &mut Slot {
+        let earlier = mem::replace(&mut self.last_unclaimed, self.next_id);
+        let slot = self.record(places, signal);
+        slot.unclaimed = (earlier, address);
         slot
     }
 
@@ -439,7 +475,15 @@ impl Page {
 #[cold]
 fn add_slot(slots: &mut Vec<Slot>, id: u64) -> &mut Slot {
     let entry = Entry { token: 0, opcode: Opcode::Send, len: 0, held: Held::default() };
-    slots.push(Slot { id: 0, link: id + 1, entry, places: 0, is_reported: false, is_plain: false });
+    slots.push(Slot {
+        id: 0,
+        link: id + 1,
+        entry,
+        unclaimed: (0, 0),
+        places: 0,
+        is_reported: false,
+        is_plain: false,
+    });
     &mut slots[slot_index(id)]
 }
 

@@ -39,6 +39,8 @@ mod claims;
 mod completion;
 mod completion_channel;
 mod completion_queue;
+mod copying;
+pub(crate) mod deferral;
 mod device;
 mod diagnosis;
 mod discovery;
@@ -62,6 +64,7 @@ mod register_error;
 mod registration;
 mod remote_region;
 mod request;
+pub(crate) mod ring;
 mod route;
 mod shared_receive_queue;
 mod wait;
@@ -91,6 +94,8 @@ pub use shared_receive_queue::SharedReceiveQueue;
 pub use work::Work;
 pub use work_error::WorkError;
 
+pub(crate) use completion_queue::RawCompletion;
+pub(crate) use handshake::Resending;
 pub(crate) use provider::sys;
 
 use crate::sync::lock;

@@ -49,7 +49,15 @@ impl QueuePair {
         // SAFETY: the request suits this queue pair. Inline bytes are copied during the call, and all else that it
         // points to is recorded below.
         let outcome = unsafe { self.submit(&mut page, opcode, &mut request.raw) }?;
-        page.record(places, signal).fill(Entry { token: work.token, opcode, len, held: work.take_held() });
+        let held = work.take_held();
+        let slot = match held.region.as_ref().filter(|_| !opcode.fills()) {
+            Some(source) => {
+                source.add_sender(self.send_lease.number());
+                page.record_unclaimed(places, signal, request.elements[0].addr)
+            }
+            None => page.record(places, signal),
+        };
+        slot.fill(Entry { token: work.token, opcode, len, held });
         Ok(outcome)
     }
 
@@ -73,7 +81,8 @@ impl QueuePair {
         };
         match start() {
             Ok((mut page, opcode, places, outcome)) => {
-                page.record(places as u16, Signal::Reported).fill(Entry {
+                batch.add_sender(self.send_lease.number());
+                page.record_unclaimed(places as u16, Signal::Reported, u64::MAX).fill(Entry {
                     token,
                     opcode,
                     len: 0,
@@ -140,14 +149,6 @@ impl QueuePair {
     /// After an error, `buffers` has those that were not posted.
     pub fn post_receives(&self, token: u64, buffers: &mut Vec<Buffer>) -> Result<()> {
         self.post_receive_chains(token, buffers)
-    }
-
-    /// The same for `count` receives with no memory. After an error, some may be posted.
-    pub(crate) fn post_empty_receives(&self, token: u64, mut count: usize) -> Result<()> {
-        while count > 0 {
-            count -= self.post_empty_chain(token, count)?;
-        }
-        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::sys::{self, Handle};
 use super::{Device, diagnosis};
@@ -21,6 +21,8 @@ struct Domain {
     raw: Handle<sys::ibv_pd>,
     device: Device,
     locked_bytes: AtomicUsize,
+    exposed_regions: AtomicUsize,
+    was_exposed: AtomicBool,
 }
 
 impl ProtectionDomain {
@@ -31,8 +33,9 @@ impl ProtectionDomain {
         let library = device.library(CREATE)?;
         // SAFETY: the context is open.
         let raw = Handle::new(unsafe { (library.ibv_alloc_pd)(device.raw()) })
-            .map_err(|errno| diagnosis::explain(CREATE, errno))?;
-        Ok(Self(Arc::new(Domain { raw, device: device.clone(), locked_bytes: AtomicUsize::new(0) })))
+            .map_err(|errno| diagnosis::explain_creation(CREATE, errno))?;
+        let (locked_bytes, exposed_regions, was_exposed) = Default::default();
+        Ok(Self(Arc::new(Domain { raw, device: device.clone(), locked_bytes, exposed_regions, was_exposed })))
     }
 
     /// The device that it is on.
@@ -46,18 +49,33 @@ impl ProtectionDomain {
         self.0.locked_bytes.load(Ordering::Relaxed)
     }
 
-    pub(super) fn note_locked(&self, bytes: isize) {
-        self.0.locked_bytes.fetch_add(bytes.cast_unsigned(), Ordering::Relaxed);
+    /// Whether peers can reach any memory of the program's in it.
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.0.exposed_regions.load(Ordering::Relaxed) > 0
+    }
+
+    /// Whether they ever could.
+    pub(crate) fn was_exposed(&self) -> bool {
+        self.is_exposed() || self.0.was_exposed.load(Ordering::Relaxed)
+    }
+
+    /// Counts a registration that has come or gone.
+    pub(super) fn count(&self, locked_bytes: isize, exposed_regions: isize) {
+        self.0.locked_bytes.fetch_add(locked_bytes.cast_unsigned(), Ordering::Relaxed);
+        self.0.exposed_regions.fetch_add(exposed_regions.cast_unsigned(), Ordering::Relaxed);
+        self.0.was_exposed.fetch_or(exposed_regions != 0, Ordering::Relaxed);
     }
 
     /// The `struct ibv_pd *`, valid while this handle lives. Do not deallocate it.
     pub fn as_raw(&self) -> *mut c_void {
+        // Whatever C code registers in it is out of our sight.
+        self.0.exposed_regions.fetch_or(1 << (usize::BITS - 1), Ordering::Relaxed);
         self.raw().cast()
     }
 
     /// A number other than 0 that no other domain has while this one lives.
     #[inline]
-    pub(super) fn id(&self) -> usize {
+    pub(crate) fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 

@@ -158,6 +158,17 @@ impl QueuePair {
         Ok(())
     }
 
+    /// Keeps the peer out of the domain's memory, and flushes all work. A failure means that the device is gone.
+    pub(crate) fn fence(&self) {
+        let _ = self.modify(&QpAttributes::state_only(QpState::Error));
+    }
+
+    /// Keeps the peer out while this end's work goes on, and tells whether the device can do that.
+    pub(crate) fn revoke_access(&self) -> bool {
+        let none = QpAttributes { mask: sys::IBV_QP_ACCESS_FLAGS, ..QpAttributes::default() };
+        self.device().capabilities().revokes_access && self.apply(&none).is_ok()
+    }
+
     /// Without asking the device, which can take as long as a modify.
     pub(crate) fn ack_timeout(&self) -> u8 {
         self.ack_timeout.load(Ordering::Relaxed)

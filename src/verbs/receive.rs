@@ -126,31 +126,4 @@ pub(super) trait ReceiveQueue {
         }
         Err(explain_refusal(RECEIVE, errno))
     }
-
-    /// Posts one to `most` receives with no memory, and says how many.
-    fn post_empty_chain(&self, token: u64, most: usize) -> Result<usize> {
-        let mut page = self.admit_receive()?;
-        let (mut nothing, mut requests) =
-            (sys::ibv_sge::zeroed(), [sys::ibv_recv_wr::zeroed(); LONGEST_CHAIN]);
-        let requests = &mut requests[..most.min(page.space()).min(LONGEST_CHAIN)];
-        let (sg_list, num_sge) = (&raw mut nothing, self.rules().needs_empty_element.into());
-        let mut first = ptr::null_mut();
-        // All are alike, so the chain may as well run from the last to the first.
-        for request in &mut *requests {
-            *request = sys::ibv_recv_wr { wr_id: page.next_id(), next: first, sg_list, num_sge };
-            let slot = page.record(1, Signal::Reported);
-            slot.fill(Entry { token, opcode: Opcode::Receive, len: 0, held: Held::default() });
-            first = request;
-        }
-
-        let mut refused = ptr::null_mut();
-        // SAFETY: the requests name no memory.
-        let Err(errno) = sys::check(unsafe { self.call(first, &mut refused) }) else {
-            return Ok(requests.len());
-        };
-        for request in requests.iter().rev().skip_while(|request| !ptr::eq(*request, refused)) {
-            page.take(request.wr_id);
-        }
-        Err(explain_refusal(RECEIVE, errno))
-    }
 }

@@ -5,11 +5,9 @@ use std::ops::{BitOr, Range};
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
-use super::bounds::within;
-use super::claims::{Claims, Holder};
-use super::registration::{REGISTER, Registration};
+use super::claims::{Claims, Conflict, Holder};
+use super::registration::{REGISTER, Registration, Use};
 use super::{ProtectionDomain, RegisterError, RemoteRegion, sys};
 use crate::cm::Transport;
 use crate::{Error, ErrorKind, Result};
@@ -80,13 +78,13 @@ struct Shared {
     claims: Claims,
 }
 
-/// A part of a region where posted work will land. Until it is dropped, only that queue's work may write there.
+/// A part of a region that posted work reads or fills. No thread may write there until it is dropped.
 #[derive(Debug)]
 pub(super) struct Claim {
     region: Region,
     start: usize,
     len: u32,
-    queue: u32,
+    holder: Holder,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
@@ -94,7 +92,12 @@ impl Region {
     /// `len` zero bytes, starting at a page boundary.
     #[doc(alias = "ibv_reg_mr", alias = "rdma_reg_read", alias = "rdma_reg_write")]
     pub fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
-        Registration::allocate(pd, len, access.to_raw(pd.device().transport())).map(Self::of)
+        Registration::allocate(pd, len, access.to_raw(pd.device().transport()), Use::Region).map(Self::of)
+    }
+
+    /// The same for the library's own use. It does not [expose](ProtectionDomain::is_exposed) the domain.
+    pub(crate) fn internal(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
+        Registration::allocate(pd, len, access.to_raw(pd.device().transport()), Use::Internal).map(Self::of)
     }
 
     /// Takes over `memory`, and registers it where it is.
@@ -190,53 +193,6 @@ impl Region {
         self.registration().len
     }
 
-    /// Fills `bytes` from the region, starting at `offset`.
-    #[inline]
-    pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        const READ: &str = "copy from the region";
-        let (range, source) = self.locate(READ, offset, bytes.len())?;
-        // SAFETY: the range is within the region, where no slice overlaps `bytes`, and no thread writes it.
-        let mut copy = || unsafe { copy_shared(source, bytes.as_mut_ptr(), bytes.len()) };
-        if self.is_inherited() {
-            copy();
-        } else {
-            self.0.claims.copy(range, Holder::Reader, copy).map_err(|taken| in_use(READ, taken))?;
-        }
-        fence(Ordering::Acquire);
-        Ok(())
-    }
-
-    /// Copies `bytes` into the region, starting at `offset`.
-    ///
-    /// Fails with [`ErrorKind::InvalidState`] where a posted read or receive will land, until its completion is
-    /// polled or its queue pair is gone. So work that was given up on never overwrites newer bytes.
-    #[inline]
-    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        const WRITE: &str = "copy to the region";
-        let (range, target) = self.locate(WRITE, offset, bytes.len())?;
-        if self.is_inherited() {
-            return Err(Error::inherited(WRITE));
-        }
-        if self.registration().access & sys::IBV_ACCESS_LOCAL_WRITE == 0 {
-            return Err(Error::new(ErrorKind::InvalidInput, WRITE, "the region is read-only"));
-        }
-        fence(Ordering::Release);
-        // SAFETY: the range is within the region, which no slice overlaps, and no other thread is at it.
-        let copy = || unsafe { copy_shared(bytes.as_ptr(), target, bytes.len()) };
-        self.0.claims.copy(range, Holder::Writer, copy).map_err(|taken| in_use(WRITE, taken))
-    }
-
-    /// The range and the address of `len` bytes at `offset`, for a copy.
-    #[inline(always)]
-    fn locate(&self, operation: &'static str, offset: usize, len: usize) -> Result<(Range<usize>, *mut u8)> {
-        let range = within(operation, offset..offset.saturating_add(len), self.len())?;
-        if !self.registration().is_mapped() {
-            let cause = "a dma-buf is not mapped into the process; use the API that exported it";
-            return Err(Error::new(ErrorKind::Unsupported, operation, cause));
-        }
-        Ok((range, self.registration().start.as_ptr().wrapping_add(offset)))
-    }
-
     /// What a peer needs to reach it.
     pub fn remote(&self) -> RemoteRegion {
         RemoteRegion::new(
@@ -268,18 +224,42 @@ impl Region {
         &self.0.registration
     }
 
+    #[inline]
+    pub(super) fn claims(&self) -> &Claims {
+        &self.0.claims
+    }
+
     /// Claims a range of at most 2 GiB, for work on `queue` that will fill it.
-    pub(super) fn claim(&self, operation: &'static str, range: Range<usize>, queue: u32) -> Result<Claim> {
+    pub(super) fn claim_sink(
+        &self,
+        operation: &'static str,
+        range: Range<usize>,
+        queue: u32,
+    ) -> Result<Claim> {
         if self.is_inherited() {
             return Err(Error::inherited(operation));
         }
-        self.0.claims.claim(&range, queue).map_err(|taken| in_use(operation, taken))?;
-        Ok(Claim { region: self.clone(), start: range.start, len: range.len() as u32, queue })
+        let holder = Holder::Queue(queue);
+        self.0.claims.claim(&range, holder).map_err(|taken| in_use(operation, taken))?;
+        Ok(Claim { region: self.clone(), start: range.start, len: range.len() as u32, holder })
+    }
+
+    /// Claims the bytes that work sends from `address`.
+    pub(super) fn claim_source(&self, address: u64, len: u32) -> Claim {
+        let (start, holder) = (address as usize - self.registration().start.addr().get(), Holder::Source);
+        let _ = self.0.claims.claim(&(start..start + len as usize), holder);
+        Claim { region: self.clone(), start, len, holder }
+    }
+
+    /// See [`Claims::add_sender`].
+    #[inline(always)]
+    pub(super) fn add_sender(&self, queue: u32) {
+        self.0.claims.add_sender(queue);
     }
 
     /// A forked child must not touch the lock of the claims.
     #[inline]
-    fn is_inherited(&self) -> bool {
+    pub(super) fn is_inherited(&self) -> bool {
         self.registration().pd.device().library_if_ours().is_none()
     }
 }
@@ -287,29 +267,16 @@ impl Region {
 impl Drop for Claim {
     fn drop(&mut self) {
         if !self.region.is_inherited() {
-            self.region.0.claims.release(&(self.start..self.start + self.len as usize), self.queue);
+            self.region.0.claims.release(&(self.start..self.start + self.len as usize), self.holder);
         }
     }
 }
 
 #[cold]
-fn in_use(operation: &'static str, taken: Range<usize>) -> Error {
+pub(super) fn in_use(operation: &'static str, (taken, holder): Conflict) -> Error {
+    let does = if holder == Holder::Source { "may still send" } else { "will land in" };
     let cause = format!(
-        "unfinished work will land in {taken:?} of the region; wait for its completion, or close its connection"
+        "unfinished work {does} {taken:?} of the region; wait for its completion, or end its connection"
     );
     Error::new(ErrorKind::InvalidState, operation, cause)
-}
-
-/// Copies bytes that the device may be reading or writing.
-///
-/// Rust's own copies must not race. A call that the compiler cannot see into has only the effects
-/// of its machine code, and those of `memcpy` are relaxed atomic loads and stores of each byte.
-///
-/// # Safety
-/// Both ranges are valid for `len` bytes, and do not overlap.
-#[inline]
-unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
-    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memcpy;
-    // SAFETY: the caller's promise. The volatile read hides which function is called.
-    unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
 }

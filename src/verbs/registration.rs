@@ -7,19 +7,31 @@ use std::mem::ManuallyDrop;
 use std::num::NonZero;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
 
 use super::sys::{self, Handle};
-use super::{ProtectionDomain, RegisterError, diagnosis};
+use super::{ProtectionDomain, RegisterError, deferral, diagnosis};
+use crate::driver::Driver;
 use crate::{Error, ErrorKind, Result};
 
 pub const REGISTER: &str = "register memory";
 
 /// What keeps registered memory valid. It is dropped after the memory is deregistered.
 pub enum Owner {
-    Ours(#[expect(dead_code, reason = "only kept alive")] Mapping),
+    Ours(#[expect(dead_code, reason = "only kept alive")] Mapping, Use),
     Callers(Boxed),
     /// The kernel holds it.
     DmaBuf,
+}
+
+/// What memory is allocated for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    /// It is lent as a slice, which cannot fail, so a forked child needs a copy.
+    Buffer,
+    Region,
+    /// The program never sees it.
+    Internal,
 }
 
 /// A caller's value, which nobody touches until it is given back. Unlike a `Box`, moving this does not claim to
@@ -58,6 +70,8 @@ pub struct Registration {
     pub remote_key: u32,
     /// Bits of `enum ibv_access_flags`.
     pub access: u32,
+    /// Whether it is the program's, and peers can reach it.
+    is_exposed: bool,
     pub pd: ProtectionDomain,
     /// `None` once it is given back.
     owner: Option<Owner>,
@@ -70,12 +84,12 @@ unsafe impl Sync for Registration {}
 
 impl Registration {
     /// Registers `len` fresh zero bytes, starting at a page boundary.
-    pub fn allocate(pd: &ProtectionDomain, len: usize, access: u32) -> Result<Self> {
-        let mapping = Mapping::new(len)?;
+    pub fn allocate(pd: &ProtectionDomain, len: usize, access: u32, purpose: Use) -> Result<Self> {
+        let mapping = Mapping::new(len, purpose == Use::Buffer && *COPIES_PINNED_PAGES)?;
         let memory = NonNull::slice_from_raw_parts(mapping.start.cast(), len);
         // SAFETY: the mapping owns these bytes.
         let raw = unsafe { register(pd, memory, access) }?;
-        Ok(Self::new(pd, raw, memory, access, Owner::Ours(mapping)))
+        Ok(Self::new(pd, raw, memory, access, Owner::Ours(mapping, purpose)))
     }
 
     /// Takes over `owner`, and registers the memory that `locate` finds in it.
@@ -109,10 +123,23 @@ impl Registration {
         // SAFETY: the registration has just been made.
         let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
         let (start, len) = (memory.cast(), memory.len());
+        let remote =
+            sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_ATOMIC;
+        let is_exposed = access & remote != 0 && !matches!(owner, Owner::Ours(_, Use::Internal));
         let (raw, domain, owner) = (Some(raw), pd.id(), Some(owner));
-        let registration =
-            Self { raw, domain, start, len, local_key, remote_key, access, pd: pd.clone(), owner };
-        pd.note_locked(registration.locked_bytes());
+        let registration = Self {
+            raw,
+            domain,
+            start,
+            len,
+            local_key,
+            remote_key,
+            access,
+            is_exposed,
+            pd: pd.clone(),
+            owner,
+        };
+        pd.count(registration.locked_bytes(), is_exposed.into());
         registration
     }
 
@@ -127,7 +154,18 @@ impl Registration {
     pub fn stand_in(pd: &ProtectionDomain, mut bytes: Vec<u8>) -> Self {
         let (start, len) = (NonNull::from(&mut bytes[..]).cast(), bytes.len());
         let (pd, owner) = (pd.clone(), Some(Owner::Callers(Boxed::new(bytes))));
-        Self { raw: None, domain: 0, start, len, local_key: 0, remote_key: 0, access: 0, pd, owner }
+        Self {
+            raw: None,
+            domain: 0,
+            start,
+            len,
+            local_key: 0,
+            remote_key: 0,
+            access: 0,
+            is_exposed: false,
+            pd,
+            owner,
+        }
     }
 
     /// Registers `len` bytes of a dma-buf, from `offset`.
@@ -162,6 +200,12 @@ impl Registration {
         !matches!(self.owner, Some(Owner::DmaBuf))
     }
 
+    /// Whether the library has allocated the memory.
+    #[inline]
+    pub fn is_allocated(&self) -> bool {
+        matches!(self.owner, Some(Owner::Ours(..)))
+    }
+
     /// Checks that queues of the domain with this id can use it.
     #[inline(always)]
     pub fn check_domain(&self, operation: &'static str, domain: usize) -> Result<()> {
@@ -193,7 +237,7 @@ impl Registration {
         match self.owner.take()? {
             // SAFETY: the type was checked, and neither the device nor a view uses the memory.
             Owner::Callers(owner) => Some(unsafe { owner.into_inner() }),
-            Owner::Ours(_) | Owner::DmaBuf => None,
+            Owner::Ours(..) | Owner::DmaBuf => None,
         }
     }
 
@@ -205,7 +249,7 @@ impl Registration {
         let teardown = sys::Teardown::of(unsafe { (library.ibv_dereg_mr)(raw.as_ptr()) });
         if teardown == sys::Teardown::Done {
             self.raw = None;
-            self.pd.note_locked(-self.locked_bytes());
+            self.pd.count(-self.locked_bytes(), -isize::from(self.is_exposed));
         }
         teardown
     }
@@ -227,13 +271,22 @@ unsafe fn register(pd: &ProtectionDomain, memory: NonNull<[u8]>, access: u32) ->
     let access = if pd.device().limits().atomics { access } else { access & !sys::IBV_ACCESS_REMOTE_ATOMIC };
     // SAFETY: the domain is alive, and the caller vouches for the memory.
     let raw = unsafe { (library.ibv_reg_mr)(pd.raw(), memory.as_ptr().cast(), memory.len(), access) };
-    Handle::new(raw).map_err(|errno| explain(errno, access))
+    Handle::new(raw).map_err(|errno| explain(errno, pd, memory.len(), access))
 }
 
 #[cold]
-fn explain(errno: i32, access: u32) -> Error {
+fn explain(errno: i32, pd: &ProtectionDomain, len: usize, access: u32) -> Error {
     let error = diagnosis::explain_pinning(REGISTER, errno);
     let cause = match errno {
+        // `alloc_mr_page_info` needs one block of kernel memory for the list of its pages.
+        libc::ENOMEM if len > 1 << 30 && pd.device().driver() == Driver::Rxe.name() => {
+            let cause = format!(
+                "{len} bytes are probably too many for one registration, which on Soft-RoCE takes up to 1 GiB; \
+                 register smaller parts. Otherwise: {}",
+                error.cause()
+            );
+            return error.because(ErrorKind::ResourceExhausted, cause);
+        }
         libc::EFAULT if access & sys::IBV_ACCESS_LOCAL_WRITE != 0 => {
             "the kernel cannot pin it for writing: it is read-only, or maps a file on a disk or past its end; \
              see `Region::register_read_only`"
@@ -249,7 +302,7 @@ fn explain(errno: i32, access: u32) -> Error {
 
 #[cold]
 fn explain_dma_buf(errno: i32, pd: &ProtectionDomain) -> Error {
-    let error = diagnosis::explain(REGISTER, errno);
+    let error = diagnosis::explain_creation(REGISTER, errno);
     match errno {
         libc::EOPNOTSUPP | libc::EPROTONOSUPPORT => error.because(
             ErrorKind::Unsupported,
@@ -271,10 +324,14 @@ fn check_len(len: usize) -> Result<()> {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        if deferral::is_active() {
+            let (raw, owner, pd) = (self.raw.take(), self.owner.take(), self.pd.clone());
+            return deferral::postpone(Box::new(Self { raw, owner, pd, ..*self }));
+        }
         let may_free = match self.deregister() {
             sys::Teardown::Done => true,
             // The device has pinned pages, not their address. A heap would reuse the pages.
-            sys::Teardown::Underway => matches!(self.owner, Some(Owner::Ours(_))),
+            sys::Teardown::Underway => matches!(self.owner, Some(Owner::Ours(..))),
             sys::Teardown::Failed => false,
         };
         if !may_free {
@@ -289,6 +346,15 @@ impl fmt::Debug for Registration {
     }
 }
 
+/// Whether a fork gives the child copies of pinned pages, as it does from Linux 5.12 on. Before that it makes them
+/// copy-on-write, which parts the parent from the pages that the device writes to.
+static COPIES_PINNED_PAGES: LazyLock<bool> = LazyLock::new(|| {
+    let release = nix::sys::utsname::uname().map(|name| name.release().to_string_lossy().into_owned());
+    release.is_ok_and(|release| {
+        release.split('.').map_while(|part| part.parse::<u32>().ok()).take(2).ge([5, 12])
+    })
+});
+
 /// Pages of our own. Devices pin whole pages, which on the heap would be shared with other data.
 pub struct Mapping {
     start: NonNull<c_void>,
@@ -301,7 +367,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(len: usize) -> Result<Self> {
+    fn new(len: usize, is_inherited: bool) -> Result<Self> {
         check_len(len)?;
         let (protection, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
@@ -310,10 +376,11 @@ impl Mapping {
         let Some(start) = NonNull::new(start).filter(|start| start.as_ptr() != libc::MAP_FAILED) else {
             return Err(Error::os(REGISTER, sys::errno()));
         };
-        // A fork would otherwise copy the pages, or before Linux 5.12 make them copy-on-write, which
-        // parts the parent from the pages that the device writes to. A child sees zeros instead.
-        // SAFETY: the range is the mapping just made.
-        unsafe { libc::madvise(start.as_ptr(), len, libc::MADV_WIPEONFORK) };
+        // That spares a fork the copy.
+        if !is_inherited {
+            // SAFETY: the range is the mapping just made.
+            unsafe { libc::madvise(start.as_ptr(), len, libc::MADV_WIPEONFORK) };
+        }
         Ok(Self { start, len })
     }
 }

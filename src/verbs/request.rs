@@ -36,6 +36,8 @@ pub struct Rules {
     pub is_iwarp: bool,
     pub needs_empty_element: bool,
     pub garbles_short_sends: bool,
+    /// Sends and writes from this length on are signalled, wanted or not, so that a completion frees their memory.
+    pub always_signalled: usize,
 }
 
 /// One piece of work for a send queue. Once filled it points into itself, and must not move.
@@ -114,6 +116,10 @@ impl Rules {
             is_iwarp: device.transport() == Transport::Iwarp,
             needs_empty_element: device.capabilities().needs_empty_element,
             garbles_short_sends: device.capabilities().garbles_short_send_across_pages,
+            always_signalled: match device.capabilities().lends_unsignalled_pages {
+                true => SMALLEST_PAGE as usize,
+                false => usize::MAX,
+            },
         }
     }
 
@@ -173,7 +179,10 @@ impl Rules {
         match memory {
             Memory::Region(region, range) if opcode.fills() && len > 0 => {
                 let filled = range.start..range.start + len;
-                fill(claim, Some(Extra::Claim(region.claim(opcode.operation(), filled, queue.number())?)));
+                fill(
+                    claim,
+                    Some(Extra::Claim(region.claim_sink(opcode.operation(), filled, queue.number())?)),
+                );
             }
             Memory::List(list) => match self.describe_list(opcode, list, len, queue)? {
                 [] => {}
@@ -242,7 +251,8 @@ impl Rules {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         request.send_flags = flag(is_inline, sys::IBV_SEND_INLINE)
             | flag(work.solicited, sys::IBV_SEND_SOLICITED)
-            | flag(work.fenced, sys::IBV_SEND_FENCE);
+            | flag(work.fenced, sys::IBV_SEND_FENCE)
+            | flag(len >= self.always_signalled, sys::IBV_SEND_SIGNALED);
         if let Some(immediate) = work.immediate {
             request.__bindgen_anon_1.imm_data = immediate.to_be();
         }
@@ -325,6 +335,7 @@ impl Rules {
         queue: Lease,
     ) -> Result<&'a mut [sys::ibv_sge]> {
         let operation = opcode.operation();
+        self.ops.check(operation)?;
         let mut left = len;
         for part in &list.parts {
             if let Memory::Inline(_) = part {
@@ -339,10 +350,12 @@ impl Rules {
             }
             left -= used;
             list.elements.push(sys::ibv_sge { addr: extent.address, length: used as u32, lkey: extent.key });
-            if let Memory::Region(region, range) = part
-                && opcode.fills()
-            {
-                list.claims.push(region.claim(operation, range.start..range.start + used, queue.number())?);
+            if let Memory::Region(region, range) = part {
+                let used = range.start..range.start + used;
+                list.claims.push(match opcode.fills() {
+                    true => region.claim_sink(operation, used, queue.number())?,
+                    false => region.claim_source(extent.address, used.len() as u32),
+                });
             }
         }
 

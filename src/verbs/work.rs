@@ -2,8 +2,9 @@
 
 use super::held::{Extra, Held};
 use super::local::Memory;
+use super::sys::Zeroed;
 use super::work_error::WorkError;
-use super::{AddressHandle, Buffer, Local, Opcode, RemoteRegion};
+use super::{AddressHandle, Buffer, Completion, Local, Opcode, RemoteRegion};
 use crate::Error;
 
 /// One operation for a send queue, to be given to [`QueuePair::post`](super::QueuePair::post).
@@ -198,6 +199,13 @@ impl<'a> Work<'a> {
 
     pub(crate) fn buffer(&self) -> Option<&Buffer> {
         if let Memory::Buffer(buffer) = &self.local { Some(buffer) } else { None }
+    }
+
+    /// The completion of a read of no bytes, which is not posted at all.
+    pub(crate) fn skip(mut self) -> Completion {
+        let mut held = self.take_held();
+        held.set_filled(0);
+        Completion::new(&Zeroed::zeroed(), self.token, self.opcode(), 0, held.give_back())
     }
 
     /// The error for work that is not posted after all, with its buffers.

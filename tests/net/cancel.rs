@@ -111,3 +111,37 @@ async fn cancel_transfers(fabric: Fabric, rng: &mut Rng, wanted: usize) {
     assert!(server.recv().await.is_err(), "a cancelled send arrived");
     assert!(sent > 0);
 }
+
+testkit::on_both!(guest: a_cancelled_close_and_a_drop_shut_the_peer_out_without_waiting);
+
+fn a_cancelled_close_and_a_drop_shut_the_peer_out_without_waiting(fabric: testkit::Fabric) {
+    use ucma::verbs::{Access, Region, Work};
+    const DELAY: Duration = Duration::from_secs(2);
+
+    runtime().block_on(async {
+        let link = testkit::Impairment::new(fabric, "");
+        let listener = Listener::bind(fabric.v4(0)).await.unwrap();
+        let (peer, owner) = tokio::join!(Connection::connect(listener.local_addr()), listener.accept());
+        let (peer, owner) = (peer.unwrap(), owner.unwrap());
+        peer.try_send(b"hello").unwrap();
+        owner.recv().await.unwrap();
+        assert!(owner.try_recv().unwrap().is_none());
+        let region = Region::new(owner.protection_domain(), 4, Access::REMOTE_WRITE).unwrap();
+
+        link.change(&format!("delay {}s", DELAY.as_secs()));
+        let (_write, start) =
+            (peer.start(Work::write(b"late", region.remote())).await.unwrap(), std::time::Instant::now());
+        owner.send(b"last words").await.unwrap();
+        assert!(tokio::time::timeout(DELAY / 20, owner.close()).await.is_err());
+        drop(owner);
+        assert!(start.elapsed() < 2 * DELAY, "the drop has waited for the network");
+        region.write_at(0, b"mine").unwrap();
+
+        assert_eq!(&*peer.recv().await.unwrap(), b"last words");
+        tokio::time::sleep(DELAY / 4).await;
+        let mut bytes = [0; 4];
+        region.read_at(0, &mut bytes).unwrap();
+        assert_eq!(&bytes, b"mine");
+        peer.abort();
+    });
+}

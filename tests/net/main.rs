@@ -7,6 +7,7 @@ mod cancel;
 mod event_loop;
 mod hazards;
 mod negotiation;
+mod overload;
 mod process;
 mod programs;
 mod runtime;

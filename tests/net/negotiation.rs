@@ -26,15 +26,19 @@ fn meet(fabric: Fabric, client: &Config, server: &Config) -> Result<(Connection,
 fn every_byte_of_private_data_stays_the_callers(fabric: Fabric) -> Result<()> {
     let ([request, answer], [most_asked, most_answered]) =
         if fabric.is_iwarp() { ([223, 223], [251, 251]) } else { ([40, 180], [56, 196]) };
+    let saying = |len| Config::new().private_data(vec![0xAA; len]);
+    let limit =
+        |most| format!("leaves room for {most}; to talk to another library, choose `Protocol::Plain`");
+    assert_fails(meet(fabric, &saying(request + 1), &saying(0)), ErrorKind::TooLarge, &limit(request));
+    assert_fails(meet(fabric, &saying(0), &saying(answer + 1)), ErrorKind::Rejected, &limit(answer));
     for (asked, answered, protocol) in [
         (0, 0, Protocol::Ucma),
         (request, answer, Protocol::Ucma),
-        (request + 1, 0, Protocol::Plain),
-        (0, answer + 1, Protocol::Plain),
         (most_asked, most_answered, Protocol::Plain),
     ] {
-        let saying = |len| Config::new().private_data(vec![0xAA; len]);
-        let (client, server) = meet(fabric, &saying(asked), &saying(answered))?;
+        let asking =
+            if protocol == Protocol::Plain { saying(asked).protocol(protocol) } else { saying(asked) };
+        let (client, server) = meet(fabric, &asking, &saying(answered))?;
         let padded =
             |len, most| [vec![0xAA; len], vec![0; if fabric.is_iwarp() { 0 } else { most - len }]].concat();
         assert_eq!(server.peer_private_data(), padded(asked, most_asked));
@@ -60,7 +64,7 @@ fn either_end_can_insist(fabric: Fabric) -> Result<()> {
     }
     assert_fails(meet(fabric, &ucma, &plain), ErrorKind::Protocol, "insists");
     assert_fails(meet(fabric, &plain, &ucma), ErrorKind::Rejected, "insists");
-    assert_fails(meet(fabric, &ucma.clone().private_data([1; 230]), &any), ErrorKind::TooLarge, "no room");
+
     assert_fails(meet(fabric, &any, &ucma.receive_buffers(0, 0)), ErrorKind::InvalidInput, "receive_buffers");
     Ok(())
 }
@@ -92,27 +96,29 @@ fn a_server_that_checks_the_length_is_asked_again_without_the_offer(fabric: Fabr
     Ok(())
 }
 
-/// `tests/released/peer.rs` says what it has seen of the handshake, and then each message.
+/// `tests/released/peer.rs` says what it has seen of the handshake, and echoes each message.
 mod released {
-    use testkit::{Child, released};
+    use testkit::{Child, offsets, released};
 
     use super::*;
 
     on_both!(the_last_release_gets_the_same_bytes_in_both_roles);
 
     fn converse(connection: Connection, peer: Child) -> Result<()> {
-        assert_eq!(connection.protocol(), Protocol::Plain);
+        assert_eq!(connection.protocol(), Protocol::Ucma);
         assert!(connection.peer_private_data().starts_with(b"released"));
-        assert_eq!(&*connection.recv()?, b"hello");
-        for message in [&b"first"[..], b"", &[b'x'; 4096]] {
-            connection.send(message)?;
-        }
+        // Enough short ones that a newer peer would get them packed.
+        let mut pieces = testkit::mixed_pieces(&mut testkit::rng(), 400_000, 200_000);
+        pieces.extend((0..300).map(|len| 0..len));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                pieces.iter().for_each(|piece| connection.send(&offsets(1, piece.clone())).unwrap())
+            });
+            pieces.iter().for_each(|piece| assert!(*connection.recv().unwrap() == offsets(1, piece.clone())));
+        });
         connection.close()?;
         let output = peer.wait().success().stdout;
-        assert!(
-            output.ends_with("private data current\n5 bytes\n0 bytes\n4096 bytes\nDisconnected\n"),
-            "{output}"
-        );
+        assert!(output.ends_with("private data current\n"), "{output}");
         Ok(())
     }
 

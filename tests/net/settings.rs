@@ -27,7 +27,6 @@ fn a_bad_setting_fails_the_bind(fabric: Fabric) {
         (Config::new().receive_buffers(1 << 20, 1), ErrorKind::InvalidInput, "receive_buffers"),
         (Config::new().receive_buffers(1, usize::MAX), ErrorKind::InvalidInput, "receive_buffers"),
         (Config::new().max_message_size(usize::MAX), ErrorKind::InvalidInput, "max_message_size"),
-        (Config::new().ack_timeout(32), ErrorKind::InvalidInput, "the limit is 31"),
     ] {
         assert_fails(Listener::bind_with(&address, &config), kind, words);
         assert_fails(Listener::bind_with("0.0.0.0:0", &config), kind, words);

@@ -95,6 +95,14 @@ mod front_end {
             run(self.0.recv())
         }
 
+        pub fn send_vectored(&self, slices: &[std::io::IoSlice<'_>]) -> Result<()> {
+            run(self.0.send_vectored(slices))
+        }
+
+        pub fn recv_into(&self, into: &mut Vec<u8>) -> Result<()> {
+            run(self.0.recv_into(into))
+        }
+
         pub fn next_message(&self) -> Result<Option<Message>> {
             run(self.0.next_message())
         }

@@ -71,7 +71,7 @@ fn an_unanswered_disconnect_leaves_nothing_to_reuse(fabric: Fabric) -> Result<()
 
 fn what_is_idle_expires_down_to_what_was_warmed_up(fabric: Fabric) -> Result<()> {
     let pool = Pool::new(8);
-    let config = config(fabric).pool(&pool).ack_timeout(14);
+    let config = config(fabric).pool(&pool).ack_timeout(testkit::ack_timeout(14));
     pool.warm_up(&config, &Device::open_by_name(fabric.device)?, 1)?;
     let (client, server) = connect(&Listener::bind_with(fabric.v4(0), &config)?, &config)?;
     client.close().and(server.close())?;

@@ -65,7 +65,10 @@ fn no_old_completion_or_byte_is_seen(fabric: Fabric) -> Result<()> {
 
 fn a_callers_buffer_goes_back_to_the_caller(fabric: Fabric) -> Result<()> {
     let (pool, listener) = (Pool::new(1), Listener::bind_with(fabric.v4(0), &config(fabric))?);
-    let config = config(fabric).pool(&pool).receive_buffers(0, SIZE).ack_timeout(SHORT_ACK_TIMEOUT + 2);
+    let config = config(fabric)
+        .pool(&pool)
+        .receive_buffers(0, SIZE)
+        .ack_timeout(testkit::ack_timeout(SHORT_ACK_TIMEOUT + 2));
     let (client, _server) = connect(&listener, &config)?;
     let mut buffer = Buffer::new(client.protection_domain(), SIZE)?;
     buffer.extend_from_slice(b"old")?;
@@ -98,10 +101,10 @@ fn a_queue_pair_number_rests_until_timewait_ends(fabric: Fabric) -> Result<()> {
 /// Timewait follows the client's path, whatever timeout the server gives its own queue pair.
 fn a_server_with_a_short_timeout_rests_for_the_clients(fabric: Fabric) -> Result<()> {
     let pool = Pool::new(1);
-    let pooled = config(fabric).pool(&pool).ack_timeout(SHORT_ACK_TIMEOUT);
+    let pooled = config(fabric).pool(&pool).ack_timeout(testkit::ack_timeout(SHORT_ACK_TIMEOUT));
     let listener = Listener::bind_with(fabric.v4(0), &pooled)?;
     // More than an hour.
-    let (client, server) = connect(&listener, &config(fabric).ack_timeout(30))?;
+    let (client, server) = connect(&listener, &config(fabric).ack_timeout(testkit::ack_timeout(30)))?;
     server.close()?;
     assert_eq!(pool.len(), 1);
     std::thread::sleep(Duration::from_millis(500));
@@ -112,7 +115,7 @@ fn a_server_with_a_short_timeout_rests_for_the_clients(fabric: Fabric) -> Result
 
 fn no_old_packet_is_delivered(fabric: Fabric) -> Result<()> {
     let (pool, mut server) = (Pool::new(1), ManualServer::new(fabric)?);
-    let config = config(fabric).pool(&pool).ack_timeout(SHORT_ACK_TIMEOUT + 2);
+    let config = config(fabric).pool(&pool).ack_timeout(testkit::ack_timeout(SHORT_ACK_TIMEOUT + 2));
     // With the default count, Soft-RoCE never gives up.
     let old = server.connect(&config.clone().retry_count(2))?;
     let old_number = old.client_qp_number;
@@ -145,7 +148,8 @@ fn a_disconnected_peer_stops_resending(fabric: Fabric) -> Result<()> {
 }
 
 fn a_client_reaches_anothers_region_only_in_a_domain_that_was_asked_for(fabric: Fabric) -> Result<()> {
-    let (pool, plain) = (Pool::new(1), config(fabric).ack_timeout(SHORT_ACK_TIMEOUT + 2));
+    let (pool, plain) =
+        (Pool::new(1), config(fabric).ack_timeout(testkit::ack_timeout(SHORT_ACK_TIMEOUT + 2)));
     let listener = Listener::bind_with(fabric.v4(0), &plain.clone().pool(&pool))?;
     let offer = |server: &Connection| Region::new(server.protection_domain(), 8, Access::REMOTE_READ);
     let (first, first_server) = connect(&listener, &plain)?;

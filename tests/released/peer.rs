@@ -1,4 +1,4 @@
-//! A `Connection` of the last release, which prints all that it is given: `peer listen|connect ADDRESS`.
+//! A `Connection` of the last release, which echoes: `peer listen|connect ADDRESS`.
 
 use ucma::net::{Config, Connection, Listener};
 
@@ -13,12 +13,8 @@ fn main() -> ucma::Result<()> {
         Connection::connect_with(&arguments[2], &config)?
     };
     println!("private data {}", connection.peer_private_data()[..7].escape_ascii());
-    connection.send(b"hello")?;
-    loop {
-        match connection.recv() {
-            Ok(message) => println!("{} bytes", message.len()),
-            Err(end) => break println!("{:?}", end.kind()),
-        }
+    while let Some(message) = connection.next_message()? {
+        connection.send(&message)?;
     }
-    Ok(())
+    connection.close()
 }

@@ -58,7 +58,8 @@ fn removing_the_device_breaks_the_stream(fabric: Fabric) {
 
 fn keep_alive_finds_a_dead_network(fabric: Fabric) {
     const INTERVAL: Duration = Duration::from_millis(200);
-    let (mut client, mut server) = pair_with(fabric, &config().ack_timeout(15).close_timeout(INTERVAL));
+    let (mut client, mut server) =
+        pair_with(fabric, &config().ack_timeout(testkit::ack_timeout(15)).close_timeout(INTERVAL));
     client.set_keep_alive(Some(INTERVAL)).unwrap();
     thread::sleep(2 * INTERVAL);
     server.write_all(b"!").unwrap();
@@ -70,7 +71,8 @@ fn keep_alive_finds_a_dead_network(fabric: Fabric) {
 }
 
 fn lost_packets_lose_no_bytes(fabric: Fabric) {
-    let (client, server) = pair_with(fabric, &config().ack_timeout(15).stream_buffers(16 << 10, 16 << 10));
+    let (client, server) =
+        pair_with(fabric, &config().ack_timeout(testkit::ack_timeout(15)).stream_buffers(16 << 10, 16 << 10));
     let _loss = Impairment::new(fabric, "loss 1%");
     exchange(&client, &server, 200_000, &mut rng());
 }
@@ -89,7 +91,7 @@ fn a_close_waits_for_bytes_that_tcp_still_holds(fabric: Fabric) {
 
 fn an_exit_delivers_across_an_outage(fabric: Fabric) {
     let bytes = random_bytes(&mut testkit::Rng::with_seed(1), 120_000);
-    let config = config().stream_buffers(1 << 18, 1 << 18).ack_timeout(18);
+    let config = config().stream_buffers(1 << 18, 1 << 18).ack_timeout(testkit::ack_timeout(18));
     if let Some(role) = role() {
         let address = env::var("SERVER").unwrap();
         let go_ahead = || drop(std::io::stdin().lines().next());

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::process::{Run, step};
 use crate::{cargo, paths};
 
-const COMMIT: &str = "c466ebda2bcb33ff4eec84e6e744f83a96b9ec8d";
+const COMMIT: &str = "743d4ddb6ee481a608cd525c55208ea1b9ec9f97";
 
 /// The release's own examples that tests may run.
 const EXAMPLES: [&str; 2] = ["echo_client", "echo_server"];

@@ -6,7 +6,7 @@ use std::process::{self, Command};
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
-use testkit::{Child, Netem, Rng, ScratchDevice, Transport};
+use testkit::{Child, Fabric, Impairment, Netem, Rng, ScratchDevice, Transport};
 
 use crate::tally::Tally;
 
@@ -44,6 +44,14 @@ impl Rig {
             removable: [Transport::Roce, Transport::Iwarp].map(ScratchDevice::new),
             netem: Netem::new(HEALTHY),
         }
+    }
+
+    /// Runs `work` with these settings on the link of that transport.
+    pub fn impaired(&self, fabric: Fabric, settings: &str, work: impl FnOnce()) {
+        let _loopback = fabric.is_iwarp().then(|| Impairment::new(fabric, settings));
+        self.netem.change(settings);
+        work();
+        self.netem.change(HEALTHY);
     }
 }
 

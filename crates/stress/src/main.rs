@@ -6,6 +6,9 @@
 //! duplicated, the other process is killed, devices are removed and added, descriptors run out, and signals
 //! interrupt every thread.
 //!
+//! Before that, on both transports, [`traffic`] checks data of every kind over a bad link, and [`siege`] tries a server
+//! under limits.
+//!
 //! The link's queueing discipline stays in place throughout. Adding or removing one under traffic can put
 //! Soft-RoCE's management queue pair into its error state on Linux 6.12, and no handshake works after that.
 //!
@@ -19,7 +22,9 @@ mod faults;
 mod fetchers;
 mod leaks;
 mod races;
+mod siege;
 mod tally;
+mod traffic;
 
 use std::process::{self, Command};
 use std::time::Instant;
@@ -53,6 +58,18 @@ struct Args {
     /// Be the peer that gets killed: serve on the first port, and dial the second
     #[arg(long, hide = true, num_args = 2)]
     peer: Vec<u16>,
+    /// Be the server under limits
+    #[arg(long, hide = true)]
+    besieged: Option<String>,
+    /// How many KiB to move in each way, over a link with delay and loss
+    #[arg(long, default_value_t = 8192)]
+    traffic: usize,
+    /// How many clients flood the server under limits, and how many stall
+    #[arg(long, default_value_t = 30)]
+    besiegers: usize,
+    /// How many new clients it must serve meanwhile
+    #[arg(long, default_value_t = 100)]
+    visitors: usize,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -83,11 +100,18 @@ fn main() {
         connections::be_peer(own_port, other_port, rng);
     }
 
+    if let Some(address) = &args.besieged {
+        siege::serve(address);
+    }
     let mut logs = [KernelLog::mark(), KernelLog::mark()];
     let rig = Rig::new();
     // What is built once, on first use, is no leak.
     storm(&rig, &[], Goals { destroys: 50, connections: 20, seconds: None }, &mut rng);
     let before = Holdings::now();
+    for fabric in [Fabric::roce(), Fabric::iwarp()] {
+        siege::lay(fabric, args.besiegers, args.visitors);
+        rig.impaired(fabric, traffic::LINK, || traffic::check(fabric, args.traffic << 10, &mut rng));
+    }
     let faults = if args.faults.is_empty() { clap::ValueEnum::value_variants() } else { &args.faults[..] };
     let start = Instant::now();
     let summary = storm(&rig, faults, args.goals, &mut rng);

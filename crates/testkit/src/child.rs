@@ -21,6 +21,22 @@ pub fn shell(script: &str) -> String {
     run(Command::new("sh").args(["-ec", script])).success().stdout
 }
 
+/// What `check` says in a forked child, where it must not wait for a lock that another thread can hold.
+#[track_caller]
+pub fn holds_after_fork(check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child only runs the check and leaves.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let holds = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(false);
+        // SAFETY: it takes no pointer.
+        unsafe { libc::_exit((!holds).into()) };
+    }
+    let mut status = 0;
+    // SAFETY: the call writes the one integer.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    status == 0
+}
+
 /// What a finished child left.
 #[derive(Debug)]
 #[must_use = "check the status, for instance with `success`"]

@@ -37,14 +37,16 @@
 //! | Run one beside the test | `Child::spawn`, `wait_for_line`, `wait_until_listening`, `send_line`, `signal`, `wait`, `kill` |
 //! | Find a program | `example("echo_server")`, `binary("ucma")`, `c_program("peer")`, `build_dir()` |
 //! | Talk to the last release | `released("echo_server")`, `"echo_client"`, or `"NAME"` for `tests/released/NAME.rs`, in a module named `released` |
-//! | Run part of a test in another process | `rerun("client")`, and `role()` at the top of the test |
+//! | Run part of a test in another process | `rerun("client")`, and `role()` at the top of the test; `holds_after_fork` |
 //! | Look for leaks | `Resources::current()`, `Resources::cm_ids()`, `Resources::of(pid)`, `open_descriptors()` |
 //! | Lose or delay packets (guest) | `Netem::new("loss 100%")` |
 //! | Remove and add a device (guest) | `ScratchDevice::new(fabric.transport)`, `fabric`, `delete`, `add` |
 //! | Leave only the iWARP device (guest) | `WithoutRoce::new()` |
 //! | Hide a library or a device node (guest) | `hiding(&[Hidden::Librdmacm], &command)` |
+//! | Limit a process as a container does (guest) | `Cgroup::new(&[("rdma.max", …)])`, `add` |
 //! | Check the kernel's log (guest) | `KernelLog::mark()`, `messages`, `assert_clean` |
 //! | Count allocations | `CountingAllocator` as the `#[global_allocator]`, `measure`, `live_bytes` |
+//! | Check data | `offsets(salt, range)`, `assert_offsets`, `mixed_pieces` |
 //! | Get random numbers | `rng()`, which prints the `UCMA_SEED` that repeats them |
 //!
 //! Each `tests/c/NAME.c` of a package under test becomes `c_program("NAME")`, linked with librdmacm and
@@ -52,12 +54,14 @@
 //! common code, and `tests/c/preload/NAME.c` becomes the library `NAME.so` beside the programs.
 
 mod allocator;
+mod cgroup;
 mod child;
 mod fabric;
 mod hide;
 mod kernel_log;
 mod macros;
 mod network;
+mod offsets;
 mod programs;
 mod resources;
 mod wait;
@@ -66,15 +70,17 @@ use std::hash::{BuildHasher, RandomState};
 use std::{env, fs};
 
 pub use allocator::{Allocations, CountingAllocator};
-pub use child::{Child, Output, run, shell};
+pub use cgroup::Cgroup;
+pub use child::{Child, Output, holds_after_fork, run, shell};
 pub use fabric::{Fabric, Interface, Transport, free_port};
 pub use fastrand::Rng;
 pub use hide::{Hidden, hiding};
 pub use kernel_log::KernelLog;
 pub use network::{Impairment, Netem, OrderedLink, ScratchDevice, WithoutRoce};
+pub use offsets::{assert_offsets, mixed_pieces, offsets};
 pub use programs::{binary, build_dir, c_program, example, released, rerun, role};
 pub use resources::{Resources, is_listening, open_descriptors};
-pub use wait::{PATIENCE, eventually, eventually_eq};
+pub use wait::{PATIENCE, ack_timeout, eventually, eventually_eq};
 
 /// A generator whose seed is printed. Set `UCMA_SEED` to repeat a run.
 pub fn rng() -> Rng {

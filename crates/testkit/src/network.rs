@@ -29,20 +29,21 @@ impl Netem {
     /// Replaces the settings.
     #[track_caller]
     pub fn change(&self, settings: &str) {
-        shell(&on_both_ends("replace", &format!("netem {settings}")));
+        shell(&on_both_ends(settings));
     }
 }
 
 impl Drop for Netem {
     fn drop(&mut self) {
-        // A panic here could abort the test and hide its own failure.
-        let _ = Command::new("sh").args(["-c", &on_both_ends("delete", "")]).status();
+        // The discipline stays. Removing it drops packets with an error, and if one is of a disconnect, Soft-RoCE
+        // finishes no more handshakes. A panic here could abort the test and hide its own failure.
+        let _ = Command::new("sh").args(["-c", &on_both_ends("")]).status();
     }
 }
 
-fn on_both_ends(verb: &str, discipline: &str) -> String {
+fn on_both_ends(settings: &str) -> String {
     let ends = [Fabric::roce(), Fabric::roce_peer()];
-    ends.map(|end| format!("tc qdisc {verb} dev {} root {discipline}\n", end.interface.name)).concat()
+    ends.map(|end| format!("tc qdisc replace dev {} root netem {settings}\n", end.interface.name)).concat()
 }
 
 /// Makes the link between the two RoCE devices keep packets in order, as a cable does.

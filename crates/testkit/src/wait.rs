@@ -34,3 +34,8 @@ pub fn eventually_eq<T: Debug + PartialEq>(mut observe: impl FnMut() -> T, expec
         assert_eq!(observe(), expected, "after {PATIENCE:?}");
     }
 }
+
+/// The wait for an acknowledgement that has this exponent on the wire.
+pub fn ack_timeout(exponent: u8) -> Duration {
+    Duration::from_nanos(4096 << exponent)
+}

@@ -1,6 +1,7 @@
 //! Connections, for threads.
 
 use std::fmt;
+use std::io::IoSlice;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -10,7 +11,8 @@ use crate::cm::PeerParams;
 use crate::net::config::{Config, Protocol};
 use crate::net::conn::Owner;
 use crate::net::dial;
-use crate::net::messages::{Message, Messages, Pending};
+use crate::net::messages::{Inbox, Message, Messages, Pending};
+use crate::net::proto::unsent::Unsent;
 use crate::net::reactor::{Runtime, block_on};
 use crate::net::setup_times::SetupTimes;
 use crate::net::stats::{ConnectionLimits, Stats};
@@ -63,16 +65,32 @@ impl Connection {
     /// Sends a copy of `data` as one message. It returns once that is queued, as a socket's write does; a
     /// later failure ends the connection, and [`flush`](Self::flush) and [`close`](Self::close) report it.
     ///
+    /// Short messages that would have to wait for earlier ones share a send, which leaves as soon as there is room.
     /// It waits while the peer has [too much unread](Config::max_unread). If it fails or times out, the peer gets
     /// nothing of the message. It refuses one above the peer's [`Config::max_message_size`].
     pub fn send(&self, data: &[u8]) -> Result<()> {
-        self.0.send_short(data).unwrap_or_else(|| block_on(self.0.send(data, true)))
+        self.send_any(Unsent::of(data), true)
+    }
+
+    /// Sends the bytes of all `slices` as one message, with no copy to join them.
+    pub fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
+        self.send_any(Unsent::new(slices), true)
+    }
+
+    #[inline(always)]
+    fn send_any(&self, message: Unsent<'_>, may_block: bool) -> Result<()> {
+        if self.0.send_now(message) { Ok(()) } else { self.send_slowly(message, may_block) }
+    }
+
+    #[inline(never)]
+    fn send_slowly(&self, message: Unsent<'_>, may_block: bool) -> Result<()> {
+        block_on(self.0.send(message, may_block))
     }
 
     /// [`send`](Self::send), failing with [`QueueFull`](crate::ErrorKind::QueueFull) in place of waiting. If there is
     /// room for the start of a message, the connection keeps a copy of the rest.
     pub fn try_send(&self, data: &[u8]) -> Result<()> {
-        self.0.send_short(data).unwrap_or_else(|| block_on(self.0.send(data, false)))
+        self.send_any(Unsent::of(data), false)
     }
 
     /// Waits for the next message, and gives `None` after the last that the peer meant to send. If its process
@@ -89,18 +107,27 @@ impl Connection {
     /// A [plain](Protocol::Plain) peer that dies cannot be told from one that closes. Nor, on iWARP, can one whose
     /// last burst took every [receive buffer](Config::receive_buffers) and may have been longer: that is an error.
     pub fn next_message(&self) -> Result<Option<Message>> {
-        self.0.recv_arrived().map_or_else(|| block_on(self.0.next_message()), |message| Ok(Some(message)))
+        self.0
+            .recv_now(Inbox::take)
+            .map_or_else(|| block_on(self.0.next_message()), |message| Ok(Some(message)))
     }
 
     /// Waits for a message that has to come, such as a reply. In place of [`next_message`](Self::next_message)'s
     /// `None`, it fails with [`Disconnected`](crate::ErrorKind::Disconnected).
     pub fn recv(&self) -> Result<Message> {
-        self.0.recv_arrived().map_or_else(|| block_on(self.0.recv(None)), Ok)
+        self.0.recv_now(Inbox::take).map_or_else(|| block_on(self.0.recv(None, Inbox::take)), Ok)
+    }
+
+    /// [`recv`](Self::recv), with the message in place of what `into` holds. Used again and again, that allocates
+    /// nothing. Any [immediate data](Message::immediate) is dropped.
+    pub fn recv_into(&self, into: &mut Vec<u8>) -> Result<()> {
+        let mut take = |inbox: &mut Inbox| inbox.take_into(into);
+        self.0.recv_now(&mut take).map_or_else(|| block_on(self.0.recv(None, take)), Ok)
     }
 
     /// [`recv`](Self::recv), failing with [`TimedOut`](crate::ErrorKind::TimedOut) if none comes in time.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
-        block_on(self.0.recv(Some(timeout)))
+        block_on(self.0.recv(Some(timeout), Inbox::take))
     }
 
     /// [`recv`](Self::recv), giving `None` in place of waiting.
@@ -108,7 +135,8 @@ impl Connection {
         self.0.try_recv()
     }
 
-    /// Writes a copy of `data` to the start of `target`, and waits for the write to complete.
+    /// Writes a copy of `data` to the start of `target`, and waits for the write to complete. After an error, any part
+    /// of it may have landed, or may still land.
     pub fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
         block_on(self.0.write(data, target))
     }
@@ -123,7 +151,8 @@ impl Connection {
     /// The ranges can be of any number and size. They are posted in batches that keep the
     /// [queue](Config::queue_depth) full. `timeout` is for the whole call, in place of [`Config::io_timeout`];
     /// `Duration::MAX` never ends. If a range is out of bounds, none is written. After any other error some may be,
-    /// and after a timeout those in flight still will be.
+    /// and after a timeout those in flight still may be. [`Region::write_at`] refuses those until a
+    /// [`flush`](Self::flush) or the end.
     pub fn write_ranges(
         &self,
         source: &Region,
@@ -204,6 +233,13 @@ impl Connection {
     /// Repeating it does nothing.
     pub fn close(&self) -> Result<()> {
         block_on(self.0.close())
+    }
+
+    /// Ends it at once, waiting for nobody. The peer is shut out of this end's memory and gets
+    /// [`ConnectionReset`](crate::ErrorKind::ConnectionReset), and what is not yet delivered may be lost. Every waiting
+    /// call returns, and all posted memory is free again.
+    pub fn abort(&self) {
+        self.0.abort();
     }
 
     /// Waits until either end has closed the connection, or fails with what broke it. It takes no message, so it
@@ -306,7 +342,8 @@ impl Operation {
     }
 }
 
-/// The half of a [`Connection`] that sends, writes and reads.
+/// The half of a [`Connection`] that sends, writes and reads. Dropping it [shuts down](Connection::shutdown) sending.
+/// If a panic drops it, the connection closes, and the peer gets an error after the messages.
 #[derive(Debug)]
 pub struct SendHalf(Arc<Connection>);
 
@@ -314,6 +351,11 @@ impl SendHalf {
     /// See [`Connection::send`].
     pub fn send(&self, data: &[u8]) -> Result<()> {
         self.0.send(data)
+    }
+
+    /// See [`Connection::send_vectored`].
+    pub fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
+        self.0.send_vectored(slices)
     }
 
     /// See [`Connection::write`].
@@ -356,9 +398,20 @@ impl SendHalf {
         self.0.flush()
     }
 
+    /// See [`Connection::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
     /// The whole connection, for its addresses and to close it.
     pub fn connection(&self) -> &Connection {
         &self.0
+    }
+}
+
+impl Drop for SendHalf {
+    fn drop(&mut self) {
+        self.0.0.end_sending();
     }
 }
 
@@ -382,9 +435,19 @@ impl RecvHalf {
         self.0.recv_timeout(timeout)
     }
 
+    /// See [`Connection::recv_into`].
+    pub fn recv_into(&self, into: &mut Vec<u8>) -> Result<()> {
+        self.0.recv_into(into)
+    }
+
     /// See [`Connection::start_recv`].
     pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
         self.0.start_recv(buffer)
+    }
+
+    /// See [`Connection::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
     }
 
     /// The whole connection, for its addresses and to close it.

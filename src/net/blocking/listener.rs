@@ -44,10 +44,9 @@ impl Listener {
         block_on(Acceptor::bind(address.to_target(), config, Runtime::Blocking)).map(Self)
     }
 
-    /// Accepts the next client, passing over those that have left. One for which there is no locked memory or
-    /// no descriptor is rejected with that reason, and passed over too. After any error but
-    /// [`Shutdown`](crate::ErrorKind::Shutdown), [`DeviceRemoved`](crate::ErrorKind::DeviceRemoved) and
-    /// [`ProcessChanged`](crate::ErrorKind::ProcessChanged), the listener carries on.
+    /// Accepts the next client. One that cannot be served is rejected with the reason, [counted](Self::stats) and
+    /// passed over. An error means that the listener is finished: [`Shutdown`](crate::ErrorKind::Shutdown),
+    /// [`DeviceRemoved`](crate::ErrorKind::DeviceRemoved) or [`ProcessChanged`](crate::ErrorKind::ProcessChanged).
     pub fn accept(&self) -> Result<Connection> {
         block_on(self.0.accept(None)).map(Connection)
     }

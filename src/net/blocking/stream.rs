@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::net::config::Config;
+use crate::net::proto::unsent::Unsent;
 use crate::net::reactor::{Interest, Runtime, block_on};
 use crate::net::stream::{Session, Socket};
 use crate::net::target::ToAddresses;
@@ -31,7 +32,7 @@ use crate::{Address, Error, ErrorKind, Result};
 /// A read gives 0 only if the peer ended the stream. If its process died or the network failed, reads give
 /// the bytes that did arrive and then [`ConnectionReset`](io::ErrorKind::ConnectionReset).
 ///
-/// Written bytes leave at once, so `flush` does nothing. Dropping the last handle, or exiting the process,
+/// Written bytes leave as soon as they can, so `flush` does nothing. Dropping the last handle, or exiting the process,
 /// delivers them as [`close`](Self::close) does.
 #[doc(alias = "rsocket")]
 pub struct Stream(Arc<Shared>);
@@ -149,6 +150,12 @@ impl Stream {
         self.0.socket.poll_fd()
     }
 
+    /// Ends it at once, waiting for nobody. The peer gets [`ConnectionReset`](io::ErrorKind::ConnectionReset), and what is
+    /// not yet delivered may be lost. Every waiting call returns.
+    pub fn abort(&self) {
+        self.0.socket.abort();
+    }
+
     /// Replaces [`Config::keep_alive`]. `None` stops the probes.
     pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
         self.0.socket.set_keep_alive(interval)
@@ -207,11 +214,11 @@ impl Read for &Stream {
 
 impl Write for &Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.transfer("write", Interest::WRITE, |session| session.write(bytes))
+        self.transfer("write", Interest::WRITE, |session| session.write(Unsent::of(bytes)))
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.transfer("write", Interest::WRITE, |session| session.write_vectored(slices))
+        self.transfer("write", Interest::WRITE, |session| session.write(Unsent::new(slices)))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -243,6 +250,12 @@ impl Write for Stream {
     }
 }
 
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.0.socket.leave(false);
+    }
+}
+
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.socket.describe("Stream", f)
@@ -254,6 +267,11 @@ impl fmt::Debug for Stream {
 pub struct ReadHalf(Stream);
 
 impl ReadHalf {
+    /// See [`Stream::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
     /// The whole stream, for its addresses and settings.
     pub fn stream(&self) -> &Stream {
         &self.0
@@ -270,11 +288,17 @@ impl Read for ReadHalf {
     }
 }
 
-/// The half of a [`Stream`] that writes. Dropping it shuts that direction down.
+/// The half of a [`Stream`] that writes. Dropping it shuts that direction down. If a panic drops it, the stream
+/// closes, and the peer gets an error after the bytes.
 #[derive(Debug)]
 pub struct WriteHalf(Stream);
 
 impl WriteHalf {
+    /// See [`Stream::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
     /// The whole stream, for its addresses and settings.
     pub fn stream(&self) -> &Stream {
         &self.0
@@ -297,6 +321,6 @@ impl Write for WriteHalf {
 
 impl Drop for WriteHalf {
     fn drop(&mut self) {
-        let _ = self.0.shutdown(Shutdown::Write);
+        self.0.0.socket.leave(true);
     }
 }

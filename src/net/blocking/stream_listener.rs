@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::stream::Stream;
 use crate::net::config::Config;
 use crate::net::reactor::{Runtime, block_on};
+use crate::net::stats::ListenerStats;
 use crate::net::stream::Backlog;
 use crate::net::target::ToAddresses;
 use crate::{Address, Result};
@@ -38,9 +39,8 @@ impl StreamListener {
         block_on(Backlog::bind(address.to_target(), config, Runtime::Blocking)).map(Self)
     }
 
-    /// Waits for the next client. After any error but [`Shutdown`](crate::ErrorKind::Shutdown),
-    /// [`DeviceRemoved`](crate::ErrorKind::DeviceRemoved) and
-    /// [`ProcessChanged`](crate::ErrorKind::ProcessChanged), the listener carries on.
+    /// Waits for the next client. As with [`Listener::accept`](super::Listener::accept), an error means that the
+    /// listener is finished.
     #[doc(alias = "raccept")]
     pub fn accept(&self) -> Result<Stream> {
         block_on(self.0.accept(None)).map(Stream::new)
@@ -66,6 +66,11 @@ impl StreamListener {
     /// [`Shutdown`](crate::ErrorKind::Shutdown).
     pub fn shutdown(&self) {
         self.0.shutdown();
+    }
+
+    /// Its counters. Those of the streams themselves stay at zero, but for their locked bytes.
+    pub fn stats(&self) -> ListenerStats {
+        self.0.stats()
     }
 
     /// The address that it listens on.

@@ -1,4 +1,4 @@
-//! Closing a connection, by a call or by a drop.
+//! Ending a connection: by a close, an abort, a drop or a panic.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -9,14 +9,17 @@ use super::shared::{Conn, Parts};
 use super::state::State;
 use super::traffic::Traffic;
 use super::wait::Wait;
-use crate::net::proto::lifecycle::{self, End};
-use crate::net::reactor::{Interest, Runtime, block_on};
-use crate::{Error, Result};
+use crate::net::proto::lifecycle::{self, End, Event};
+use crate::net::reactor::{Interest, Runtime};
+use crate::{Error, ErrorKind, Result};
 
 const CLOSE: &str = "close the connection";
 
 /// How long a drop waits for a goodbye that follows no data. It then frees everything itself, which is cheapest.
 const BRIEF: Duration = Duration::from_millis(10);
+
+/// TCP sends this much without waiting for the peer, and goes on with it after its socket is closed.
+const FIRST_FLIGHT: u64 = 8 << 10;
 
 /// Closes the connection when dropped. Operations in flight may keep its state alive for longer.
 pub struct Owner<T: Traffic> {
@@ -34,11 +37,11 @@ impl<T: Traffic> Owner<T> {
     pub async fn close(&self) -> Result<()> {
         let wait = closing(None);
         let mut endpoint = self.enter(CLOSE).map(|mut state| {
+            state.is_abandoned &= state.is_closed();
             state.close(self.config.close_timeout, true);
             state.take_endpoint()
         })?;
 
-        let is_released = |state: &mut State<T>| state.phase() == lifecycle::State::Released;
         if endpoint.is_none() {
             let is_spent =
                 |state: &mut State<T>| state.take_endpoint().map(Some).or(is_released(state).then_some(None));
@@ -52,6 +55,38 @@ impl<T: Traffic> Owner<T> {
         failure.filter(|_| is_first).map_or(Ok(()), |error| Err(self.report(error)))
     }
 
+    /// Shuts the peer out and releases, with no goodbye and no wait for the peer.
+    pub fn abort(&self) {
+        let Ok(mut state) = self.enter(CLOSE) else { return };
+        self.is_closed.store(true, Ordering::Relaxed);
+        let aborted =
+            Error::new(ErrorKind::ConnectionAborted, CLOSE, "the connection was aborted at this end");
+        let is_end_untraced = state.is_end_untraced;
+        state.handle(Event::Broken(End::Failed(aborted.with_errno(libc::ECONNABORTED))));
+        state.is_end_untraced = is_end_untraced;
+        state.close(Duration::ZERO, false);
+        let endpoint = state.take_endpoint();
+        drop(state);
+        if let Some(endpoint) = endpoint {
+            self.release(endpoint, &self.reactor.executor(Runtime::Blocking));
+        }
+        // Another thread may be at it.
+        let _ = self.block_until(closing(None), &mut |state| is_released(state).then_some(()));
+    }
+
+    /// One of its handles is dropped by a panic. If nothing else `can_send`, the peer must not be left waiting.
+    pub fn abandon(&self, can_send: bool) {
+        if let Ok(mut state) = self.enter(CLOSE)
+            && !state.is_closed()
+        {
+            state.is_abandoned = true;
+            if !can_send {
+                state.close(self.config.close_timeout, false);
+                state.orphan(Arc::clone(&self.conn) as _);
+            }
+        }
+    }
+
     fn failure(&self, state: &mut State<T>) -> Option<Error> {
         match state.end() {
             Some(End::GaveUp) => state.breakage(CLOSE, &self.config),
@@ -60,9 +95,13 @@ impl<T: Traffic> Owner<T> {
     }
 }
 
+fn is_released<T: Traffic>(state: &State<T>) -> bool {
+    state.phase() == lifecycle::State::Released
+}
+
 /// The lifecycle has a deadline of its own.
 fn closing(timeout: Option<Duration>) -> Wait {
-    Wait { operation: CLOSE, interest: Interest::CLOSE, timeout, may_block: true }
+    Wait { operation: CLOSE, interest: Interest::CLOSE | Interest::FLUSH, timeout, may_block: true }
 }
 
 impl<T: Traffic> Deref for Owner<T> {
@@ -83,21 +122,28 @@ impl<T: Traffic> Drop for Owner<T> {
         if state.id().is_none() {
             return;
         }
-        state.is_abandoned = std::thread::panicking();
-        state.drain();
+        state.is_abandoned |= std::thread::panicking() && !state.is_closed();
+        state.drive();
+        let is_exposed = self.pd.is_exposed();
         // A thread waits for what it has just sent, because it may end the process in a way that runs no handlers.
-        let is_sending = state.is_sending();
+        let is_sending = state.is_busy() || state.undelivered_after(state.promised_by_ticks[0]) > 0;
         // A pool needs the peer's answer. On iWARP, destroying the id any earlier could reset the connection.
         let awaits_answer =
             self.config.pool.is_some() || self.pd.device().capabilities().loses_unsent_data_at_close;
         state.close(self.config.close_timeout, awaits_answer);
 
         let mut endpoint = state.take_endpoint();
-        if endpoint.is_none() && self.runtime == Runtime::Blocking && !state.has_ended() {
+        let is_task = self.runtime != Runtime::Blocking;
+        if endpoint.is_none() && !state.has_ended() && (!is_task || (is_exposed && !state.revoke_access())) {
             drop(state);
-            let has_ended = |state: &mut State<T>| state.has_ended().then(|| state.take_endpoint());
-            endpoint =
-                block_on(self.until(closing((!is_sending).then_some(BRIEF)), has_ended)).ok().flatten();
+            let mut has_ended = |state: &mut State<T>| {
+                if is_task && state.is_handed_over() {
+                    state.handle(Event::Broken(End::Closed));
+                }
+                state.has_ended().then(|| state.take_endpoint())
+            };
+            let wait = closing((!is_sending && !is_exposed).then_some(BRIEF));
+            endpoint = self.block_until(wait, &mut has_ended).ok().flatten();
             state = self.lock();
         }
         match endpoint {
@@ -107,5 +153,23 @@ impl<T: Traffic> Drop for Owner<T> {
             }
             None => state.orphan(Arc::clone(&self.conn) as _),
         }
+    }
+}
+
+/// How a task's drop keeps the peer out of the program's memory, though it must not wait for the network.
+impl<T: Traffic> State<T> {
+    /// Tells whether the peer is now out, while what was sent is still delivered.
+    fn revoke_access(&self) -> bool {
+        !T::IS_WRITTEN_TO
+            && self.endpoint.as_ref().is_some_and(|endpoint| endpoint.queues.qp().revoke_access())
+    }
+
+    /// Whether the queue pair could be stopped now with no loss.
+    fn is_handed_over(&self) -> bool {
+        let is_with_tcp = !self.prober.is_acknowledged()
+            && self.undelivered_after(self.promised_by_ticks[0]) <= FIRST_FLIGHT;
+        matches!(self.phase(), lifecycle::State::Closing { .. })
+            && !self.is_busy()
+            && (is_with_tcp || self.traffic.progress().is_peers_turn)
     }
 }

@@ -1,4 +1,4 @@
-//! Taking completions, and asking to be notified of the next.
+//! The one step that moves a connection on, and asking to be told when the next is due.
 
 use std::time::Instant;
 
@@ -6,30 +6,31 @@ use super::probe::{PROBE, Prober};
 use super::state::{Notification, State};
 use super::traffic::Traffic;
 use crate::net::proto::lifecycle::{End, Event};
+use crate::net::queues::Queues;
 use crate::net::reactor::Interest;
-use crate::verbs::{Completion, CompletionChannel, Opcode, QueuePair};
+use crate::verbs::ring::Outcome;
+use crate::verbs::{Completion, CompletionChannel, Opcode};
 use crate::{Error, ErrorKind};
 
 impl<T: Traffic> State<T> {
-    /// Hands the traffic all that has completed, and tells whether there was any.
-    #[inline]
-    pub fn drain(&mut self) -> bool {
-        let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.notification != Notification::Broken)
+    /// Takes the completions, feeds them to the traffic, posts what that has due, and notes whom to wake. Tells
+    /// whether there were any.
+    pub fn drive(&mut self) -> bool {
+        let Some(endpoint) = self.endpoint.as_mut().filter(|_| self.notification != Notification::Broken)
         else {
             return false;
         };
-        let (traffic, prober, qp) = (&mut self.traffic, &mut self.prober, &endpoint.queues.qp);
-        let mut batch = Batch { traffic, prober, qp, summary: Summary::default() };
-        let outcome = match &endpoint.queues.set.share {
-            None => endpoint.queues.set.cq.poll_into(&mut batch, usize::MAX),
-            Some(share) => share.poll_into(&mut batch),
-        };
+        let Queues { rings, set } = &mut endpoint.queues;
+        let mut batch =
+            Batch { traffic: &mut self.traffic, prober: &mut self.prober, summary: Summary::default() };
+        let outcome = set.poll(|raw| batch.take(rings.complete(raw)));
         if matches!(outcome, Ok(0)) {
             return false;
         }
+
         let summary = batch.summary;
         self.changed |= summary.changed;
-        if summary.has_answer || (summary.has_traffic && self.prober.is_acknowledged()) {
+        if summary.has_answer || (summary.has_success && self.prober.is_acknowledged()) {
             self.prober.liveness.hear();
         }
         if self.lifecycle.is_open() && summary.failure.is_none() && outcome.is_ok() {
@@ -48,8 +49,8 @@ impl<T: Traffic> State<T> {
         if summary.has_success {
             self.apply(Event::Heard, now);
         }
-        if let Some((is_flushed, end)) = summary.failure {
-            let end = if is_flushed { self.removal().unwrap_or(end) } else { end };
+        if let Some((error, is_flushed)) = summary.failure {
+            let end = if is_flushed { self.explain_flush(error) } else { End::Failed(error) };
             self.apply(Event::Broken(end), now);
         }
         if let Some(error) = breakage {
@@ -59,34 +60,39 @@ impl<T: Traffic> State<T> {
         self.settle(now);
     }
 
-    /// A removal can flush the queue pair before its event is fetched.
-    fn removal(&self) -> Option<End> {
-        let device = self.endpoint.as_ref().filter(|_| !self.has_ended())?.queues.qp.device();
-        let removed =
-            || Error::new(ErrorKind::DeviceRemoved, "use the connection", "the RDMA device was removed");
-        (!device.is_present()).then(|| End::Failed(removed().with_errno(libc::ENXIO)))
+    /// Why the queue pair has stopped, if no work of ours has failed.
+    fn explain_flush(&self, flushed: Error) -> End {
+        let Some(pd) = self.domain().filter(|_| !self.has_ended()) else { return End::Disconnected };
+        // A removal flushes the queue pair before its event is fetched, and an iWARP driver before a disconnect's.
+        if !pd.device().is_present() {
+            let removed =
+                Error::new(ErrorKind::DeviceRemoved, "use the connection", "the RDMA device was removed");
+            return End::Failed(removed.with_errno(libc::ENXIO));
+        } else if !self.prober.is_acknowledged() {
+            return End::Disconnected;
+        }
+        let cause = match pd.was_exposed() {
+            true => {
+                "this end refused an access by the peer: its region is gone or forbids that, or the key is wrong"
+            }
+            false => {
+                "the device stopped the connection: it could not send a packet, or refused an access by the peer"
+            }
+        };
+        End::Failed(flushed.because(ErrorKind::ConnectionReset, cause))
     }
 
     /// Lets the traffic post what is due.
     #[inline]
     pub fn advance(&mut self) {
-        let (traffic, Some(qp)) = self.parts() else { return };
-        match traffic.advance(qp) {
+        let (traffic, Some(rings)) = self.parts() else { return };
+        match traffic.advance(rings) {
             Ok(changed) => self.changed |= changed,
             Err(error) => self.fail(error),
         }
     }
 
-    /// Does for the peer what a reader would have, and tells whether there was anything to do.
-    pub(super) fn relieve(&mut self) -> bool {
-        let is_relieved = !self.has_ended() && self.traffic.relieve();
-        if is_relieved {
-            self.advance();
-        }
-        is_relieved
-    }
-
-    /// Makes the next completion notify the channel. If that took arming, the queue must be drained once more.
+    /// Makes the next completion notify the channel. If that took arming, the connection must be driven once more.
     pub(super) fn arm(&mut self) -> bool {
         let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.notification == Notification::Unarmed)
         else {
@@ -105,12 +111,14 @@ impl<T: Traffic> State<T> {
         self.notification == Notification::Unarmed && (self.is_watched || has_waiters())
     }
 
-    pub(super) fn take_notification(&mut self) {
+    /// Takes the channel's notification, and the completions that it stands for.
+    pub(super) fn on_notified(&mut self) {
         match self.channel().map(CompletionChannel::try_next) {
             Some(Ok(Some(_))) => self.notification = Notification::Unarmed,
             Some(Err(error)) => self.break_down(error),
             Some(Ok(None)) | None => {}
         }
+        self.drive();
     }
 
     fn break_down(&mut self, error: Error) {
@@ -124,7 +132,6 @@ impl<T: Traffic> State<T> {
 struct Batch<'a, T> {
     traffic: &'a mut T,
     prober: &'a mut Prober,
-    qp: &'a QueuePair,
     summary: Summary,
 }
 
@@ -132,74 +139,62 @@ struct Batch<'a, T> {
 struct Summary {
     changed: Interest,
     has_success: bool,
-    /// Whether any success was not a probe's, and whether any was of work that the peer has answered or sent.
-    has_traffic: bool,
+    /// Whether any was of work that the peer has answered or sent.
     has_answer: bool,
     /// The best cause so far, and whether it is a mere flush.
-    failure: Option<(bool, End)>,
-}
-
-impl<T: Traffic> Extend<Completion> for Batch<'_, T> {
-    #[inline(always)]
-    fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
-        for completion in completions {
-            if completion.is_success() && completion.token() != PROBE {
-                self.take_success(completion);
-            } else {
-                self.take_other(completion);
-            }
-        }
-    }
+    failure: Option<(Error, bool)>,
 }
 
 impl<T: Traffic> Batch<'_, T> {
     #[inline(always)]
-    fn take_success(&mut self, completion: Completion) {
-        self.summary.has_success = true;
-        self.summary.has_answer |= !matches!(completion.opcode(), Opcode::Send | Opcode::Write);
-        self.summary.has_traffic = true;
-        match self.traffic.complete(self.qp, completion) {
-            Ok(changed) => self.summary.changed |= changed,
-            Err(error) => self.fail(error, false),
+    fn take(&mut self, outcome: Outcome<'_>) {
+        match outcome {
+            Outcome::Received(received) => {
+                (self.summary.has_success, self.summary.has_answer) = (true, true);
+                match self.traffic.on_received(received) {
+                    Ok(changed) => self.summary.changed |= changed,
+                    Err(error) => self.fail(error, false),
+                }
+            }
+            Outcome::Sent(tag) => {
+                self.summary.has_success = true;
+                self.summary.changed |= self.traffic.on_sent(tag);
+            }
+            Outcome::Failed { opcode, error, is_flushed } => {
+                let error = self.traffic.on_failure(opcode, error);
+                self.fail(error, is_flushed);
+            }
+            Outcome::Work(completion) => self.take_work(completion),
+            Outcome::Nothing => {}
         }
     }
 
-    #[cold]
     #[inline(never)]
-    fn take_other(&mut self, completion: Completion) {
-        let (is_probe, is_flushed) = (completion.token() == PROBE, completion.is_flushed());
-        if is_probe {
-            self.prober.liveness.complete(completion.is_success());
+    fn take_work(&mut self, completion: Completion) {
+        let is_success = completion.is_success();
+        if let Err(error) = completion.result() {
+            self.fail(error, completion.is_flushed());
         }
-        match completion.result() {
-            Ok(()) => {
-                self.summary.has_success = true;
-                self.summary.changed |= Interest::FLUSH;
-            }
-            Err(error) if is_probe => self.fail(error, is_flushed),
-            Err(error) => {
-                let error = self.traffic.fail(completion, error);
-                self.fail(error, is_flushed);
-            }
+        if completion.token() != PROBE {
+            self.summary.has_success |= is_success;
+            self.summary.has_answer |=
+                is_success && !matches!(completion.opcode(), Opcode::Send | Opcode::Write);
+            self.summary.changed |= self.traffic.on_work(completion);
+        } else {
+            self.prober
+                .liveness
+                .complete(is_success)
+                .into_iter()
+                .for_each(|end| self.traffic.on_delivered(end));
+            self.summary.changed |= Interest::FLUSH;
         }
     }
 
     #[cold]
     fn fail(&mut self, error: Error, is_flushed: bool) {
         self.summary.changed = Interest::ALL;
-        if self.summary.failure.as_ref().is_some_and(|&(was_flushed, _)| is_flushed || !was_flushed) {
-            return;
+        if self.summary.failure.as_ref().is_none_or(|&(_, was_flushed)| was_flushed && !is_flushed) {
+            self.summary.failure = Some((error, is_flushed));
         }
-        let end = match is_flushed {
-            false => End::Failed(error),
-            // An iWARP driver flushes the queue pair before the disconnect is reported.
-            true if !self.prober.is_acknowledged() => End::Disconnected,
-            // No work of ours has failed, so the queue pair failed as a responder.
-            true => End::Failed(error.because(
-                ErrorKind::ConnectionReset,
-                "this end refused an access by the peer: its region is gone or forbids that, or the key is wrong",
-            )),
-        };
-        self.summary.failure = Some((is_flushed, end));
     }
 }

@@ -15,21 +15,16 @@ pub struct Endpoint {
     pub queues: Queues,
 }
 
-/// Queues that are ready for receives, and `shape.buffer_count` buffers. They come from the pool if it has them.
-pub fn open_queues(
-    id: &Identifier,
-    device: &Device,
-    config: &Config,
-    shape: Shape,
-) -> Result<(Queues, Vec<Buffer>)> {
+/// Queues that are ready for receives. They come from the pool if it has them.
+pub fn open_queues(id: &Identifier, device: &Device, config: &Config, shape: Shape) -> Result<Queues> {
     let shared = shared_domain(config, device)?;
     let set = match &config.pool {
         Some(pool) => pool.take(device, shared.as_ref(), shape)?,
         None => QueueSet::new(device, shared.as_ref(), shape)?,
     };
-    let (queues, buffers) = set.open()?;
-    id.prepare(&queues.qp)?;
-    Ok((queues, buffers))
+    let queues = set.open()?;
+    id.prepare(queues.qp())?;
+    Ok(queues)
 }
 
 /// The domain that the caller has asked connections on `device` to share.
@@ -45,21 +40,15 @@ pub fn shared_domain(config: &Config, device: &Device) -> Result<Option<Protecti
 }
 
 impl Endpoint {
-    /// Destroys the id and stops the queue pair. `reclaim` gets the buffers that were still posted and whether the
-    /// pool wants the connection's own, and gives those.
-    pub fn dismantle(
-        self,
-        config: &Config,
-        is_reusable: bool,
-        reclaim: impl FnOnce(Vec<Buffer>, bool) -> Vec<Buffer>,
-    ) {
+    /// Destroys the id and stops the queue pair. `release` gets the caller's buffers that were still posted.
+    pub fn dismantle(self, config: &Config, is_reusable: bool, release: impl FnOnce(Vec<Buffer>)) {
         let pool = config.pool.as_ref().filter(|_| is_reusable);
         let rest = pool.filter(|_| !self.queues.is_iwarp()).and_then(|_| self.rest(config));
         drop(self.id);
-        let (mut set, posted) = self.queues.stop(rest.is_some());
-        let buffers = reclaim(posted, pool.is_some());
+        let (mut set, posted) = self.queues.stop(rest.is_some(), pool.is_some());
+        release(posted);
         if let Some(pool) = pool
-            && set.restore(buffers)
+            && set.restore()
         {
             pool.store(set, Some(rest.unwrap_or_default()));
         }
@@ -70,7 +59,7 @@ impl Endpoint {
     /// Timewait lasts one acknowledgement timeout, and the kernel's timers can be an eighth late. Before
     /// that, the peer may go on resending for a moment.
     fn rest(&self, config: &Config) -> Option<Duration> {
-        let mut exponent = Some(self.queues.qp.ack_timeout()).filter(|&exponent| exponent != 0)?;
+        let mut exponent = Some(self.queues.qp().ack_timeout()).filter(|&exponent| exponent != 0)?;
         // A timeout of our own hides the path's, by which timewait and the peer go.
         if config.ack_timeout.is_some() {
             exponent = exponent.max(self.id.paths().ok()?.first()?.packet_lifetime() + 1);

@@ -6,6 +6,7 @@ mod background;
 mod close;
 mod completions;
 mod endpoint;
+mod handshake;
 mod probe;
 mod shared;
 mod state;
@@ -17,10 +18,11 @@ mod wait_tokio;
 
 pub use close::Owner;
 pub use endpoint::{Endpoint, open_queues, shared_domain};
+pub use handshake::{Handshake, Info};
 pub use probe::{PROBE_SLOTS, ProbePlan};
 pub use shared::{Conn, Parts};
 pub use state::{State, is_orderly_end};
-pub use traffic::{Info, Progress, Traffic};
+pub use traffic::{Progress, Traffic};
 pub use wait::{Wait, Watch};
 #[cfg(feature = "tokio")]
 pub use wait_tokio::Polling;

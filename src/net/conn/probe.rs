@@ -3,9 +3,10 @@
 //! InfiniBand acknowledges everything, so there an empty write will do. On iWARP a completion only says that TCP
 //! has the bytes, which a disconnect can still destroy. A read comes back once all before it has arrived.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Result;
+use crate::net::config::Config;
 use crate::net::proto::lifecycle::Delivery;
 use crate::net::proto::liveness::{Liveness, Proof};
 use crate::verbs::provider::NOWHERE;
@@ -45,12 +46,13 @@ enum Method {
 pub struct Prober {
     pub liveness: Liveness,
     method: Method,
+    /// What a probe that the device acknowledges proves.
+    acknowledgement: Proof,
     sink: Option<Region>,
 }
 
 impl Prober {
-    /// With the interval of its keep-alive, unless the caller has chosen one.
-    pub fn new(device: &Device, plan: ProbePlan) -> (Self, Option<Duration>) {
+    pub fn new(device: &Device, plan: ProbePlan, config: &Config, now: Instant) -> Self {
         let capabilities = device.capabilities();
         let method = match plan.target {
             _ if !capabilities.loses_unsent_data_at_close => Method::Acknowledgement,
@@ -59,8 +61,11 @@ impl Prober {
             None if capabilities.fails_empty_read_while_sending => Method::ReadAtClose,
             None => Method::Read(NOWHERE),
         };
-        let prober = Self { liveness: Liveness::default(), method, sink: plan.sink };
-        (prober, plan.is_expected.then_some(DEFAULT_KEEP_ALIVE))
+        let acknowledgement =
+            if config.outlasts_retries(plan.is_expected) { Proof::Answered } else { Proof::Acknowledged };
+        let mut liveness = Liveness::default();
+        liveness.set_keep_alive(config.keep_alive.or(plan.is_expected.then_some(DEFAULT_KEEP_ALIVE)), now);
+        Self { liveness, method, acknowledgement, sink: plan.sink }
     }
 
     /// Whether any completion shows that the peer's device has the work.
@@ -69,17 +74,16 @@ impl Prober {
         self.method == Method::Acknowledgement
     }
 
-    /// Whether the first `mark` of the `sent` pieces of work, which have completed, have arrived. It asks if need be.
-    pub fn verify(&mut self, qp: &QueuePair, mark: u64, sent: u64, is_closing: bool) -> Delivery {
+    /// Finds out whether all up to the position `settled` has arrived, if it can.
+    pub fn verify(&mut self, qp: &QueuePair, settled: u64, is_closing: bool) -> Delivery {
         let source = match self.method {
-            _ if self.liveness.confirmed() >= mark => return Delivery::Done,
-            Method::Acknowledgement => return Delivery::Done,
-            Method::Read(source) => source,
-            Method::ReadAtClose if is_closing => NOWHERE,
+            Method::Acknowledgement => None,
+            Method::Read(source) => Some(source),
+            Method::ReadAtClose if is_closing => Some(NOWHERE),
             Method::ReadAtClose | Method::None => return Delivery::Lingering,
         };
         if !self.liveness.is_probing() {
-            self.post(qp, Some(source), sent);
+            self.post(qp, source, settled);
         }
         if self.liveness.is_probing() { Delivery::InFlight } else { Delivery::Lingering }
     }
@@ -93,7 +97,7 @@ impl Prober {
     pub fn post(&mut self, qp: &QueuePair, source: Option<RemoteRegion>, sent: u64) {
         let (work, proof) = match source {
             Some(source) => (self.read(qp, source), Proof::Answered),
-            None if self.is_acknowledged() => (Ok(Work::write((), NOWHERE)), Proof::Acknowledged),
+            None if self.is_acknowledged() => (Ok(Work::write((), NOWHERE)), self.acknowledgement),
             None => (Ok(Work::write((), NOWHERE)), Proof::Queued),
         };
         if work.is_ok_and(|work| qp.post(work.token(PROBE)).is_ok()) {
@@ -105,7 +109,7 @@ impl Prober {
     fn read(&mut self, qp: &QueuePair, source: RemoteRegion) -> Result<Work<'static>> {
         let sink = match &mut self.sink {
             Some(sink) => sink,
-            none => none.insert(Region::new(qp.protection_domain(), 1, Access::READ_SINK)?),
+            none => none.insert(Region::internal(qp.protection_domain(), 1, Access::READ_SINK)?),
         };
         Ok(Work::read(sink.slice(sink.len() - 1..)?, source))
     }

@@ -8,19 +8,21 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::endpoint::Endpoint;
+use super::handshake::Info;
 use super::probe::ProbePlan;
 use super::state::State;
-use super::traffic::{Info, Traffic};
+use super::traffic::Traffic;
 use crate::cm::{self, EventChannel, EventKind};
 use crate::net::config::Config;
 use crate::net::proto::lifecycle::{self, Event};
 use crate::net::proto::messages::Role;
 use crate::net::reactor::{
-    Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, isolate, yield_to_exit,
+    Descriptor, Executor, Interest, Reactor, Route, Runtime, Source, Waiters, is_exit_a_panic, isolate,
+    yield_to_exit,
 };
 use crate::net::stats::{Accepted, Counted, Stats};
 use crate::sync::{Guard, Mutex};
-use crate::verbs::ProtectionDomain;
+use crate::verbs::{ProtectionDomain, deferral};
 use crate::{Address, Error, Result};
 
 /// How long an exit waits for the goodbye of a connection that has delivered all else.
@@ -92,7 +94,9 @@ impl<T: Traffic> Conn<T> {
 
     #[inline]
     pub(super) fn lock(&self) -> Locked<'_, T> {
-        Locked { guard: Some(self.state.lock()), conn: self, own_waiter: None }
+        let guard = Some(self.state.lock());
+        deferral::begin();
+        Locked { guard, conn: self, own_waiter: None }
     }
 
     /// An error as a caller gets it. The lock must not be held.
@@ -123,10 +127,10 @@ impl<T: Traffic> Conn<T> {
             descriptor.remove(channel.as_fd());
         }
         executor.spawn(move || {
-            endpoint.dismantle(&conn.config, is_reusable, |posted, wanted| {
+            endpoint.dismantle(&conn.config, is_reusable, |posted| {
                 let mut state = conn.lock();
-                state.release_probe();
-                state.traffic.reclaim(posted, wanted)
+                state.prober.release();
+                state.traffic.release(posted);
             });
             let orphan = conn.lock().finish_release();
             drop(orphan);
@@ -154,19 +158,16 @@ impl<T: Traffic> Source for Conn<T> {
             },
         };
         // The peer's last words may wait there, or a better cause.
-        state.drain();
+        state.drive();
         state.handle(event);
     }
 
     fn on_timer(&self) {
-        let surplus = self.lock().on_timer(self.has_waiters());
-        if let Some(surplus) = surplus {
-            self.reactor.quick().spawn(move || drop(surplus));
-        }
+        self.lock().on_timer(self.has_waiters());
     }
 
     fn on_readable(&self) {
-        self.lock().on_readable(self.waiters.interest());
+        self.lock().on_readable(self.has_waiters());
     }
 
     fn on_channel(&self, channel: Result<&EventChannel, &Error>) {
@@ -176,9 +177,14 @@ impl<T: Traffic> Source for Conn<T> {
     fn on_exit(&self) -> bool {
         let mut state = self.lock();
         if !self.is_exiting.swap(true, Ordering::Relaxed) && !state.has_ended() {
-            state.drain();
+            state.drive();
+            state.is_abandoned |= is_exit_a_panic();
             let timeout = self.config.close_timeout;
-            let timeout = if state.has_undelivered_data() { timeout } else { timeout.min(GOODBYE_AT_EXIT) };
+            let timeout = if state.is_busy() || state.undelivered_after(0) > 0 {
+                timeout
+            } else {
+                timeout.min(GOODBYE_AT_EXIT)
+            };
             state.close(timeout, true);
             self.this.upgrade().into_iter().for_each(|this| state.orphan(this));
         }
@@ -206,12 +212,15 @@ impl<T: Traffic> Locked<'_, T> {
     fn publish(&mut self) {
         let Some(mut state) = self.guard.take() else { return };
         let waiters = &self.conn.waiters;
-        // Whoever has used up the notification must ask for the next, on behalf of those who sleep on.
-        while state.needs_arming(|| waiters.would_remain(state.changed)) && state.arm() {
-            // Those may be the last that a peer can send, until it is relieved.
-            if state.drain() && !waiters.interest().intersects(Interest::READ) {
-                state.relieve();
+        loop {
+            if state.needs_watching() {
+                state.watch();
             }
+            // Whoever has used up the notification must ask for the next, on behalf of those who sleep on.
+            if !(state.needs_arming(|| waiters.would_remain(state.changed)) && state.arm()) {
+                break;
+            }
+            state.drive();
         }
         let changed = std::mem::take(&mut state.changed);
         // A caller who is closing releases it, which saves a hand-off.
@@ -220,6 +229,7 @@ impl<T: Traffic> Locked<'_, T> {
         let is_news = std::mem::take(&mut state.is_end_untraced);
         let failure = is_news.then(|| state.breakage("use the connection", &self.conn.config)).flatten();
         drop(state);
+        let _postponed = deferral::end();
         failure.into_iter().for_each(|failure| isolate(|| trace_failure(self.conn.info.peer, &failure)));
         waiters.wake(changed, self.own_waiter, usize::MAX);
         if let Some(endpoint) = endpoint {
@@ -239,10 +249,17 @@ impl<T: Traffic> Drop for Locked<'_, T> {
     fn drop(&mut self) {
         let is_releasing = matches!(self.phase(), lifecycle::State::Releasing { .. });
         let is_untraced = cfg!(feature = "tracing") && self.is_end_untraced;
-        if self.conn.has_waiters() || is_releasing || is_untraced || self.needs_arming(|| false) {
+        if self.conn.has_waiters()
+            || is_releasing
+            || is_untraced
+            || self.needs_arming(|| false)
+            || self.needs_watching()
+        {
             return self.publish();
         }
         self.changed = Interest::NONE;
+        self.guard = None;
+        deferral::end();
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::Endpoint;
 use super::probe::{ProbePlan, Prober};
-use super::traffic::Traffic;
+use super::traffic::{Progress, Traffic};
 use crate::cm::Identifier;
 use crate::deadline::later;
 use crate::net::config::Config;
@@ -13,14 +13,15 @@ use crate::net::proto::lifecycle::{self, Action, End, Lifecycle};
 use crate::net::proto::messages::Role;
 use crate::net::reactor::{Interest, Registration, Source};
 use crate::net::stats::Entry;
-use crate::verbs::{CompletionChannel, QueuePair};
+use crate::verbs::ring::Rings;
+use crate::verbs::{CompletionChannel, ProtectionDomain};
 use crate::{Error, ErrorKind};
 
 /// A Soft-iWARP client fails its handshake if data follows the server's reply too closely.
 const SERVER_PAUSE: Duration = Duration::from_millis(100);
 
-/// A connection that sees no call for this long is served by the reactor.
-pub(super) const IDLE: Duration = Duration::from_millis(100);
+/// A connection that sees no call for a whole one of these is served by the reactor.
+pub(super) const TICK: Duration = Duration::from_millis(100);
 
 /// Whether the next completion will make the channel readable.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,19 +33,6 @@ pub(super) enum Notification {
     Broken,
 }
 
-/// Whether the program is using the connection. If it is, the program's threads take the completions.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Activity {
-    /// It has made a call since the last check.
-    Busy {
-        check_at: Instant,
-    },
-    Quiet {
-        check_at: Instant,
-    },
-    Idle,
-}
-
 pub struct State<T> {
     pub traffic: T,
     /// Taken out to be released.
@@ -52,16 +40,19 @@ pub struct State<T> {
     pub(super) lifecycle: Lifecycle,
     pub(super) prober: Prober,
     pub(super) notification: Notification,
-    pub(super) activity: Activity,
-    /// How much of the caller's data was sent by the last check of activity but one, and by the last.
-    pub(super) sent_by_checks: [u64; 2],
-    pub(super) trim_at: Option<Instant>,
+    /// Whether the program has made a call since the last tick, and whether it made none in the tick before.
+    pub(super) was_called: bool,
+    pub(super) is_idle: bool,
+    pub(super) tick_at: Option<Instant>,
+    /// How much of the caller's data was sent by the last tick but one, and by the last.
+    pub(super) promised_by_ticks: [u64; 2],
+    pub(super) close_timeout: Duration,
     pub(super) registration: Registration,
     /// Whether the reactor will hear of the next notification.
     pub(super) is_watched: bool,
     /// Once the owner is gone, the connection keeps itself alive until it is released.
     pub(super) orphan: Option<Arc<dyn Source>>,
-    /// Whether the owner was dropped by a panic.
+    /// Whether an owner was dropped by a panic. It may not have finished, so no goodbye is said.
     pub(super) is_abandoned: bool,
     /// The caller's thread may not disconnect, so the reactor's has to.
     pub(super) owes_disconnect: bool,
@@ -85,10 +76,9 @@ impl<T: Traffic> State<T> {
         config: &Config,
         role: Role,
     ) -> Self {
-        let (now, device) = (Instant::now(), endpoint.queues.qp.device());
+        let (now, device) = (Instant::now(), endpoint.queues.qp().device());
         let has_races = device.capabilities().has_handshake_races;
-        let (mut prober, default_interval) = Prober::new(device, plan);
-        prober.liveness.set_keep_alive(config.keep_alive.or(default_interval), now);
+        let mut prober = Prober::new(device, plan, config, now);
         let lifecycle = if role == Role::Client {
             if has_races {
                 prober.liveness.follow_up(now);
@@ -98,10 +88,7 @@ impl<T: Traffic> State<T> {
             let pause = if has_races { SERVER_PAUSE } else { Duration::ZERO };
             Lifecycle::accepted(later(now, config.connect_timeout), pause)
         };
-        let activity = match traffic.needs_service() {
-            true => Activity::Quiet { check_at: now + IDLE },
-            false => Activity::Idle,
-        };
+        let is_idle = endpoint.queues.rings.receive_slots() == 0;
         let is_shared = endpoint.queues.set.share.is_some();
         Self {
             traffic,
@@ -109,11 +96,13 @@ impl<T: Traffic> State<T> {
             lifecycle,
             prober,
             notification: if is_shared { Notification::Armed } else { Notification::Unarmed },
-            activity,
-            sent_by_checks: [0; 2],
-            trim_at: None,
+            was_called: false,
+            is_idle,
+            tick_at: (!is_idle).then(|| now + TICK),
+            promised_by_ticks: [0; 2],
+            close_timeout: config.close_timeout,
             registration,
-            is_watched: false,
+            is_watched: is_shared,
             orphan: None,
             is_abandoned: false,
             owes_disconnect: false,
@@ -131,23 +120,27 @@ impl<T: Traffic> State<T> {
         self.act(self.lifecycle.may_post().then_some(Action::StartSending));
         if let Some(share) = self.endpoint.as_ref().and_then(|endpoint| endpoint.queues.set.share.as_ref()) {
             share.notify(this);
-            self.serve(false);
+            self.serve();
         }
         self.settle(Instant::now());
     }
 
-    /// The traffic, with its queue pair for as long as the connection lasts.
+    /// The traffic, with its rings for as long as the connection lasts.
     #[inline]
-    pub fn parts(&mut self) -> (&mut T, Option<&QueuePair>) {
-        let endpoint = self.endpoint.as_ref().filter(|_| self.lifecycle.end().is_none());
-        (&mut self.traffic, endpoint.map(|endpoint| &endpoint.queues.qp))
+    pub fn parts(&mut self) -> (&mut T, Option<&mut Rings>) {
+        let endpoint = self.endpoint.as_mut().filter(|_| self.lifecycle.end().is_none());
+        (&mut self.traffic, endpoint.map(|endpoint| &mut endpoint.queues.rings))
     }
 
     /// The same, between the handshake and the start of a close.
     #[inline]
-    pub fn parts_if_open(&mut self) -> Option<(&mut T, &QueuePair)> {
-        let endpoint = self.endpoint.as_ref().filter(|_| self.lifecycle.is_open())?;
-        Some((&mut self.traffic, &endpoint.queues.qp))
+    pub fn parts_if_open(&mut self) -> Option<(&mut T, &mut Rings)> {
+        let is_open = self.lifecycle.may_post() && !self.lifecycle.is_close_requested();
+        Some((&mut self.traffic, &mut self.endpoint.as_mut().filter(|_| is_open)?.queues.rings))
+    }
+
+    pub(super) fn domain(&self) -> Option<&ProtectionDomain> {
+        self.endpoint.as_ref().map(|endpoint| &endpoint.queues.set.pd)
     }
 
     /// Whether the handshake lets this end send.
@@ -203,6 +196,11 @@ impl<T: Traffic> State<T> {
     fn cause(&self, operation: &'static str) -> Error {
         let end = self.lifecycle.end().unwrap_or(&End::Closed);
         let error = self.traffic.explain(end).unwrap_or_else(|| match end {
+            End::Closed | End::GaveUp if self.is_abandoned => Error::new(
+                ErrorKind::ConnectionAborted,
+                operation,
+                "the thread that was sending on it has panicked",
+            ),
             End::Closed | End::GaveUp => {
                 Error::new(ErrorKind::Disconnected, operation, "the connection was closed at this end")
             }
@@ -229,10 +227,14 @@ impl<T: Traffic> State<T> {
 
     /// The failure that a flush or a close has to report, if any.
     pub fn delivery_error(&mut self, operation: &'static str) -> Option<Error> {
-        self.end()?;
+        let Progress { delivered, promised, is_peers_turn, .. } = self.traffic.progress();
+        // It has waited for all that could be known.
+        if matches!(self.end()?, End::Closed) && !is_peers_turn && !self.is_abandoned {
+            return None;
+        }
         let is_news = !self.is_end_reported;
         let error = self.end_error(operation);
-        let is_fault = error.kind() != ErrorKind::Disconnected && (is_news || self.has_undelivered_data());
+        let is_fault = error.kind() != ErrorKind::Disconnected && (is_news || promised > delivered);
         (is_fault || self.traffic.has_lost_data()).then_some(error)
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::endpoint::Endpoint;
-use super::state::{Activity, Notification, State};
-use super::traffic::Traffic;
+use super::state::{Notification, State};
+use super::traffic::{Progress, Traffic};
 use crate::cm::{EventChannel, Identifier};
 use crate::deadline::later;
 use crate::net::proto::lifecycle::{self, Action, Close, Delivery, End, Event};
@@ -23,13 +23,13 @@ impl<T: Traffic> State<T> {
     /// Ends the connection and tells the peer. A failed completion may know a better cause.
     #[cold]
     pub fn fail(&mut self, error: Error) {
-        self.drain();
+        self.drive();
         self.handle(Event::Broken(End::Failed(error)));
     }
 
     /// Begins to close. Unless this `awaits_answer`, it ends as soon as the disconnect is sent.
     pub fn close(&mut self, timeout: Duration, awaits_answer: bool) {
-        self.drain();
+        self.drive();
         self.changed |= Interest::WRITE;
         self.handle(Event::Close(Close { deadline: later(Instant::now(), timeout), awaits_answer }));
     }
@@ -51,11 +51,7 @@ impl<T: Traffic> State<T> {
                 break;
             }
         }
-        let activity = match self.activity {
-            Activity::Busy { check_at } | Activity::Quiet { check_at } => Some(check_at),
-            Activity::Idle => None,
-        };
-        let while_live = [self.prober.liveness.timeout(), activity, self.trim_at];
+        let while_live = [self.prober.liveness.timeout(), self.tick_at];
         let while_live = while_live.map(|time| time.filter(|_| !self.has_ended()));
         let timeouts = [self.lifecycle.timeout(now, delivery), self.owes_disconnect.then_some(now)];
         if let Some(when) = timeouts.into_iter().chain(while_live).flatten().min() {
@@ -80,13 +76,15 @@ impl<T: Traffic> State<T> {
     pub(super) fn act(&mut self, action: Option<Action>) {
         let is_abandoned = self.is_abandoned;
         match (action, self.parts()) {
-            (Some(Action::StartSending), (traffic, Some(qp))) => {
-                traffic.start_sending(qp);
+            (Some(Action::StartSending), (traffic, Some(rings))) => {
+                traffic.start_sending(rings);
                 self.changed |= Interest::WRITE;
                 self.advance();
             }
-            (Some(Action::Finish), (traffic, Some(qp))) => {
-                traffic.finish(qp, is_abandoned);
+            (Some(Action::Finish), (traffic, Some(rings))) => {
+                if !is_abandoned {
+                    traffic.finish(rings);
+                }
                 self.changed = Interest::ALL;
                 self.advance();
             }
@@ -97,6 +95,12 @@ impl<T: Traffic> State<T> {
                 if self.owes_disconnect {
                     self.registration.reactor.check_credentials();
                 }
+                // A disconnect stops no packet. The others in a shared domain may register memory at any time.
+                if let Some(Endpoint { queues, .. }) = &self.endpoint
+                    && (queues.set.is_domain_shared || queues.set.pd.is_exposed())
+                {
+                    queues.qp().fence();
+                }
             }
             _ => {}
         }
@@ -106,43 +110,50 @@ impl<T: Traffic> State<T> {
         self.id().map_or(Ok(()), Identifier::disconnect_manual)
     }
 
+    /// Whether a call may say that the connection is over. If the peer can still reach the program's memory, this
+    /// closes it first.
+    #[cold]
+    pub fn may_report_end(&mut self) -> bool {
+        let is_exposed = self.domain().is_some_and(|pd| pd.is_exposed());
+        if is_exposed && !self.is_closed() {
+            self.close(self.close_timeout, true);
+        }
+        !is_exposed || self.has_ended()
+    }
+
     fn delivery(&mut self) -> Delivery {
-        let progress = self.traffic.progress();
+        let Progress { sent, settled, delivered, is_peers_turn, .. } = self.traffic.progress();
         match self.phase() {
-            _ if !progress.is_flushed => Delivery::InFlight,
-            lifecycle::State::Closing { .. } if progress.awaits_peer => Delivery::Lingering,
-            lifecycle::State::Closing { .. } => self.verify(progress.sent, true),
+            _ if settled < sent => Delivery::InFlight,
+            lifecycle::State::Closing { .. } if is_peers_turn => Delivery::PeersTurn,
+            lifecycle::State::Closing { .. } => self.verify(sent, true),
+            _ if delivered < sent && self.prober.is_acknowledged() => Delivery::Lingering,
             _ => Delivery::Done,
         }
     }
 
-    /// Whether the work up to `mark`, which has completed, has reached the peer or no longer matters.
+    /// Whether all up to the position `mark` has reached the peer, or no longer matters. It asks if need be.
     pub fn verify(&mut self, mark: u64, is_closing: bool) -> Delivery {
-        let progress = self.traffic.progress();
-        match self.endpoint.as_ref().filter(|_| !self.has_ended() && !progress.has_peer_closed) {
-            Some(endpoint) => self.prober.verify(&endpoint.queues.qp, mark, progress.sent, is_closing),
-            None => Delivery::Done,
+        let Progress { settled, delivered, .. } = self.traffic.progress();
+        match self.endpoint.as_ref().filter(|_| !self.has_ended()) {
+            Some(_) if settled < mark => Delivery::InFlight,
+            Some(endpoint) if delivered < mark => {
+                self.prober.verify(endpoint.queues.qp(), settled, is_closing)
+            }
+            _ => Delivery::Done,
         }
     }
 
-    /// How much of the work a probe has shown to have arrived.
-    pub fn confirmed(&self) -> u64 {
-        self.prober.liveness.confirmed()
-    }
-
-    /// Whether some of the caller's data is not known to have arrived.
-    pub(super) fn has_undelivered_data(&self) -> bool {
-        self.has_undelivered_data_after(0)
-    }
-
-    /// The same, for data that is unfinished or was sent just now.
-    pub(super) fn is_sending(&self) -> bool {
-        self.has_undelivered_data_after(self.sent_by_checks[0])
-    }
-
-    fn has_undelivered_data_after(&self, mark: u64) -> bool {
+    /// Whether anything has yet to be posted or to complete.
+    pub fn is_busy(&self) -> bool {
         let progress = self.traffic.progress();
-        progress.has_unfinished_data || progress.unproven > self.confirmed().max(mark)
+        progress.settled < progress.sent
+    }
+
+    /// How many of the caller's bytes after the position `mark` are not known to have arrived.
+    pub(super) fn undelivered_after(&self, mark: u64) -> u64 {
+        let Progress { delivered, promised, .. } = self.traffic.progress();
+        promised.saturating_sub(delivered.max(mark))
     }
 
     /// The endpoint and whether its queue pair may be reused, once it is to be released.
@@ -167,10 +178,6 @@ impl<T: Traffic> State<T> {
         }
         self.handle(Event::Released);
         self.orphan.take()
-    }
-
-    pub(super) fn release_probe(&mut self) {
-        self.prober.release();
     }
 
     pub(super) fn migrate(&mut self, channel: Result<&EventChannel, &Error>) {

@@ -68,8 +68,8 @@ impl<T: Traffic> Conn<T> {
         Ok(descriptor.attempt(interest, |waiter, interest, waker| {
             let mut state = self.lock();
             look(&mut state, &mut check).or_else(|| {
-                state.take_notification();
-                self.poll(&mut state, waiter, interest, waker, &mut check)
+                state.on_notified();
+                check(&mut state).or_else(|| self.poll(&mut state, waiter, interest, waker, &mut check))
             })
         }))
     }
@@ -83,7 +83,7 @@ impl<T: Traffic> Conn<T> {
         mut check: impl FnMut(&mut State<T>) -> Option<()>,
     ) -> Result<Watch> {
         let (mut state, mut waiter) = (self.enter(operation)?, Waiter::default());
-        state.drain();
+        state.drive();
         if look(&mut state, &mut check)
             .or_else(|| self.poll(&mut state, &mut waiter, interest, waker, &mut check))
             .is_some()
@@ -127,9 +127,9 @@ impl<T: Traffic> Conn<T> {
         let (deadline, mut spin) = (Deadline::after(wait.timeout), Spin::default());
         let (parker, mut waiter) = (Parker::of_this_thread(), Waiter::default());
         while !deadline.has_passed() {
+            let mut is_readable = false;
             if spin.goes_on(self.config.busy_poll) {
                 drop(state);
-                state = self.lock();
             } else {
                 if let Some(value) = self.poll(&mut state, &mut waiter, wait.interest, &parker.waker(), check)
                 {
@@ -137,15 +137,14 @@ impl<T: Traffic> Conn<T> {
                 }
                 let channel = state.channel().cloned();
                 drop(state);
-                let is_readable = parker.park(channel.as_ref().map(AsFd::as_fd), deadline);
+                is_readable = parker.park(channel.as_ref().map(AsFd::as_fd), deadline);
                 waiter.withdraw();
-                state = self.lock();
-                if is_readable {
-                    state.take_notification();
-                }
             }
-            state.drain();
-            if let Some(value) = recheck(&mut state, check) {
+            state = self.lock();
+            if is_readable {
+                state.on_notified();
+            }
+            if let Some(value) = look(&mut state, check) {
                 return Ok(value);
             }
         }
@@ -166,25 +165,7 @@ pub(super) fn look<T: Traffic, V>(
     check: &mut impl FnMut(&mut State<T>) -> Option<V>,
 ) -> Option<V> {
     state.touch();
-    check(state).or_else(|| if state.drain() { recheck(state, check) } else { relieve(state, check) })
-}
-
-/// Runs `check` just after the completions were taken.
-#[inline]
-pub(super) fn recheck<T: Traffic, V>(
-    state: &mut State<T>,
-    check: &mut impl FnMut(&mut State<T>) -> Option<V>,
-) -> Option<V> {
-    state.touch();
-    check(state).or_else(|| relieve(state, check))
-}
-
-/// The caller is not reading, and what it waits for may depend on a peer who waits for us.
-fn relieve<T: Traffic, V>(
-    state: &mut State<T>,
-    check: &mut impl FnMut(&mut State<T>) -> Option<V>,
-) -> Option<V> {
-    if state.relieve() { check(state) } else { None }
+    check(state).or_else(|| state.drive().then(|| check(state))?)
 }
 
 /// The busy polling at the start of a wait.
@@ -206,8 +187,7 @@ impl<T: Traffic> Notified for Conn<T> {
     fn take_notification(&self) {
         let mut state = self.lock();
         state.touch();
-        state.take_notification();
-        state.drain();
+        state.on_notified();
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::task::coop::{poll_proceed, unconstrained};
 use super::shared::Conn;
 use super::state::State;
 use super::traffic::Traffic;
-use super::wait::{Spin, Wait, look, recheck};
+use super::wait::{Spin, Wait, look};
 use crate::deadline::Deadline;
 use crate::net::reactor::{Interest, Timer, Waiter};
 use crate::verbs::CompletionChannel;
@@ -30,18 +30,18 @@ pub struct Polling {
     spin: Spin,
     deadline: Option<Deadline>,
     timer: Option<(Timer, Waker)>,
-    roll_call: Option<RollCall>,
+    checkpoint: Option<Checkpoint>,
 }
 
 /// The traits that poll are not told when a call is cancelled, so its deadline would pass to the next. To find out,
 /// the task is woken a few times before the deadline. If it does not poll then, it has given up the wait.
-struct RollCall {
+struct Checkpoint {
     due: Deadline,
     missed: Deadline,
     timer: Option<(Timer, Waker)>,
 }
 
-impl RollCall {
+impl Checkpoint {
     fn within(timeout: Duration) -> Self {
         let interval = timeout / 4;
         let missed = Deadline::after(interval + interval.max(LONGEST_LAG));
@@ -79,16 +79,16 @@ impl<T: Traffic> Conn<T> {
         wait: Wait,
         check: &mut impl FnMut(&mut State<T>) -> Option<V>,
     ) -> Poll<Result<V>> {
-        if polling.roll_call.as_ref().is_some_and(|call| call.missed.has_passed()) {
+        if polling.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.missed.has_passed()) {
             *polling = Polling::default();
         }
         let outcome = self.poll_wait(cx, polling, wait, check);
         if outcome.is_pending()
             && let Some(timeout) = wait.timeout
         {
-            polling.roll_call.take_if(|call| call.due.has_passed());
-            let call = polling.roll_call.get_or_insert_with(|| RollCall::within(timeout));
-            if self.reactor.poll_deadline(call.due, &mut call.timer, cx.waker()).is_ready() {
+            polling.checkpoint.take_if(|checkpoint| checkpoint.due.has_passed());
+            let checkpoint = polling.checkpoint.get_or_insert_with(|| Checkpoint::within(timeout));
+            if self.reactor.poll_deadline(checkpoint.due, &mut checkpoint.timer, cx.waker()).is_ready() {
                 cx.waker().wake_by_ref();
             }
         }
@@ -140,7 +140,7 @@ impl<T: Traffic> Conn<T> {
             && let Some(channel) = state.channel().cloned()
         {
             self.register_with_tokio(&mut state, channel)?;
-            if let Some(value) = recheck(&mut state, check) {
+            if let Some(value) = check(&mut state) {
                 return Ok(Some(value));
             }
         }
@@ -167,7 +167,7 @@ impl<T: Traffic> Conn<T> {
             // One arming raises one notification, so readiness is cleared without reading until empty.
             match readiness.map_ok(|mut guard| guard.clear_ready()) {
                 Poll::Pending => break,
-                Poll::Ready(Ok(())) => state.serve(self.waiters.interest().intersects(Interest::READ)),
+                Poll::Ready(Ok(())) => state.serve(),
                 Poll::Ready(Err(error)) => {
                     // The runtime is shutting down. That ends its tasks' waits, and not the connection.
                     state.tokio = None;

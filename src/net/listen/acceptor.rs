@@ -7,11 +7,11 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::client::Client;
-use super::queue::{ACCEPT, AcceptQueue, Queue, listen, passes_over};
+use super::queue::{ACCEPT, AcceptQueue, Queue, listen};
 use crate::deadline::Deadline;
 use crate::net::bound::{Bound, PORT_TRIES};
 use crate::net::config::Config;
-use crate::net::conn::{Owner, Traffic, Watch};
+use crate::net::conn::{Handshake, Owner, Watch};
 use crate::net::loopback;
 use crate::net::reactor::{Descriptor, Executor, Interest, Reactor, Runtime, Waiter, block_on};
 use crate::net::stats::ListenerStats;
@@ -20,20 +20,20 @@ use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Dropping it frees the port.
-pub struct Acceptor<T: Traffic> {
+pub struct Acceptor<T: Handshake> {
     queue: Arc<AcceptQueue<T>>,
     descriptor: OnceLock<Descriptor>,
     pub local: Address,
 }
 
 /// What a call finds in the queue.
-enum Next<T: Traffic> {
+enum Next<T: Handshake> {
     Answered(Result<Owner<T>>),
     /// For the calling thread to answer.
     Request(Client),
 }
 
-impl<T: Traffic> Acceptor<T> {
+impl<T: Handshake> Acceptor<T> {
     /// Listens on the first of the target's addresses that works.
     pub async fn bind(target: Result<Target>, config: &Config, runtime: Runtime) -> Result<Self> {
         let target = target?;
@@ -69,6 +69,8 @@ impl<T: Traffic> Acceptor<T> {
         runtime: Runtime,
     ) -> Result<Self> {
         let Bound { id, route, reactor, local } = bound;
+        // Otherwise it would turn every client away.
+        crate::verbs::sys::Library::get()?;
         let device = id.device().ok().filter(|_| config.has_sizes()).map(Device::open).transpose()?;
         T::check(config, device.as_ref())
             .and_then(|()| config.check_answer(&id))
@@ -138,8 +140,7 @@ impl<T: Traffic> Acceptor<T> {
             Next::Answered(outcome) => Some(outcome.map_err(|error| error.with_local(self.local))),
             Next::Request(client) => {
                 let config = Arc::clone(&client.config);
-                Some(client.run(|client| client.serve(config)).await)
-                    .filter(|outcome| !outcome.as_ref().is_err_and(passes_over))
+                client.run(|client| client.serve(config)).await.map(Ok)
             }
         }
     }
@@ -224,11 +225,11 @@ impl<T: Traffic> Acceptor<T> {
     }
 }
 
-fn take_request<T: Traffic>(queue: &mut Queue<T>) -> Option<Result<Client>> {
+fn take_request<T: Handshake>(queue: &mut Queue<T>) -> Option<Result<Client>> {
     queue.next_request().map(Ok).or_else(|| queue.end.clone().map(Err))
 }
 
-impl<T: Traffic> Drop for Acceptor<T> {
+impl<T: Handshake> Drop for Acceptor<T> {
     fn drop(&mut self) {
         if self.queue.reactor.is_inherited() {
             // In a forked child, nothing in it may be touched.
@@ -239,16 +240,16 @@ impl<T: Traffic> Drop for Acceptor<T> {
 }
 
 /// A task's call of `accept`, for which a worker answers a request.
-struct Demand<'a, T: Traffic>(&'a AcceptQueue<T>);
+struct Demand<'a, T: Handshake>(&'a AcceptQueue<T>);
 
-impl<'a, T: Traffic> Demand<'a, T> {
+impl<'a, T: Handshake> Demand<'a, T> {
     fn new(queue: &'a AcceptQueue<T>) -> Result<Self> {
         queue.enter()?.demand += 1;
         Ok(Self(queue))
     }
 }
 
-impl<T: Traffic> Drop for Demand<'_, T> {
+impl<T: Handshake> Drop for Demand<'_, T> {
     fn drop(&mut self) {
         drop(self.0.enter().map(|mut queue| queue.demand -= 1));
     }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request, Transport};
 use crate::driver::Driver;
 use crate::net::config::{Config, Protocol};
-use crate::net::conn::{Endpoint, Info, Owner, Parts, ProbePlan, Traffic};
+use crate::net::conn::{Endpoint, Handshake, Info, Owner, Parts, ProbePlan};
 use crate::net::dial::WORDLESS_REJECTION;
-use crate::net::loopback;
 use crate::net::proto::messages::{Padding, Role, Terms};
 use crate::net::queues::Queues;
 use crate::net::reactor::{Executor, Reactor, Route, Runtime};
 use crate::net::stats::Accepted;
+use crate::net::{locked_memory, loopback, mtu};
 use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -99,7 +99,7 @@ impl Client {
     }
 
     /// Answers, and does not wait for the client's confirmation: so a vanished client delays no one.
-    pub async fn accept<T: Traffic>(self, config: Option<&Config>) -> Answer<Owner<T>> {
+    pub async fn accept<T: Handshake>(self, config: Option<&Config>) -> Answer<Owner<T>> {
         let config = config.map_or_else(|| Arc::clone(&self.config), |config| Arc::new(config.clone()));
         self.run(move |client| client.answer(config)).await
     }
@@ -113,27 +113,23 @@ impl Client {
         executor.run(move || job(self)).await
     }
 
-    /// [`Self::answer`] for a listener, which cannot have the request back. The client is told why it failed.
-    pub(super) fn serve<T: Traffic>(self, config: Arc<Config>) -> Result<Owner<T>> {
-        self.answer(config).map_err(|AnswerError { error, request }| {
-            if let Some(client) = request {
-                let is_plain_enough =
-                    matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Protocol);
-                client.turn_away(&if is_plain_enough {
-                    error.cause()
-                } else {
-                    "the connection cannot be set up".into()
-                });
-            }
-            error
-        })
+    /// [`Self::answer`] for a listener. A client that cannot be served is told why, and counted.
+    pub(super) fn serve<T: Handshake>(self, config: Arc<Config>) -> Option<Owner<T>> {
+        let (accepted, peer) = (Arc::clone(&self.accepted), self.peer);
+        let AnswerError { error, request } = match self.answer(config) {
+            Ok(connection) => return Some(connection),
+            Err(failure) => failure,
+        };
+        match request {
+            Some(client) => client.turn_away(&error),
+            None => accepted.count_rejection(Some(peer), &error),
+        }
+        None
     }
 
-    fn answer<T: Traffic>(mut self, mut config: Arc<Config>) -> Answer<Owner<T>> {
+    fn answer<T: Handshake>(mut self, mut config: Arc<Config>) -> Answer<Owner<T>> {
         // Small buffers will do for a peer that is sure to send long messages in parts.
-        let will_agree =
-            self.has_offer && config.negotiates() && self.padding.fits_answer(&config.private_data);
-        if config.shares_queues && will_agree {
+        if config.shares_queues && self.has_offer && config.negotiates() {
             Arc::make_mut(&mut config).protocol = Some(Protocol::Ucma);
         }
         let mut info = Info {
@@ -161,9 +157,8 @@ impl Client {
         let route = Route::new();
         let request = *self.request.take().expect("taken only here");
         request.id().set_context(Arc::clone(&route) as _);
-        let id = match request
-            .accept(&queues.qp, &config.params.with_own_retry_limit().private_data(&private_data))
-        {
+        let qp = config.resending(queues.qp(), probe_plan.is_expected);
+        let id = match request.accept(qp, &config.params.private_data(&private_data)) {
             Ok(id) => id,
             Err(failure) => {
                 return Err(failure.map(|request| {
@@ -187,7 +182,7 @@ impl Client {
         }))
     }
 
-    fn prepare<T: Traffic>(
+    fn prepare<T: Handshake>(
         &self,
         config: &Config,
         info: &mut Info,
@@ -196,7 +191,8 @@ impl Client {
         let (id, device) = (self.request().id(), Device::open(self.device)?);
         T::check(config, Some(&device))?;
         config.set_path_options(id)?;
-        let (mut traffic, queues) = T::open(id, &device, config)?;
+        mtu::check(id, &device)?;
+        let (mut traffic, queues) = locked_memory::with_priority(|| T::open(id, &device, config))?;
         traffic.meet(info)?;
         let private_data = traffic.private_data(config, Role::Server, self.peer)?;
         let probe_plan = traffic.probe_plan(&queues, config, info)?;
@@ -223,9 +219,10 @@ impl Client {
         }
     }
 
-    /// Rejects the client with a reason for people. `why` completes the words "at the server,".
-    pub(super) fn turn_away(self, why: &str) {
-        let reason = format!("at the server, {why}");
+    /// Rejects the client with a reason for people, and counts that.
+    pub(super) fn turn_away(self, why: &Error) {
+        self.accepted.count_rejection(Some(self.peer), why);
+        let reason = format!("at the server, {}", why.cause());
         let _ = self.reject(&reason.as_bytes()[..reason.len().min(LONGEST_REASON)]);
     }
 
@@ -243,20 +240,4 @@ impl Drop for Client {
     fn drop(&mut self) {
         self.dispose(self.needs_words().then(|| WORDLESS_REJECTION.to_vec()));
     }
-}
-
-/// Whether a failure to accept is about that one client, and no concern of the server's program.
-pub fn is_about_one_client(error: &Error) -> bool {
-    use ErrorKind::*;
-    matches!(
-        error.kind(),
-        ConnectionAborted
-            | ConnectionReset
-            | InvalidState
-            | ProcessChanged
-            | Protocol
-            | ResourceExhausted
-            | TimedOut
-            | Unreachable
-    )
 }

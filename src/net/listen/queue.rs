@@ -4,21 +4,21 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::client::{Client, is_about_one_client};
+use super::client::Client;
 use crate::cm::{Event, EventChannel, EventKind, Identifier};
 use crate::net::config::Config;
-use crate::net::conn::{Owner, Traffic};
+use crate::net::conn::{Handshake, Owner};
 use crate::net::reactor::{Interest, Reactor, Registration, Route, Runtime, Source, Waiters};
 use crate::net::stats::{Accepted, ListenerStats};
 use crate::sync::{Guard, Mutex};
-use crate::{Address, Error, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 pub const ACCEPT: &str = "accept";
 
 /// A program that has left a connection waiting for this long is not accepting.
 const STALL: Duration = Duration::from_millis(250);
 
-pub struct AcceptQueue<T: Traffic> {
+pub struct AcceptQueue<T: Handshake> {
     state: Mutex<Queue<T>>,
     pub waiters: Arc<Waiters>,
     pub reactor: Reactor,
@@ -30,7 +30,7 @@ pub struct AcceptQueue<T: Traffic> {
     this: Weak<Self>,
 }
 
-pub struct Queue<T: Traffic> {
+pub struct Queue<T: Handshake> {
     pub id: Option<Identifier>,
     pub config: Arc<Config>,
     /// How many may be answered ahead of `accept`, and how many of those with all their buffers.
@@ -40,7 +40,7 @@ pub struct Queue<T: Traffic> {
     /// How many calls of `accept` wait for a worker's answer.
     pub demand: usize,
     answering: usize,
-    answered: VecDeque<Result<Owner<T>>>,
+    answered: VecDeque<Owner<T>>,
     /// When the oldest of those became the oldest.
     waiting_since: Instant,
     /// Why no more clients will come.
@@ -48,7 +48,7 @@ pub struct Queue<T: Traffic> {
     registration: Registration,
 }
 
-impl<T: Traffic> AcceptQueue<T> {
+impl<T: Handshake> AcceptQueue<T> {
     /// It takes over `id`, which has yet to listen.
     pub fn new(
         id: Identifier,
@@ -139,18 +139,18 @@ impl<T: Traffic> AcceptQueue<T> {
         queue.next_request().map(|client| (client, config))
     }
 
-    fn deliver(&self, outcome: Result<Owner<T>>) {
+    fn deliver(&self, connection: Option<Owner<T>>) {
         let mut queue = self.state.lock();
         queue.answering -= 1;
         if queue.end.is_some() {
             drop(queue);
-            return self.discard([outcome].into());
+            return self.discard(connection.into_iter().collect());
         }
-        if !outcome.as_ref().is_err_and(passes_over) {
+        if let Some(connection) = connection {
             if queue.answered.is_empty() {
                 queue.waiting_since = Instant::now();
             }
-            queue.answered.push_back(outcome);
+            queue.answered.push_back(connection);
         }
         drop(queue);
         self.waiters.wake_all();
@@ -158,8 +158,8 @@ impl<T: Traffic> AcceptQueue<T> {
     }
 
     /// Closing waits for the client, who may be in this process and need a quick worker.
-    fn discard(&self, connections: VecDeque<Result<Owner<T>>>) {
-        for connection in connections.into_iter().flatten() {
+    fn discard(&self, connections: VecDeque<Owner<T>>) {
+        for connection in connections {
             self.reactor.slow().spawn(move || drop(connection));
         }
     }
@@ -182,11 +182,16 @@ impl<T: Traffic> AcceptQueue<T> {
         let config = Arc::clone(&queue.config);
         drop(queue);
         // It fails if the request's device has gone, which is no reason to stop listening.
-        let Ok(client) = Client::new(request, &config, &self.accepted, &self.reactor, self.runtime) else {
-            return;
+        let client = match Client::new(request, &config, &self.accepted, &self.reactor, self.runtime) {
+            Ok(client) => client,
+            Err(error) => return self.accepted.count_rejection(None, &error),
         };
         if self.is_local_only && !client.is_from_this_host() {
-            return client.turn_away("the listener is on localhost");
+            return client.turn_away(&Error::new(
+                ErrorKind::PermissionDenied,
+                ACCEPT,
+                "the listener is on localhost",
+            ));
         }
         let mut queue = self.state.lock();
         if queue.end.is_some() {
@@ -196,9 +201,9 @@ impl<T: Traffic> AcceptQueue<T> {
         if queue.requests.len() > config.max_pending {
             let surplus = queue.surplus_request();
             drop(queue);
-            return surplus
-                .into_iter()
-                .for_each(|client| client.turn_away("too many clients are waiting to be accepted"));
+            let full =
+                Error::new(ErrorKind::QueueFull, ACCEPT, "too many clients are waiting to be accepted");
+            return surplus.into_iter().for_each(|client| client.turn_away(&full));
         }
         let answers_ahead = queue.backlog.0 > 0;
         drop(queue);
@@ -242,19 +247,13 @@ impl<T: Traffic> AcceptQueue<T> {
 }
 
 /// Makes a bound id listen.
-pub fn listen<T: Traffic>(id: &Identifier, config: &Config) -> Result<()> {
+pub fn listen<T: Handshake>(id: &Identifier, config: &Config) -> Result<()> {
     config.set_path_options(id)?;
     // The kernel's backlog drops or resets what overflows it. Where the setting means ours, that stays at its most.
     id.listen(if T::backlog(config).0 > 0 { 0 } else { config.backlog })
 }
 
-/// Whether `accept` goes on to the next client after this failure.
-pub fn passes_over(error: &Error) -> bool {
-    trace!(%error, "a client was not accepted");
-    is_about_one_client(error)
-}
-
-impl<T: Traffic> Queue<T> {
+impl<T: Handshake> Queue<T> {
     /// The oldest, or the newest once the oldest is stale. Clients that give up ask again, so a server that has
     /// fallen behind would otherwise spend all its time on requests that are already dead.
     pub fn next_request(&mut self) -> Option<Client> {
@@ -272,7 +271,7 @@ impl<T: Traffic> Queue<T> {
         if next.is_some() && !self.answered.is_empty() {
             self.waiting_since = Instant::now();
         }
-        next.or_else(|| self.end.clone().map(Err))
+        next.map(Ok).or_else(|| self.end.clone().map(Err))
     }
 
     pub fn has_answered(&self) -> bool {
@@ -284,7 +283,7 @@ impl<T: Traffic> Queue<T> {
     }
 }
 
-impl<T: Traffic> Source for AcceptQueue<T> {
+impl<T: Handshake> Source for AcceptQueue<T> {
     fn on_event(&self, event: Event) {
         match (event.kind(), event.error()) {
             (EventKind::DeviceRemoved, Some(error)) => self.close(error.during(ACCEPT)),

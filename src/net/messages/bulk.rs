@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::operations::Load;
 use super::pending::Pending;
-use super::send_queue::{Load, Purpose};
 use super::state::Messages;
 use crate::deadline::Deadline;
 use crate::net::conn::{Conn, Wait};
@@ -33,6 +33,9 @@ struct Transfer<'a> {
     batch_len: usize,
     /// A batch that has come back.
     spare: Option<Batch>,
+    depth: usize,
+    /// The position of the messages that it must not pass.
+    mark: Option<u64>,
 }
 
 impl Conn<Messages> {
@@ -53,7 +56,8 @@ impl Conn<Messages> {
         // With at least two batches to a queue, one runs while the other is refilled.
         let depth = self.config.send_depth() as usize;
         let batch_len = depth.div_ceil(2).min(LONGEST_BATCH);
-        let mut transfer = Transfer { opcode, local, ranges, offset: 0, batch_len, spare: None };
+        let mut transfer =
+            Transfer { opcode, local, ranges, offset: 0, batch_len, spare: None, depth, mark: None };
         let mut in_flight = VecDeque::<Pending>::new();
         loop {
             let may_post = transfer.has_more() && in_flight.len() < depth.div_ceil(batch_len);
@@ -61,7 +65,9 @@ impl Conn<Messages> {
             if may_post && deadline.has_passed() {
                 return Err(self.timed_out(operation));
             } else if may_post {
-                let key = self.post(wait, false, 0, |messages, qp| transfer.post_next(messages, qp)).await?;
+                let key = self
+                    .post(wait, false, |messages, rings| transfer.post_next(messages, rings.qp()))
+                    .await?;
                 in_flight.push_back(Pending::new(self, key));
             } else if let Some(mut oldest) = in_flight.pop_front() {
                 transfer.spare = oldest.finish_within(operation, wait.timeout).await??.take_batch();
@@ -111,27 +117,25 @@ impl Transfer<'_> {
 
     /// Posts as much as there is room for, if any, and gives the key of its operation.
     fn post_next(&mut self, messages: &mut Messages, qp: &QueuePair) -> Result<Option<usize>> {
-        if !messages.may_send(0) {
+        let room = self.depth.saturating_sub(messages.operations.used_places()).min(self.batch_len);
+        if !messages.has_posted(&mut self.mark) || room == 0 {
             return Ok(None);
         }
         let mut batch = self.spare.take().map_or_else(|| Batch::new(qp, self.batch_len), Ok)?;
         batch.clear();
         let is_read = self.opcode == Opcode::Read;
-        let (room, mut load) =
-            (messages.queue.room().min(self.batch_len), Load { is_read, slots: 0, len: 0 });
-        while load.slots < room && self.has_more() {
+        let mut load = Load { opcode: self.opcode, places: 0, len: 0 };
+        while load.places < room && self.has_more() {
             let (local, remote) = self.next_piece()?;
             if is_read {
                 batch.push(Work::read(local, remote))?;
             } else {
                 batch.push(Work::write(local, remote))?;
             }
-            load.slots += Load::of(qp, is_read, remote.len()).slots;
+            load.places += Load::of(qp, self.opcode, remote.len()).places;
             load.len += remote.len();
         }
-        let purpose = Purpose::Operation(messages.operations.next_key());
-        messages.queue.post_batch(qp, batch, load, purpose)?;
-        messages.note_post(self.opcode, load.len);
-        Ok(Some(messages.operations.insert(None, !is_read)))
+        let posted = qp.post_batch(messages.operations.next_key() as u64, batch);
+        Ok(Some(messages.record(posted, load, None)?))
     }
 }

@@ -1,88 +1,79 @@
-//! The receive queue, and the messages that wait for `recv`.
+//! The messages that wait for `recv`, and the receives that are posted for more.
 //!
-//! The inbox always owns a buffer for each place in the queue, so receiving needs no new locked memory. A message
-//! is handed out in its buffer only in exchange for a spare one, and is otherwise copied to the heap.
+//! What arrives is copied to the heap at once, so its receive is free again. The peer is held back only by the bounds
+//! on unread data: beyond those, receives stay vacant.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
-use super::message::{Body, Message};
-use super::spares::Spares;
+use super::heap::{GRANULE, HeapShare};
+use super::message::{Message, Origin};
 use crate::net::config::Config;
-use crate::net::locked_memory::Quota;
-use crate::net::proto::messages::{Arrival, Machine, PeerEnd, WIDE};
-use crate::verbs::{Buffer, QueuePair};
+use crate::net::locked_memory::Budget;
+use crate::net::proto::messages::{
+    Arrival, HEADER, LONGEST_RECORD, MOST_QUEUED, Machine, PeerEnd, Records, WIDE,
+};
+use crate::net::proto::unsent::Unsent;
+use crate::verbs::ProtectionDomain;
+use crate::verbs::ring::{Layout, Rings};
 use crate::{Error, ErrorKind, Result};
 
-pub const RECEIVE: u64 = u64::MAX - 1;
-
-/// What a message on the heap costs beyond its bytes.
+/// What a message in a vector of its own costs beyond its bytes.
 const OVERHEAD: usize = 64;
+/// While the process is at its bound, a message must grow by this much within so many ticks.
+const LEAST_PROGRESS: (usize, u8) = (1 << 20, 100);
 
-/// How many messages the program may hold in their buffers.
-const MOST_LENT: usize = 16;
+/// A message in a vector of its own, with its immediate data.
+type Other = (Vec<u8>, Option<u32>);
 
 pub struct Inbox {
-    /// The capacity of its own buffers, and the longest message that a plain peer may send.
-    size: usize,
-    plain_limit: usize,
-    max_unread: usize,
-    idle: Vec<Buffer>,
-
-    /// Each place in the queue is posted, held by a message in its buffer, or vacant.
+    origin: Arc<Origin>,
+    slots: u32,
+    slot_len: usize,
     posted: u32,
-    held: u32,
-    vacant: u32,
-    /// The vacant places of frames that took no credit.
-    uncredited: u32,
-    posted_bytes: usize,
 
-    arrived: VecDeque<(Body, Option<u32>)>,
-    /// The message that is arriving in parts.
+    /// All messages in order, with a placeholder for each of the `others`: those that are long or have immediate data.
+    records: Records,
+    others: VecDeque<Other>,
+    other_bytes: usize,
+    count: usize,
+    /// The message that is arriving in parts. Its memory grows with what has come, not with what was announced.
     partial: Vec<u8>,
-    /// The bytes on the heap.
-    unread: usize,
-    /// Whether `recv` has found nothing, and has yet to get a message.
-    is_awaited: bool,
-    overrun: Overrun,
     /// How many messages have ever arrived, and their bytes.
     pub total: (u64, u64),
-    /// Whether registering a wide buffer has failed, so that it is not tried for each part.
-    is_starved: bool,
-    /// For the wide buffers that are posted, from the first on.
-    quota: Option<Quota>,
-}
 
-/// Whether a plain peer may have sent into an empty queue, which on iWARP looks like its close.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Overrun {
-    Impossible,
-    /// Every receive was used up, the last time that one completed.
-    Possible,
-    /// The same, but there are receives again, and the success of this send would show that all is well.
-    Unless(u64),
+    max_unread: usize,
+    heap: HeapShare,
+    /// The bytes that the peer was told it may still send, whatever the bounds say by then.
+    promised: usize,
+    /// Whether `recv` has found nothing, and has yet to get a message.
+    is_awaited: bool,
+    /// Whether taking a message changes what the bounds allow.
+    is_near_bound: bool,
+    /// The length of `partial` when it had last made progress, and the ticks since.
+    stall: (usize, u8),
 }
 
 impl Inbox {
-    pub fn new(buffers: Vec<Buffer>, size: usize, config: &Config) -> Self {
+    pub fn new(pd: &ProtectionDomain, layout: Layout, config: &Config) -> Self {
         Self {
-            size,
-            plain_limit: config.receive_size(),
-            max_unread: config.unread_limit(),
+            origin: Arc::new(Origin { pd: pd.clone(), receive_size: config.receive_size() }),
+            slots: layout.receive_slots,
+            slot_len: layout.receive_len,
             posted: 0,
-            held: 0,
-            vacant: buffers.len() as u32,
-            uncredited: 0,
-            posted_bytes: 0,
-            idle: buffers,
-            arrived: VecDeque::new(),
+            records: Records::default(),
+            others: VecDeque::new(),
+            other_bytes: 0,
+            count: 0,
             partial: Vec::new(),
-            unread: 0,
-            is_awaited: false,
-            overrun: Overrun::Impossible,
             total: (0, 0),
-            is_starved: false,
-            quota: None,
+            max_unread: config.unread_limit(),
+            heap: HeapShare::new(config.heap_limit()),
+            promised: 0,
+            is_awaited: false,
+            is_near_bound: false,
+            stall: (0, 0),
         }
     }
 
@@ -90,8 +81,9 @@ impl Inbox {
         self.posted
     }
 
+    #[inline]
     pub fn unread_count(&self) -> usize {
-        self.arrived.len()
+        self.count
     }
 
     /// How much has come of the message that is arriving in parts.
@@ -99,263 +91,213 @@ impl Inbox {
         self.partial.len()
     }
 
-    pub fn may_have_overrun(&self) -> bool {
-        self.overrun != Overrun::Impossible
-    }
-
-    pub fn note_send(&mut self, number: u64) {
-        if self.overrun == Overrun::Possible && self.posted > 0 {
-            self.overrun = Overrun::Unless(number);
-        }
-    }
-
     #[inline]
-    pub fn note_success(&mut self, number: u64) {
-        if self.overrun == Overrun::Unless(number) {
-            self.overrun = Overrun::Impossible;
-        }
+    pub fn is_near_bound(&self) -> bool {
+        self.is_near_bound
     }
 
-    /// Whether a frame's receive has yet to be replaced, before which nothing may be sent.
-    #[inline]
-    pub fn is_behind(&self) -> bool {
-        self.uncredited > 0
-    }
-
-    /// Takes a frame with what the machine has made of it, and tells whether `recv` has news.
+    /// Takes what a receive has brought, and tells whether `recv` has news. `continues` says that a message has begun
+    /// and not ended.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        mut buffer: Buffer,
-        immediate: Option<u32>,
-        arrival: Result<Arrival>,
-        machine: &Machine,
-        spares: &Spares,
-    ) -> Result<bool> {
-        self.unpost(&buffer);
-        // Its sender has given it up.
-        if !self.partial.is_empty() && !continues(&arrival, machine) {
-            self.unread -= std::mem::take(&mut self.partial).len();
-        }
-        let has_news = match arrival {
-            Ok(Arrival::Message { len }) => {
-                buffer.truncate(len);
-                self.hold(buffer, immediate);
-                return Ok(true);
-            }
-            Ok(Arrival::Part { len, remaining, .. }) => self.append(&buffer[..len], remaining),
-            Ok(Arrival::Control { took_credit }) => {
-                self.uncredited += u32::from(!took_credit);
-                Ok(false)
-            }
-            Err(error) => Err(error),
-        };
-        self.vacate(buffer, spares);
-        has_news
-    }
-
-    pub fn receive_plain(&mut self, buffer: Buffer, immediate: Option<u32>, spares: &Spares) -> Result<()> {
-        self.unpost(&buffer);
-        self.overrun = if self.posted == 0 { Overrun::Possible } else { Overrun::Impossible };
-        if buffer.len() > self.plain_limit {
-            self.vacate(buffer, spares);
-            return Err(self.too_large());
-        }
-        self.hold(buffer, immediate);
-        Ok(())
-    }
-
-    /// Takes back the buffer of a receive that has failed, and gives the cause.
-    #[cold]
-    pub fn fail(&mut self, buffer: Option<Buffer>, error: Error, spares: &Spares) -> Error {
-        if let Some(buffer) = buffer {
-            self.unpost(&buffer);
-            self.vacate(buffer, spares);
-        }
-        if error.kind() == ErrorKind::TooLarge { self.too_large() } else { error }
-    }
-
-    #[inline(always)]
-    fn unpost(&mut self, buffer: &Buffer) {
+    pub fn receive(&mut self, arrival: Arrival<'_>, immediate: Option<u32>, continues: bool) -> Result<bool> {
         self.posted -= 1;
-        self.posted_bytes -= buffer.capacity();
-        if buffer.capacity() != self.size
-            && let Some(quota) = &mut self.quota
-        {
-            quota.give_back(WIDE);
+        let is_kept = if let Arrival::Part { is_first, .. } = arrival { !is_first } else { continues };
+        if !is_kept && !self.partial.is_empty() {
+            // Its sender has given it up.
+            self.take_partial();
         }
+        let (count, len) = match arrival {
+            Arrival::Message(bytes) if bytes.len() <= LONGEST_RECORD && immediate.is_none() => {
+                self.records.push(Unsent::of(bytes));
+                (1, bytes.len())
+            }
+            Arrival::Message(bytes) => (1, self.append(bytes, 0, immediate)?),
+            Arrival::Packed(records, count) => {
+                self.records.extend(records);
+                (count, records.len() - count * HEADER)
+            }
+            Arrival::Part { bytes, remaining, .. } => {
+                (usize::from(remaining == 0), self.append(bytes, remaining, None)?)
+            }
+            Arrival::Nothing => return Ok(false),
+        };
+        if let Arrival::Message(bytes) | Arrival::Packed(bytes, _) | Arrival::Part { bytes, .. } = arrival {
+            self.promised = self.promised.saturating_sub(bytes.len());
+        }
+        self.count += count;
+        self.total = (self.total.0 + count as u64, self.total.1 + len as u64);
+        Ok(count > 0)
     }
 
-    #[inline(always)]
-    fn hold(&mut self, buffer: Buffer, immediate: Option<u32>) {
-        self.held += 1;
-        self.count(buffer.len());
-        self.arrived.push_back((Body::Registered(buffer), immediate));
-    }
-
-    #[inline]
-    pub fn count(&mut self, len: usize) {
-        self.total = (self.total.0 + 1, self.total.1 + len as u64);
-    }
-
-    #[cold]
-    fn too_large(&self) -> Error {
-        let cause = format!(
-            "the message is larger than the receive buffer of {} bytes, which a plain connection cannot take",
-            self.plain_limit
-        );
-        Error::new(ErrorKind::TooLarge, "receive", cause)
-    }
-
-    /// Tells whether that completes the message. Its memory grows with what has come, not with what was announced.
-    fn append(&mut self, bytes: &[u8], remaining: usize) -> Result<bool> {
+    /// Gives the length of the message if this completes it.
+    fn append(&mut self, bytes: &[u8], remaining: usize, immediate: Option<u32>) -> Result<usize> {
         let len = self.partial.len();
         if self.partial.capacity() - len < bytes.len() {
             let more = len.max(bytes.len()).min(bytes.len() + remaining);
             self.partial.try_reserve_exact(more).map_err(|_| Error::os("receive", libc::ENOMEM))?;
         }
         self.partial.extend_from_slice(bytes);
-        self.unread += bytes.len();
-        if remaining == 0 {
-            self.unread += OVERHEAD;
-            self.count(self.partial.len());
-            self.arrived.push_back((Body::Heap(std::mem::take(&mut self.partial)), None));
+        if remaining > 0 {
+            return Ok(0);
         }
-        Ok(remaining == 0)
+        let message = self.take_partial();
+        self.other_bytes += len + bytes.len() + OVERHEAD;
+        self.records.push_placeholder();
+        self.others.push_back((message, immediate));
+        Ok(len + bytes.len())
     }
 
-    #[inline]
-    fn vacate(&mut self, buffer: Buffer, spares: &Spares) {
-        self.vacant += 1;
-        if buffer.capacity() == self.size { self.idle.push(buffer) } else { spares.give(buffer) }
+    fn take_partial(&mut self) -> Vec<u8> {
+        self.heap.repay();
+        self.stall = (0, 0);
+        mem::take(&mut self.partial)
     }
 
-    /// The oldest message that has arrived.
+    /// The oldest message.
     #[inline(always)]
-    pub fn take(&mut self, spares: &Arc<Spares>) -> Option<Message> {
-        self.is_awaited = self.arrived.is_empty();
-        let (body, immediate) = self.arrived.pop_front()?;
-        let body = match body {
-            Body::Heap(bytes) => {
-                self.unread -= bytes.len() + OVERHEAD;
-                Body::Heap(bytes)
-            }
-            Body::Registered(buffer) => {
-                self.held -= 1;
-                let may_lend = Arc::strong_count(spares) <= MOST_LENT && buffer.capacity() == self.size;
-                if let Some(spare) = may_lend.then(|| spares.take_usual()).flatten() {
-                    self.vacate(spare, spares);
-                    Body::Registered(buffer)
-                } else {
-                    let bytes = buffer.to_vec();
-                    self.vacate(buffer, spares);
-                    Body::Heap(bytes)
-                }
-            }
+    pub fn take(&mut self) -> Option<Message> {
+        let (bytes, immediate) =
+            self.take_with(<[u8]>::to_vec)?.map_or_else(|other| other, |bytes| (bytes, None));
+        Some(Message { bytes, immediate, origin: Arc::clone(&self.origin) })
+    }
+
+    /// Puts it in place of what `into` holds. A long one is swapped in, and the old memory serves the next.
+    #[inline(always)]
+    pub fn take_into(&mut self, into: &mut Vec<u8>) -> Option<()> {
+        let copy = |bytes: &[u8]| {
+            into.clear();
+            into.extend_from_slice(bytes);
         };
-        Some(Message::new(body, immediate, Arc::clone(spares)))
-    }
-
-    /// Moves messages from their buffers to the heap if the peer may be waiting for those. Tells whether it did.
-    pub fn relieve(&mut self, machine: Option<&Machine>, spares: &Spares) -> bool {
-        let is_pressing =
-            machine.map_or(self.held > self.posted, |machine| machine.is_worth_a_grant(self.held));
-        let does_spill = self.held > 0 && is_pressing && self.unread <= self.max_unread;
-        if does_spill {
-            self.spill(spares);
-        }
-        does_spill
-    }
-
-    fn spill(&mut self, spares: &Spares) {
-        for index in (0..self.arrived.len()).rev() {
-            if self.held == 0 {
-                break;
-            }
-            let body = &mut self.arrived[index].0;
-            let Body::Registered(buffer) = body else { continue };
-            let bytes = buffer.to_vec();
-            self.unread += bytes.len() + OVERHEAD;
-            if let Body::Registered(buffer) = std::mem::replace(body, Body::Heap(bytes)) {
-                self.held -= 1;
-                self.vacate(buffer, spares);
+        if let Err((mut bytes, _)) = self.take_with(copy)? {
+            mem::swap(into, &mut bytes);
+            if self.partial.is_empty() {
+                bytes.clear();
+                self.partial = bytes;
             }
         }
+        Some(())
     }
 
-    /// Posts receives in the vacant places, as far as the bound on unread data allows.
+    /// The error is one of the others.
     #[inline(always)]
+    fn take_with<V>(&mut self, copy: impl FnOnce(&[u8]) -> V) -> Option<Result<V, Other>> {
+        self.is_awaited = self.count == 0;
+        let record = self.records.pop()?;
+        self.count -= 1;
+        Some(match record {
+            Some(bytes) => Ok(copy(bytes)),
+            None => Err(self
+                .others
+                .pop_front()
+                .inspect(|(bytes, _)| self.other_bytes -= bytes.len() + OVERHEAD)?),
+        })
+    }
+
+    /// Posts the vacant receives, as far as the bounds allow.
+    #[inline]
     pub fn replenish(
         &mut self,
-        qp: &QueuePair,
-        mut machine: Option<&mut Machine>,
-        spares: &Spares,
+        rings: &mut Rings,
+        machine: Option<&mut Machine>,
+        budget: &mut Budget,
     ) -> Result<()> {
-        if self.vacant == 0
-            || machine.as_ref().is_some_and(|machine| machine.peer_end() == PeerEnd::Everything)
+        let vacant = self.slots - self.posted;
+        if (vacant == 0 && !self.is_near_bound)
+            || machine.as_ref().is_some_and(|it| it.peer_end() == PeerEnd::Everything)
         {
             return Ok(());
         }
-        let has_room = self.unread <= self.max_unread || (self.is_awaited && self.arrived.is_empty());
-        while self.uncredited > 0 || (self.vacant > 0 && has_room) {
-            let wants_wide = machine.as_ref().is_some_and(|machine| machine.wants_wide(self.posted_bytes));
-            let wide = if wants_wide { self.wide_buffer(spares) } else { None };
-            let is_wide = wide.is_some();
-            let Some(buffer) = wide.or_else(|| self.idle.pop()) else { break };
-            self.vacant -= 1;
-            self.posted += 1;
-            self.posted_bytes += buffer.capacity();
-            if let Err(failure) = qp.post_receive(RECEIVE, buffer) {
-                let (error, buffer) = failure.into_parts();
-                return Err(self.fail(buffer, error, spares));
+        let unread = self.records.len() + self.other_bytes + self.partial.len();
+        self.heap.set(unread);
+        let is_exhausted = self.heap.is_exhausted();
+        let is_crowded = is_exhausted && unread >= GRANULE;
+        let is_within = self.promised > 0 || (unread <= self.max_unread && !is_crowded);
+        let mut count = if is_within { vacant } else { self.room_beyond_bound(vacant, is_crowded) };
+
+        let mut wide = 0;
+        if let Some(machine) = machine {
+            count = count.max(machine.owed_receives());
+            let mut room = self.posted as usize * self.slot_len + rings.wide_receives() as usize * WIDE;
+            if machine.is_mid_message() {
+                wide = provide_wide(machine.wide_wanted(room).min(count), rings, budget);
             }
-            if let Some(machine) = &mut machine {
-                machine.posted(self.uncredited == 0, is_wide);
-            }
-            self.uncredited = self.uncredited.saturating_sub(1);
+            machine.posted(count, wide);
+            room += count as usize * self.slot_len + wide as usize * WIDE + MOST_QUEUED;
+            machine.has_spare_room = unread + room <= self.max_unread && !is_exhausted;
+            self.promised = if machine.has_spare_room { room } else { self.promised };
         }
-        Ok(())
+        self.posted += count;
+        self.is_near_bound = count < vacant || unread >= GRANULE;
+        rings.post_receives(count, wide)
     }
 
-    /// Without locked memory for one, a long message is only slower.
     #[cold]
-    fn wide_buffer(&mut self, spares: &Spares) -> Option<Buffer> {
-        let quota = self.quota.get_or_insert_with(Quota::new);
-        if !quota.take(WIDE) {
-            return None;
+    fn room_beyond_bound(&mut self, vacant: u32, is_crowded: bool) -> u32 {
+        if self.is_awaited && self.count == 0 {
+            return if !is_crowded || self.heap.overdraw() { vacant } else { 0 };
         }
-        let buffer = spares.take(WIDE).or_else(|| (!self.is_starved).then(|| spares.register(WIDE).ok())?);
-        if buffer.is_none() {
-            quota.give_back(WIDE);
-            self.is_starved = true;
-        }
-        buffer
+        // The bound is on what waits beyond one message for each receive.
+        let has_only_short =
+            self.partial.is_empty() && self.other_bytes <= self.count * (self.slot_len + OVERHEAD);
+        if has_only_short { vacant.saturating_sub(self.count.try_into().unwrap_or(u32::MAX)) } else { 0 }
     }
 
-    pub fn is_starved(&self) -> bool {
-        self.is_starved
+    pub fn needs_ticks(&self) -> bool {
+        let is_withholding = self.is_near_bound && self.heap.is_exhausted();
+        is_withholding || self.partial.capacity() >= GRANULE || self.records.has_surplus()
     }
 
-    pub fn trim(&mut self) {
-        self.is_starved = false;
-        self.arrived.shrink_to(16);
-    }
-
-    /// Gives its buffers. Those with messages in them come too if they are `wanted`.
-    pub fn close(&mut self, wanted: bool, spares: &Spares) -> Vec<Buffer> {
-        if wanted {
-            self.spill(spares);
+    /// Frees what only a burst has needed if `is_quiet`. Fails if the peer stalls while others wait for the memory.
+    pub fn tick(&mut self, is_quiet: bool) -> Result<()> {
+        if is_quiet {
+            self.records.trim();
+            self.others.shrink_to(16);
+            self.partial.shrink_to(if self.partial.is_empty() { 0 } else { usize::MAX });
         }
-        self.quota = None;
-        self.unread -= std::mem::take(&mut self.partial).len();
-        std::mem::take(&mut self.idle)
+        let (len, (mark, ticks)) = (self.partial.len(), self.stall);
+        let is_in_the_way = len >= GRANULE && self.posted == self.slots && self.heap.is_exhausted();
+        self.stall =
+            if is_in_the_way && len < mark + LEAST_PROGRESS.0 { (mark, ticks + 1) } else { (len, 0) };
+        if self.stall.1 < LEAST_PROGRESS.1 {
+            return Ok(());
+        }
+        let cause =
+            "the peer stalled in the middle of a message, while the process had no memory left for others";
+        Err(Error::new(ErrorKind::ResourceExhausted, "receive", cause))
+    }
+
+    /// Nothing more will arrive.
+    pub fn close(&mut self) {
+        self.take_partial();
+        self.heap.set(self.records.len() + self.other_bytes);
+    }
+
+    #[cold]
+    pub fn too_large(&self) -> Error {
+        let cause = format!(
+            "the message is larger than the receive buffer of {} bytes, which a plain connection cannot take",
+            self.origin.receive_size
+        );
+        Error::new(ErrorKind::TooLarge, "receive", cause)
+    }
+
+    /// The longest message that a plain peer may send.
+    pub fn plain_limit(&self) -> usize {
+        self.origin.receive_size
     }
 }
 
-/// Whether the message that was arriving in parts still is, or has just been completed.
-fn continues(arrival: &Result<Arrival>, machine: &Machine) -> bool {
-    match arrival {
-        Ok(Arrival::Part { is_first, .. }) => !is_first,
-        _ => machine.is_mid_message(),
+/// Has up to `wanted` wide buffers ready, and says how many. Without them, a long message is only slower.
+fn provide_wide(wanted: u32, rings: &mut Rings, budget: &mut Budget) -> u32 {
+    if wanted > 0 && budget.is_over() {
+        rings.free_spare_receives();
     }
+    while rings.spare_receives() < wanted {
+        if budget.allowance() < WIDE || rings.add_spare_receive(WIDE, budget.charge(WIDE)).is_err() {
+            budget.refuse();
+            break;
+        }
+    }
+    budget.note_use();
+    wanted.min(rings.spare_receives())
 }

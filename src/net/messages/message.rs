@@ -4,65 +4,35 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::spares::Spares;
-use crate::net::proto::messages::TRAILER;
-use crate::verbs::Buffer;
+use crate::verbs::{Buffer, ProtectionDomain};
 
-/// The bytes of one message.
-///
-/// One that fits a [receive buffer](crate::net::Config::receive_buffers) is, as a rule, still in the buffer that
-/// it arrived in. Keep as many as you like: beyond a few, they are on the heap, and lock no memory.
-///
-/// Dropping it lets its buffer take another message, so no slice outlives this:
-///
-/// ```compile_fail,E0505
-/// fn misuse(message: ucma::net::Message) -> u8 {
-///     let bytes = &message[..];
-///     drop(message);
-///     bytes[0]
-/// }
-/// ```
+/// The bytes of one message. They are on the heap and lock no memory, so keep as many as you like.
 pub struct Message {
-    body: Body,
-    immediate: Option<u32>,
-    home: Arc<Spares>,
+    pub(super) bytes: Vec<u8>,
+    pub(super) immediate: Option<u32>,
+    pub(super) origin: Arc<Origin>,
 }
 
-pub enum Body {
-    Registered(Buffer),
-    Heap(Vec<u8>),
+/// What a message keeps of its connection.
+pub struct Origin {
+    pub pd: ProtectionDomain,
+    pub receive_size: usize,
 }
 
 impl Message {
-    #[inline]
-    pub(super) fn new(body: Body, immediate: Option<u32>, home: Arc<Spares>) -> Self {
-        Self { body, immediate, home }
-    }
-
     /// The immediate data that came with it. An RDMA write with immediate data arrives as an empty message.
     pub fn immediate(&self) -> Option<u32> {
         self.immediate
     }
 
-    /// Its buffer, to pass on with no copy to any connection of the same protection domain.
+    /// Registers it as a buffer, to pass on to any connection of the same protection domain. The capacity is at least
+    /// that of a [receive buffer](crate::net::Config::receive_buffers).
     ///
-    /// A message on the heap is registered now. If locked memory has run out, posting the buffer says so.
+    /// A long message is not copied, but registering costs more than copying a short one, as `send` does. If locked
+    /// memory has run out, posting the buffer says so.
     pub fn into_buffer(mut self) -> Buffer {
-        match self.take_body() {
-            Body::Registered(mut buffer) => {
-                // The caller can look behind the message, where its trailer lies.
-                let len = buffer.len();
-                let _ = buffer.extend_from_slice(&[0; TRAILER]);
-                buffer.truncate(len);
-                buffer
-            }
-            Body::Heap(bytes) => self.home.register_message(bytes),
-        }
-    }
-
-    #[inline]
-    fn take_body(&mut self) -> Body {
-        std::mem::replace(&mut self.body, Body::Heap(Vec::new()))
+        self.bytes.reserve_exact(self.origin.receive_size.saturating_sub(self.bytes.len()));
+        Buffer::from_vec(&self.origin.pd, self.bytes)
     }
 }
 
@@ -71,10 +41,7 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.body {
-            Body::Registered(buffer) => buffer,
-            Body::Heap(bytes) => bytes,
-        }
+        &self.bytes
     }
 }
 
@@ -84,30 +51,18 @@ impl AsRef<[u8]> for Message {
     }
 }
 
-/// A long message is moved, and a short one copied.
+/// With no copy.
 impl From<Message> for Vec<u8> {
-    fn from(mut message: Message) -> Self {
-        match &mut message.body {
-            Body::Registered(buffer) => buffer.to_vec(),
-            Body::Heap(bytes) => std::mem::take(bytes),
-        }
+    fn from(message: Message) -> Self {
+        message.bytes
     }
 }
 
-/// With no copy. The message keeps its buffer until the last clone is dropped.
+/// With no copy.
 #[cfg(feature = "bytes")]
 impl From<Message> for bytes::Bytes {
     fn from(message: Message) -> Self {
-        Self::from_owner(message)
-    }
-}
-
-impl Drop for Message {
-    #[inline]
-    fn drop(&mut self) {
-        if let Body::Registered(buffer) = self.take_body() {
-            self.home.give(buffer);
-        }
+        message.bytes.into()
     }
 }
 

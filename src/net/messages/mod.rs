@@ -2,17 +2,20 @@
 
 mod bulk;
 mod calls;
+mod handshake;
+mod heap;
 mod inbox;
 mod message;
+mod one_sided;
 mod operations;
 mod pending;
-mod send_queue;
 mod sending;
-mod spares;
 mod state;
 mod status;
 mod traffic;
+mod wire;
 
+pub use inbox::Inbox;
 pub use message::Message;
 pub use pending::Pending;
 pub use state::Messages;

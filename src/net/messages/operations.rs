@@ -1,20 +1,51 @@
 //! The work that callers wait for, from its post until they have its outcome.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use slab::Slab;
 
-use crate::net::queues::address_of;
-use crate::verbs::{Buffer, Completion};
+use crate::cm::Transport;
+use crate::verbs::{Buffer, Completion, Opcode, QueuePair};
 
+/// What one piece of work, or one batch, puts on the send queue.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub opcode: Opcode,
+    pub places: usize,
+    pub len: u64,
+}
+
+impl Load {
+    /// A receive, or work that is never posted.
+    pub const NONE: Self = Self { opcode: Opcode::Read, places: 0, len: 0 };
+
+    #[inline]
+    pub fn of(qp: &QueuePair, opcode: Opcode, len: u64) -> Self {
+        // A short read is split where it crosses a page.
+        let may_split = opcode == Opcode::Read && len <= 32 && qp.device().transport() == Transport::Iwarp;
+        Self { opcode, places: 1 + usize::from(may_split), len }
+    }
+}
+
+pub fn address_of(buffer: &Buffer) -> usize {
+    buffer.as_ptr().addr()
+}
+
+/// A piece of work's key is its token.
 #[derive(Default)]
 pub struct Operations {
     slots: Slab<Slot>,
+    /// The position at which each starts that is on the send queue. Soft-iWARP completes a write ahead of a read.
+    unfinished: VecDeque<u64>,
+    used_places: usize,
     /// Whether a send or a write has failed whose outcome nobody took.
     has_lost_failure: bool,
 }
 
 struct Slot {
-    /// Whether it changes something at the peer.
-    is_outgoing: bool,
+    positions: Range<u64>,
+    load: Load,
     stage: Stage,
 }
 
@@ -35,8 +66,10 @@ pub enum Outcome {
 impl Slot {
     fn is_loss(&self) -> bool {
         match &self.stage {
-            Stage::Done(Outcome::Completed(completion)) => self.is_outgoing && !completion.is_success(),
-            Stage::Done(Outcome::Aborted(_)) => self.is_outgoing,
+            Stage::Done(Outcome::Completed(completion)) => {
+                self.load.opcode != Opcode::Read && !completion.is_success()
+            }
+            Stage::Done(Outcome::Aborted(_)) => self.load.opcode != Opcode::Read,
             Stage::Posted(_) | Stage::Abandoned => false,
         }
     }
@@ -48,15 +81,30 @@ impl Operations {
         self.slots.vacant_key()
     }
 
-    pub fn insert(&mut self, buffer_address: Option<usize>, is_outgoing: bool) -> usize {
-        self.slots.insert(Slot { is_outgoing, stage: Stage::Posted(buffer_address) })
+    pub fn insert(&mut self, positions: Range<u64>, load: Load, buffer_address: Option<usize>) -> usize {
+        self.unfinished.extend((load.places > 0).then_some(positions.start));
+        self.used_places += load.places;
+        self.slots.insert(Slot { positions, load, stage: Stage::Posted(buffer_address) })
     }
 
-    pub fn complete(&mut self, key: usize, outcome: Outcome) {
-        let Some(slot) = self.slots.get_mut(key) else { return };
+    pub fn used_places(&self) -> usize {
+        self.used_places
+    }
+
+    pub fn unfinished(&self) -> &VecDeque<u64> {
+        &self.unfinished
+    }
+
+    /// Gives the position after it, if it was on the send queue.
+    pub fn complete(&mut self, key: usize, outcome: Outcome) -> Option<u64> {
+        let slot = self.slots.get_mut(key)?;
+        let (Range { start, end }, places) = (slot.positions.clone(), slot.load.places);
         if matches!(std::mem::replace(&mut slot.stage, Stage::Done(outcome)), Stage::Abandoned) {
             self.abandon(key);
         }
+        self.used_places -= places;
+        let index = self.unfinished.binary_search(&start).ok().filter(|_| places > 0)?;
+        self.unfinished.remove(index).map(|_| end)
     }
 
     pub fn is_done(&self, key: usize) -> bool {
@@ -82,13 +130,10 @@ impl Operations {
         self.has_lost_failure || self.slots.iter().any(|(_, slot)| slot.is_loss())
     }
 
-    /// Ends all that is posted. Gives the buffers that belong to no waiting caller.
-    pub fn abort(&mut self, mut posted: Vec<Buffer>) -> Vec<Buffer> {
+    /// Ends all that is posted, with these buffers.
+    pub fn abort(&mut self, mut posted: Vec<Buffer>) {
         let unfinished: Vec<_> =
             self.slots.iter().map(|(key, _)| key).filter(|&key| !self.is_done(key)).collect();
-        if unfinished.is_empty() {
-            return posted;
-        }
         posted.sort_unstable_by_key(address_of);
         let addresses: Vec<_> = posted.iter().map(address_of).collect();
         let mut posted: Vec<_> = posted.into_iter().map(Some).collect();
@@ -99,6 +144,5 @@ impl Operations {
             };
             self.complete(key, Outcome::Aborted(position.and_then(|at| posted[at].take())));
         }
-        posted.into_iter().flatten().collect()
     }
 }

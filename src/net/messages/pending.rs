@@ -151,13 +151,17 @@ fn take(
         },
         Outcome::Aborted(buffer) => buffer,
     };
-    let end = state.end_error(operation);
+    Some(Err((flushed(state.end_error(operation)), buffer)))
+}
+
+/// The error for work that ran into the end.
+pub fn flushed(end: Error) -> Error {
     let kind = match end.kind() {
         ErrorKind::Disconnected | ErrorKind::DeviceRemoved | ErrorKind::ConnectionAborted => end.kind(),
         _ => ErrorKind::ConnectionReset,
     };
     let cause = format!("the work was flushed, because the connection has ended: {}", end.cause());
-    Some(Err((end.because(kind, cause), buffer)))
+    end.because(kind, cause)
 }
 
 impl Drop for Pending {

@@ -1,17 +1,14 @@
 //! What a `Connection` keeps under its lock.
 
-use std::sync::Arc;
-
 use super::inbox::Inbox;
-use super::message::Message;
 use super::operations::Operations;
-use super::send_queue::SendQueue;
-use super::spares::{Aging, Spares};
-use crate::Error;
+use super::wire::{Positions, Wire};
 use crate::net::config::Protocol;
+use crate::net::locked_memory::{Budget, Charge};
 use crate::net::proto::messages::{Machine, Padding, PeerEnd, Terms};
 use crate::net::stats::Stats;
-use crate::verbs::{Opcode, Region};
+use crate::verbs::Region;
+use crate::verbs::ring::Rings;
 
 pub struct Messages {
     /// `None` on a plain connection.
@@ -19,42 +16,37 @@ pub struct Messages {
     /// What this end offers, if it negotiates.
     pub(super) terms: Option<Terms>,
     pub(super) padding: Padding,
+    /// What the send ring is sure to take at once, and what goes inside a request.
+    pub(super) least_room: usize,
+    pub(super) max_inline: usize,
+
     pub(super) inbox: Inbox,
-    pub(super) queue: SendQueue,
+    pub(super) positions: Positions,
     pub(super) operations: Operations,
-    pub(super) spares: Arc<Spares>,
-    pub(super) outgoing: Outgoing,
-    /// How many messages were ever [left](Outgoing::Left).
-    pub(super) left_count: u64,
+    pub(super) budget: Budget,
+    /// Where copying reads land.
+    pub(super) read_sink: Option<(Region, Charge)>,
+
     pub(super) may_post: bool,
-    /// The counters of what was sent.
+    /// Nothing more is posted, and nothing more is received, since it would follow a gap.
+    pub(super) is_stopped: bool,
+    pub(super) is_deaf: bool,
+    pub(super) overrun: Overrun,
+    /// The counters of what was sent. `work_in_flight` has a plain connection's sends.
     pub(super) stats: Stats,
     pub(super) awaits_credit: bool,
-    pub(super) has_lost_copy: bool,
-    /// On iWARP, the latest write, unless a later read has completed.
-    pub(super) last_write: Option<LastWrite>,
-    /// Where copying reads land.
-    pub(super) read_sink: Option<Aging<Region>>,
+    /// The number of messages both ways as of the last tick.
+    pub(super) messages_by_tick: u64,
 }
 
-/// The numbers of the work and of the send that follow a write.
-#[derive(Clone, Copy)]
-pub struct LastWrite {
-    pub next_work: u64,
-    next_send: u32,
-}
-
-/// The message that is being sent in parts. No other may come in between.
-pub enum Outgoing {
-    None,
-    /// Its caller is sending it.
-    Borrowed,
-    /// Its caller could not wait, and has left the bytes from `start` on. `sent` of those have gone.
-    Left {
-        bytes: Vec<u8>,
-        start: usize,
-        sent: usize,
-    },
+/// Whether a plain peer may have sent into an empty queue, which on iWARP looks like its close.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overrun {
+    Impossible,
+    /// Every receive was used up, the last time that one completed.
+    Possible,
+    /// The same, but there are receives again, and the success of the send that ends here would show that all is well.
+    Unless(u64),
 }
 
 impl Messages {
@@ -67,70 +59,21 @@ impl Messages {
         self.machine.as_ref().map_or(PeerEnd::Nothing, Machine::peer_end)
     }
 
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.padding == Padding::None
+    }
+
     #[inline]
-    pub(super) fn take_message(&mut self) -> Option<Message> {
-        self.inbox.take(&self.spares)
+    pub(super) fn on<'a>(&'a mut self, rings: &'a mut Rings) -> (Option<&'a mut Machine>, Wire<'a>) {
+        (self.machine.as_mut(), Wire { rings, positions: &mut self.positions, budget: &mut self.budget })
     }
 
-    /// Why nothing more can be sent, apart from the end of the connection.
-    #[inline]
-    pub(super) fn refusal(&self, takes_receive: bool) -> Option<&'static str> {
-        let machine = self.machine.as_ref()?;
-        if machine.peer_end() == PeerEnd::Everything {
-            return Some("the peer closed the connection");
-        }
-        (takes_receive && machine.is_shut_down()).then_some("sending was shut down at this end")
+    /// The position after all that callers have handed over.
+    pub(super) fn sent(&self) -> u64 {
+        self.positions.posted + self.machine.as_ref().map_or(0, Machine::unsent) as u64
     }
 
-    /// Why the connection has to end. Nothing is posted afterwards, since it would follow a gap.
-    #[inline]
-    pub(super) fn take_fault(&mut self) -> Option<Error> {
-        self.queue.fault.take().inspect(|_| self.may_post = false)
-    }
-
-    /// Tells whether the protocol can say so.
-    pub(super) fn shut_down(&mut self) -> bool {
-        self.machine.as_mut().map(Machine::shut_down).is_some()
-    }
-
-    /// Follows the post of a whole message, or of the caller's work.
-    #[inline]
-    pub(super) fn note_post(&mut self, opcode: Opcode, len: u64) {
-        match opcode {
-            Opcode::Send => {
-                self.stats.messages_sent += 1;
-                self.stats.bytes_sent += len;
-            }
-            Opcode::Write => self.note_write(len),
-            Opcode::Read => self.stats.bytes_read += len,
-            _ => {}
-        }
-    }
-
-    /// Counts a wait for credits once, however often the sender looks.
-    #[cold]
-    pub(super) fn note_wait(&mut self) {
-        self.stats.credit_waits += u64::from(!std::mem::replace(&mut self.awaits_credit, true));
-    }
-
-    /// On iWARP, its completion will not prove that it has arrived.
-    fn note_write(&mut self, len: u64) {
-        self.stats.bytes_written += len;
-        let machine = self.machine.as_ref().filter(|_| self.padding == Padding::None);
-        self.last_write =
-            machine.map(|machine| LastWrite { next_work: self.queue.next(), next_send: machine.next_send() });
-    }
-
-    /// Whether the peer has closed with a write still in doubt, after probes have `confirmed` so much work.
-    pub(super) fn has_doubtful_write(&self, confirmed: u64) -> bool {
-        let (Some(write), Some(machine)) = (self.last_write, &self.machine) else { return false };
-        machine.peer_end() == PeerEnd::Everything
-            && write.next_work > confirmed
-            && !machine.is_delivered(write.next_send)
-    }
-
-    /// Whether a message or a shutdown has yet to be posted.
-    pub(super) fn has_unposted(&self) -> bool {
-        matches!(self.outgoing, Outgoing::Left { .. }) || self.machine.as_ref().is_some_and(Machine::owes_end)
+    pub(super) fn delivered(&self) -> u64 {
+        self.positions.delivered.max(self.machine.as_ref().map_or(0, Machine::delivered))
     }
 }

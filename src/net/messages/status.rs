@@ -18,10 +18,7 @@ impl Conn<Messages> {
 
     pub fn limits(&self) -> ConnectionLimits {
         let (terms, max_inline) = self.enter(USE).map_or((None, 0), |state| {
-            (
-                state.traffic.machine.as_ref().map(|machine| *machine.theirs()),
-                state.traffic.queue.max_inline(),
-            )
+            (state.traffic.machine.as_ref().map(|machine| *machine.theirs()), state.traffic.max_inline)
         });
         let (ours, peer) = (self.config.params.read_depths, self.info.peer_params);
         let theirs = if peer.has_read_depths { peer.read_depths } else { ours };
@@ -41,7 +38,9 @@ impl Conn<Messages> {
     pub async fn closed(&self) -> Result<()> {
         let check = |state: &mut State<Messages>| match state.has_ended() {
             true => Some(state.breakage(USE, &self.config)),
-            false => (state.traffic.peer_end() == PeerEnd::Everything).then_some(None),
+            false => {
+                (state.traffic.peer_end() == PeerEnd::Everything && state.may_report_end()).then_some(None)
+            }
         };
         let failure = self.until(Wait { timeout: None, ..self.wait(USE, Interest::END) }, check).await?;
         failure.map_or(Ok(()), |error| Err(self.report(error)))

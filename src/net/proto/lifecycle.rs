@@ -11,7 +11,7 @@ use crate::deadline::later;
 /// A peer that closes on receiving our last message can be heard before its acknowledgement is.
 pub const LAST_ACKNOWLEDGEMENTS: Duration = Duration::from_millis(200);
 
-/// How long a close waits for the peer to disconnect first: several of TCP's retransmissions.
+/// How long a close waits for what it cannot verify to arrive: several of TCP's retransmissions.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,8 +98,10 @@ pub struct Close {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     InFlight,
-    /// It has all completed, but a disconnect from this end could still do harm.
+    /// No completion is to come, but it is not known to have arrived, and a disconnect could still do harm.
     Lingering,
+    /// The peer has closed. It disconnects once it knows that its own has arrived.
+    PeersTurn,
     Done,
 }
 
@@ -223,15 +225,18 @@ impl Lifecycle {
             (State::Closing { linger_until: Some(until) }, Delivery::Lingering) if now >= until => {
                 self.disconnect(End::Closed, now)
             }
-            (State::Closing { linger_until: Some(_) }, Delivery::InFlight) => {
+            (State::Closing { linger_until: Some(_) }, Delivery::InFlight | Delivery::PeersTurn) => {
                 self.enter(State::Closing { linger_until: None }, None)
             }
             (State::Ended { disconnect, quiet_at }, _) => {
-                let is_busy = delivery == Delivery::InFlight;
                 let awaits_answer =
                     disconnect == Disconnect::Sent && self.close.is_some_and(|close| close.awaits_answer);
                 // A busy queue pair would go on resending, perhaps to the next user of the peer's number.
-                let is_done = if is_busy { now >= quiet_at } else { self.close.is_some() };
+                let is_done = match delivery {
+                    Delivery::InFlight => now >= quiet_at,
+                    Delivery::Lingering => now >= quiet_at || self.close.is_some(),
+                    Delivery::PeersTurn | Delivery::Done => self.close.is_some(),
+                };
                 if is_overdue || (is_done && !awaits_answer) {
                     self.state = State::Releasing { is_reusable: disconnect == Disconnect::Answered };
                 }
@@ -247,9 +252,9 @@ impl Lifecycle {
             State::Accepting { deadline, is_heard } => (!is_heard).then_some(deadline),
             State::Pausing { until } => Some(until),
             State::Closing { linger_until } => linger_until,
-            State::Ended { quiet_at, .. } => {
-                (delivery == Delivery::InFlight && now < quiet_at).then_some(quiet_at)
-            }
+            State::Ended { quiet_at, .. } => (matches!(delivery, Delivery::InFlight | Delivery::Lingering)
+                && now < quiet_at)
+                .then_some(quiet_at),
             State::Open => None,
             State::Releasing { .. } | State::Released => return None,
         };
@@ -404,7 +409,8 @@ mod tests {
                 match rng.u8(..4) {
                     0 => {
                         driver.delivery =
-                            [Delivery::InFlight, Delivery::Lingering, Delivery::Done][rng.usize(..3)]
+                            [Delivery::InFlight, Delivery::Lingering, Delivery::PeersTurn, Delivery::Done]
+                                [rng.usize(..4)]
                     }
                     1 => driver.now += Duration::from_millis(rng.u64(..1500)),
                     _ => {

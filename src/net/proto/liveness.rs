@@ -23,7 +23,7 @@ const FOLLOW_UPS: &[Duration] =
 pub enum Proof {
     /// That the peer has all that was sent before. The device itself gives up on a silent peer within seconds.
     Acknowledged,
-    /// The same, but over TCP, which keeps trying for many minutes. So the deadline is ours.
+    /// The same, but the device or TCP keeps trying for many minutes. So the deadline is ours.
     Answered,
     /// Only that the local TCP connection took it.
     Queued,
@@ -57,7 +57,6 @@ pub struct Liveness {
     probe: Option<Probe>,
     /// Whether the peer was heard in this interval.
     is_heard: bool,
-    confirmed: u64,
 }
 
 impl Liveness {
@@ -80,22 +79,16 @@ impl Liveness {
         self.probe.is_some()
     }
 
-    /// A probe was posted, behind the first `sent` pieces of work.
+    /// A probe was posted, behind all that was `sent` up to there.
     pub fn probe(&mut self, proof: Proof, sent: u64) {
         self.probe = Some(Probe { proof, covers: sent, overdue_since: None });
     }
 
-    /// The probe has completed.
-    pub fn complete(&mut self, is_success: bool) {
-        if let Some(probe) = self.probe.take().filter(|probe| is_success && probe.proof != Proof::Queued) {
-            self.confirmed = probe.covers;
-            self.follow_up = None;
-        }
-    }
-
-    /// How many pieces of work a probe has shown to have arrived.
-    pub fn confirmed(&self) -> u64 {
-        self.confirmed
+    /// The probe has completed. Gives how much it has shown to have arrived.
+    pub fn complete(&mut self, is_success: bool) -> Option<u64> {
+        let probe = self.probe.take().filter(|probe| is_success && probe.proof != Proof::Queued)?;
+        self.follow_up = None;
+        Some(probe.covers)
     }
 
     pub fn timeout(&self) -> Option<Instant> {
@@ -173,11 +166,10 @@ mod tests {
     fn only_an_answer_confirms_and_only_what_went_before() {
         let mut liveness = Liveness::default();
         for (proof, is_success, confirmed) in
-            [(Proof::Queued, true, 0), (Proof::Answered, false, 0), (Proof::Answered, true, 7)]
+            [(Proof::Queued, true, None), (Proof::Answered, false, None), (Proof::Answered, true, Some(7))]
         {
             liveness.probe(proof, 7);
-            liveness.complete(is_success);
-            assert_eq!((liveness.confirmed(), liveness.is_probing()), (confirmed, false));
+            assert_eq!((liveness.complete(is_success), liveness.is_probing()), (confirmed, false));
         }
     }
 

@@ -6,3 +6,4 @@ pub mod lifecycle;
 pub mod liveness;
 pub mod messages;
 pub mod rsocket;
+pub mod unsent;

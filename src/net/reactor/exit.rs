@@ -27,6 +27,7 @@ struct Exit {
 
 static EXIT: ProcessLocal<Exit> = ProcessLocal::new();
 static IS_NEEDED: AtomicBool = AtomicBool::new(false);
+static IS_PANIC: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_EXITING: Cell<bool> = const { Cell::new(false) };
@@ -36,6 +37,27 @@ thread_local! {
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static HOOK: extern "C" fn() = finish;
+
+/// Whether the process is exiting with the status that Rust gives it when `main` panics.
+pub fn is_exit_a_panic() -> bool {
+    IS_PANIC.load(SeqCst)
+}
+
+/// Only glibc tells an exit handler the status.
+#[cfg(target_env = "gnu")]
+fn learn_status_at_exit() {
+    use std::ffi::{c_int, c_void};
+    type Handler = extern "C" fn(*mut c_void, c_int);
+    unsafe extern "C" {
+        static __dso_handle: u8;
+        fn __cxa_atexit(handler: Handler, argument: *mut c_void, object: *const u8) -> c_int;
+    }
+    extern "C" fn note(_: *mut c_void, status: c_int) {
+        IS_PANIC.store(status == 101, SeqCst);
+    }
+    // SAFETY: the handle ties the handler to this object, so it is not called once that is unloaded.
+    unsafe { __cxa_atexit(note, std::ptr::null_mut(), &raw const __dso_handle) };
+}
 
 extern "C" fn finish() {
     if !IS_NEEDED.load(SeqCst) {
@@ -65,7 +87,10 @@ impl Delay {
         // Makes the linker keep the hook.
         std::hint::black_box(&HOOK);
         let exit = EXIT.get();
-        IS_NEEDED.store(true, SeqCst);
+        if !IS_NEEDED.swap(true, SeqCst) {
+            #[cfg(target_env = "gnu")]
+            learn_status_at_exit();
+        }
         exit.unfinished.fetch_add(1, SeqCst);
         let mut reactors = lock(&exit.reactors);
         reactors.retain(|timers| timers.strong_count() > 0);

@@ -14,7 +14,7 @@ mod waiters;
 mod workers;
 
 pub use descriptor::Descriptor;
-pub use exit::yield_to_exit;
+pub use exit::{is_exit_a_panic, yield_to_exit};
 pub use park::{Parker, block_on};
 pub use route::{Route, Source};
 pub use task::spawn_task;

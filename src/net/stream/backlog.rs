@@ -5,13 +5,15 @@ use std::os::fd::BorrowedFd;
 use std::task::Waker;
 use std::time::Duration;
 
+use super::handshake::for_streams;
 use super::socket::Socket;
-use super::traffic::{Rsocket, for_streams};
+use super::traffic::Rsocket;
 use crate::net::bound::Bound;
 use crate::net::config::Config;
 use crate::net::conn::Watch;
 use crate::net::listen::Acceptor;
 use crate::net::reactor::Runtime;
+use crate::net::stats::ListenerStats;
 use crate::net::target::Target;
 use crate::{Address, Result};
 
@@ -34,8 +36,7 @@ impl Backlog {
         self.0.reconfigure(&for_streams(config)?)
     }
 
-    /// The next client, or `None` if that would block. After any error but `Shutdown`, `DeviceRemoved` and
-    /// `ProcessChanged`, it carries on.
+    /// The next client, or `None` if that would block. An error means that the listener is finished.
     pub fn try_accept(&self) -> Result<Option<Socket>> {
         Ok(self.0.try_accept()?.map(Socket))
     }
@@ -56,6 +57,10 @@ impl Backlog {
     /// Frees the port, closes the streams that nobody has accepted, and fails every wait.
     pub fn shutdown(&self) {
         self.0.unbind();
+    }
+
+    pub(crate) fn stats(&self) -> ListenerStats {
+        self.0.stats()
     }
 
     /// The address that it listens on.

@@ -4,8 +4,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use super::handshake::for_streams;
 use super::socket::Socket;
-use super::traffic::for_streams;
 use crate::net::bound::Bound;
 use crate::net::config::Config;
 use crate::net::conn::Watch;

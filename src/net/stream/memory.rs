@@ -1,38 +1,35 @@
-//! A stream's registered memory, and the machine's posts as verbs.
+//! A stream's registered memory, and the machine's posts on the rings.
 
 use super::breakage::{as_breakage, went_down};
 use crate::Result;
 use crate::cm::Transport;
-use crate::net::proto::rsocket::{self, Plan, Receive, Remote, Source, Verb};
-use crate::verbs::{Access, Local, ProtectionDomain, QueuePair, Region, RemoteRegion, Work};
+use crate::net::proto::rsocket::{self, Plan, Remote, Verb};
+use crate::net::proto::unsent::Unsent;
+use crate::verbs::ring::{self, Post, Rings};
+use crate::verbs::{Access, ProtectionDomain, Region};
 
 pub struct Memory {
-    send: Region,
     receive: Region,
     targets: Region,
 }
 
 impl Memory {
     pub fn new(pd: &ProtectionDomain, plan: &Plan) -> Result<Self> {
-        let region = |which, access| Region::new(pd, plan.region_len(which), access);
         // On iWARP probes read the first byte of the tables, and land in a byte behind them.
         let for_probes =
             if pd.device().transport() == Transport::Iwarp { Access::REMOTE_READ } else { Access::NONE };
+        let (receive, targets) =
+            (plan.region_len(rsocket::Region::Receive), plan.region_len(rsocket::Region::Targets));
         Ok(Self {
-            send: region(rsocket::Region::Send, Access::NONE)?,
-            receive: region(rsocket::Region::Receive, Access::REMOTE_WRITE)?,
-            targets: Region::new(
-                pd,
-                plan.region_len(rsocket::Region::Targets) + 1,
-                Access::REMOTE_WRITE | for_probes,
-            )?,
+            receive: Region::internal(pd, receive, Access::REMOTE_WRITE)?,
+            targets: Region::internal(pd, targets + 1, Access::REMOTE_WRITE | for_probes)?,
         })
     }
 
-    /// Without a queue pair, what has arrived can still be read.
+    /// Without the rings, what has arrived can still be read.
     #[inline]
-    pub fn on<'a>(&'a self, qp: Option<&'a QueuePair>) -> Wire<'a> {
-        Wire { memory: self, qp }
+    pub fn on<'a>(&'a self, rings: Option<&'a mut Rings>) -> Wire<'a> {
+        Wire { memory: self, rings }
     }
 
     /// Its last byte is for probes to land in.
@@ -43,7 +40,6 @@ impl Memory {
     #[inline]
     fn region(&self, which: rsocket::Region) -> &Region {
         match which {
-            rsocket::Region::Send => &self.send,
             rsocket::Region::Receive => &self.receive,
             rsocket::Region::Targets => &self.targets,
         }
@@ -58,68 +54,15 @@ pub fn start_of(region: &Region) -> Remote {
 /// What the machine works on.
 pub struct Wire<'a> {
     memory: &'a Memory,
-    qp: Option<&'a QueuePair>,
+    rings: Option<&'a mut Rings>,
 }
 
 impl Wire<'_> {
     #[inline]
-    fn qp(&self) -> Result<&QueuePair> {
-        self.qp.ok_or_else(went_down)
-    }
-
-    fn local<'a>(&self, source: &Source<'a>) -> Result<(Local<'a>, usize)> {
-        Ok(match source {
-            Source::Empty => (().into(), 0),
-            Source::Inline(bytes) => ((*bytes).into(), bytes.len()),
-            Source::Staged(range) => (self.memory.send.slice(range.clone())?, range.len()),
-        })
-    }
-
-    /// Data has posts of its own, in which the checks for other kinds of work fold away.
-    fn post_one(&self, request: &rsocket::Work<'_>) -> Result<()> {
-        let qp = self.qp()?;
-        match &request.operation {
-            Verb::Write { source: Source::Inline(bytes), to, immediate } => {
-                submit(qp, write((*bytes).into(), bytes.len(), *to, *immediate), request)
-            }
-            Verb::Write { source: Source::Staged(range), to, immediate } => submit(
-                qp,
-                write(self.memory.send.slice(range.clone())?, range.len(), *to, *immediate),
-                request,
-            ),
-            _ => self.post_other(qp, request),
-        }
-    }
-
-    #[inline(never)]
-    fn post_other(&self, qp: &QueuePair, request: &rsocket::Work<'_>) -> Result<()> {
-        let work = match &request.operation {
-            Verb::Send(message) => Work::send(self.local(message)?.0),
-            Verb::Write { source, to, immediate } => {
-                let (local, len) = self.local(source)?;
-                write(local, len, *to, *immediate)
-            }
-        };
-        submit(qp, work, request)
+    fn rings(&mut self) -> Result<&mut Rings> {
+        self.rings.as_deref_mut().ok_or_else(went_down)
     }
 }
-
-#[inline(always)]
-fn submit(qp: &QueuePair, work: Work<'_>, request: &rsocket::Work<'_>) -> Result<()> {
-    let work = if request.signaled { work } else { work.unsignalled() };
-    qp.post(work.token(request.token)).map_err(|failure| as_breakage(failure.into()))
-}
-
-#[inline(always)]
-fn write(local: Local<'_>, len: usize, to: Remote, immediate: Option<u32>) -> Work<'_> {
-    let write = Work::write(local, RemoteRegion::new(to.address, len as u64, to.key));
-    match immediate {
-        Some(message) => write.immediate(message),
-        None => write,
-    }
-}
-
-const IN_BOUNDS: &str = "the machine stays within its plan, whatever the peer does";
 
 impl rsocket::Io for Wire<'_> {
     fn remote(&self, region: rsocket::Region) -> Remote {
@@ -128,28 +71,38 @@ impl rsocket::Io for Wire<'_> {
 
     #[inline]
     fn load(&self, region: rsocket::Region, offset: usize, into: &mut [u8]) {
-        self.memory.region(region).read_at(offset, into).expect(IN_BOUNDS);
+        self.memory.region(region).load(offset, into);
     }
 
     fn store(&mut self, region: rsocket::Region, offset: usize, from: &[u8]) {
-        self.memory.region(region).write_at(offset, from).expect(IN_BOUNDS);
+        let outcome = self.memory.region(region).write_at(offset, from);
+        outcome.expect("the machine stays within its plan, whatever the peer does");
     }
 
     #[inline]
-    fn post(&mut self, chain: &[rsocket::Work<'_>]) -> Result<()> {
-        chain.iter().try_for_each(|request| self.post_one(request))
+    fn send_queue(&self) -> (u32, usize) {
+        self.rings.as_ref().map_or((0, 0), |rings| (rings.sends_in_flight(), rings.send_room().unwrap_or(0)))
     }
 
-    fn post_empty_receives(&mut self, token: u64, count: usize) -> Result<()> {
-        self.qp()?.post_empty_receives(token, count).map_err(as_breakage)
+    #[inline(always)]
+    fn post(&mut self, verb: Verb, bytes: &mut Unsent<'_>, len: usize, tag: u64) -> Result<()> {
+        let verb = match verb {
+            Verb::Send => ring::Verb::Send,
+            Verb::Write { to: Remote { address, key }, immediate } => {
+                ring::Verb::Write { address, key, immediate }
+            }
+        };
+        self.rings()?
+            .stage(Post { verb, len, is_signalled: tag != 0, tag }, |into| bytes.fill(into))
+            .map_err(as_breakage)
     }
 
-    fn post_receives(&mut self, receives: impl ExactSizeIterator<Item = Receive>) -> Result<()> {
-        let qp = self.qp()?;
-        for Receive { token, buffer } in receives {
-            let local = buffer.map_or(Ok(().into()), |range| self.memory.receive.slice(range))?;
-            qp.post_receive(token, local).map_err(|failure| as_breakage(failure.into()))?;
-        }
-        Ok(())
+    #[inline]
+    fn submit(&mut self) -> Result<()> {
+        self.rings()?.submit().map_err(as_breakage)
+    }
+
+    fn post_receives(&mut self, count: u32) -> Result<()> {
+        self.rings()?.post_receives(count, 0).map_err(as_breakage)
     }
 }

@@ -3,6 +3,7 @@
 mod backlog;
 mod breakage;
 mod connecting;
+mod handshake;
 mod memory;
 mod socket;
 mod traffic;

@@ -9,14 +9,16 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::breakage::as_breakage;
+use super::handshake::for_streams;
 use super::memory::start_of;
-use super::traffic::{Rsocket, Session, for_streams};
+use super::traffic::{Rsocket, Session};
 use crate::cm::{Identifier, PathRecord};
 use crate::net::config::{Config, SHORTEST_KEEP_ALIVE};
 use crate::net::conn::{Owner, State, Traffic, Wait, Watch};
 use crate::net::dial;
 use crate::net::proto::lifecycle::{Delivery, End};
 use crate::net::proto::rsocket::{MOST_COPIED, MapSlot, Readiness, Settings};
+use crate::net::proto::unsent::Unsent;
 use crate::net::reactor::{Interest, Runtime, block_on};
 use crate::net::target::Target;
 use crate::verbs::{Access, Region};
@@ -43,7 +45,7 @@ impl Socket {
     ) -> Result<V> {
         let mut state = self.0.enter(operation)?;
         state.touch();
-        state.drain();
+        state.drive();
         let outcome = Rsocket::run(&mut state, call);
         drop(state);
         outcome.map_err(|error| self.explain(operation, error))
@@ -94,6 +96,19 @@ impl Socket {
         self.0.close().await.map_err(as_breakage)
     }
 
+    pub(crate) fn abort(&self) {
+        self.0.abort();
+    }
+
+    /// Follows the drop of one of several handles, which may be the one that `writes`.
+    pub(crate) fn leave(&self, writes: bool) {
+        if std::thread::panicking() {
+            self.0.abandon(!writes);
+        } else if writes {
+            let _ = self.shutdown(Shutdown::Write);
+        }
+    }
+
     pub(crate) fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
         self.0.poll_fd()
     }
@@ -108,15 +123,15 @@ impl Socket {
     }
 }
 
-/// A read that finds bytes needs no completions. A write takes them first, to learn of the peer's close.
+/// A call that can go on needs no completions.
 #[inline]
 fn check<V>(
     state: &mut State<Rsocket>,
     interest: Interest,
     call: &mut impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
 ) -> Option<Result<V>> {
-    if interest != Interest::READ {
-        state.drain();
+    if interest == Interest::WRITE && Rsocket::is_congested(state) {
+        state.drive();
     }
     Rsocket::run(state, |session| call(session)).transpose()
 }
@@ -152,15 +167,18 @@ impl Socket {
 
     /// Sends as much as there is room for. `None` would block.
     pub fn try_write(&self, slices: &[IoSlice<'_>]) -> Result<Option<usize>> {
-        let mut len = self.attempt("write", |session| session.write_vectored(slices))?;
+        let mut len = self.attempt("write", |session| session.write(Unsent::new(slices)))?;
         // C programs take a short count to mean that nothing more is to be had, so the machine's pauses stay hidden.
         if let Some(len @ MOST_COPIED..) = &mut len {
             let mut rest = slices.to_vec();
             let (mut rest, mut step) = (&mut rest[..], *len);
             while step >= MOST_COPIED {
                 IoSlice::advance_slices(&mut rest, step);
-                step =
-                    self.attempt("write", |session| session.write_vectored(rest)).ok().flatten().unwrap_or(0);
+                step = self
+                    .attempt("write", |session| session.write(Unsent::new(rest)))
+                    .ok()
+                    .flatten()
+                    .unwrap_or(0);
                 *len += step;
             }
         }
@@ -175,7 +193,7 @@ impl Socket {
 
     /// What `poll` would say now.
     pub fn readiness(&self) -> Result<Readiness> {
-        self.attempt("poll", |session| Ok(session.machine().readiness()))
+        self.attempt("poll", |session| Ok(session.readiness()))
     }
 
     /// Watches for a readiness that `is_wanted`.
@@ -191,7 +209,7 @@ impl Socket {
             interest |= Interest::READ;
         }
         let check = |state: &mut State<Rsocket>| {
-            is_wanted(Rsocket::run(state, |session| session.machine().readiness())).then_some(())
+            is_wanted(Rsocket::run(state, |session| session.readiness())).then_some(())
         };
         self.0.watch("poll", interest, waker, check)
     }
@@ -222,13 +240,13 @@ impl Socket {
 
     /// How many bytes wait to be read.
     pub fn available(&self) -> Result<usize> {
-        self.attempt("poll", |session| Ok(session.machine().available()))
+        self.attempt("poll", |session| Ok(session.available()))
     }
 
     /// Ends one direction or both, without waiting. It does nothing to a stream that has broken.
     pub fn shutdown(&self, how: Shutdown) -> Result<()> {
         let mut state = self.0.enter("shut down the stream")?;
-        state.drain();
+        state.drive();
         Rsocket::run(&mut state, |session| session.shutdown(how));
         state.notify(Interest::ALL);
         Ok(())
@@ -282,13 +300,6 @@ impl Socket {
     /// The peer's address.
     pub fn peer_addr(&self) -> Address {
         self.0.info.peer
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // The owner goes on to flush and disconnect.
-        let _ = self.shutdown(Shutdown::Both);
     }
 }
 

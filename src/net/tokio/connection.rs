@@ -1,16 +1,20 @@
 //! Connections, for tasks.
 
 use std::fmt;
+use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::task::coop::consume_budget;
 
 use crate::cm::PeerParams;
 use crate::net::config::{Config, Protocol};
 use crate::net::conn::Owner;
 use crate::net::dial;
-use crate::net::messages::{Message, Messages, Pending};
-use crate::net::reactor::Runtime;
+use crate::net::messages::{Inbox, Message, Messages, Pending};
+use crate::net::proto::unsent::Unsent;
+use crate::net::reactor::{Runtime, block_on};
 use crate::net::setup_times::SetupTimes;
 use crate::net::stats::{ConnectionLimits, Stats};
 use crate::net::target::ToAddresses;
@@ -47,27 +51,68 @@ impl Connection {
 
     /// Queues a copy of `data` as one message. If it is cancelled, the peer gets nothing of it.
     pub async fn send(&self, data: &[u8]) -> Result<()> {
-        self.0.send(data, true).await
+        self.send_any(Unsent::of(data)).await
+    }
+
+    /// Sends the bytes of all `slices` as one message, with no copy to join them.
+    pub async fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
+        self.send_any(Unsent::new(slices)).await
+    }
+
+    async fn send_any(&self, message: Unsent<'_>) -> Result<()> {
+        consume_budget().await;
+        if self.0.send_now(message) { Ok(()) } else { self.0.send(message, true).await }
+    }
+
+    /// See [`net::Connection::try_send`](crate::net::Connection::try_send).
+    pub fn try_send(&self, data: &[u8]) -> Result<()> {
+        if self.0.send_now(Unsent::of(data)) {
+            Ok(())
+        } else {
+            block_on(self.0.send(Unsent::of(data), false))
+        }
     }
 
     /// Waits for the next message, or gives `None` at an orderly end. If it is cancelled, no message was taken.
     pub async fn next_message(&self) -> Result<Option<Message>> {
-        self.0.next_message().await
+        consume_budget().await;
+        if let Some(message) = self.0.recv_now(Inbox::take) {
+            Ok(Some(message))
+        } else {
+            self.0.next_message().await
+        }
     }
 
     /// Waits for a message that has to come. If it is cancelled, no message was taken.
     pub async fn recv(&self) -> Result<Message> {
-        self.0.recv(None).await
+        self.take(Inbox::take).await
     }
 
-    /// Writes a copy of `data` to the start of `target`. If it is cancelled, all or none of it is written,
-    /// unless it has to go in parts for lack of locked memory.
+    /// See [`net::Connection::recv_into`](crate::net::Connection::recv_into). If it is cancelled, no message was taken.
+    pub async fn recv_into(&self, into: &mut Vec<u8>) -> Result<()> {
+        self.take(|inbox| inbox.take_into(into)).await
+    }
+
+    async fn take<V>(&self, mut take: impl FnMut(&mut Inbox) -> Option<V>) -> Result<V> {
+        consume_budget().await;
+        if let Some(message) = self.0.recv_now(&mut take) {
+            return Ok(message);
+        }
+        self.0.recv(None, take).await
+    }
+
+    /// [`recv`](Self::recv), giving `None` in place of waiting.
+    pub fn try_recv(&self) -> Result<Option<Message>> {
+        self.0.try_recv()
+    }
+
+    /// Writes a copy of `data` to the start of `target`. If it is cancelled, any start of it may still land.
     pub async fn write(&self, data: &[u8], target: RemoteRegion) -> Result<()> {
         self.0.write(data, target).await
     }
 
-    /// Fills `into` from the start of `source`. If it is cancelled, `into` is untouched, unless it has to be
-    /// filled in parts for lack of locked memory.
+    /// Fills `into` from the start of `source`. If it is cancelled, a start of `into` may have been filled, and no more
+    /// will be.
     pub async fn read(&self, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         self.0.read(into, source).await
     }
@@ -117,6 +162,13 @@ impl Connection {
     /// cancelled, nothing more can be sent, and another close or the drop finishes the job.
     pub async fn close(&self) -> Result<()> {
         self.0.close().await
+    }
+
+    /// Ends it at once, waiting for nobody. The peer is shut out of this end's memory and gets
+    /// [`ConnectionReset`](crate::ErrorKind::ConnectionReset), and what is not yet delivered may be lost. Every waiting
+    /// call returns, and all posted memory is free again.
+    pub fn abort(&self) {
+        self.0.abort();
     }
 
     /// Waits until either end has closed the connection, or fails with what broke it. Cancelling changes nothing.
@@ -201,7 +253,8 @@ impl Operation {
     }
 }
 
-/// The half of a [`Connection`] that sends, writes and reads.
+/// The half of a [`Connection`] that sends, writes and reads. Dropping it [shuts down](Connection::shutdown) sending.
+/// If a panic drops it, the connection closes, and the peer gets an error after the messages.
 #[derive(Debug)]
 pub struct SendHalf(Arc<Connection>);
 
@@ -209,6 +262,11 @@ impl SendHalf {
     /// See [`Connection::send`].
     pub async fn send(&self, data: &[u8]) -> Result<()> {
         self.0.send(data).await
+    }
+
+    /// See [`Connection::send_vectored`].
+    pub async fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
+        self.0.send_vectored(slices).await
     }
 
     /// See [`Connection::write`].
@@ -251,9 +309,20 @@ impl SendHalf {
         self.0.flush().await
     }
 
+    /// See [`Connection::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
     /// The whole connection, for its addresses and to close it.
     pub fn connection(&self) -> &Connection {
         &self.0
+    }
+}
+
+impl Drop for SendHalf {
+    fn drop(&mut self) {
+        self.0.0.end_sending();
     }
 }
 
@@ -272,9 +341,19 @@ impl RecvHalf {
         self.0.recv().await
     }
 
+    /// See [`Connection::recv_into`].
+    pub async fn recv_into(&self, into: &mut Vec<u8>) -> Result<()> {
+        self.0.recv_into(into).await
+    }
+
     /// See [`Connection::start_recv`].
     pub fn start_recv(&self, buffer: Buffer) -> Result<Operation, WorkError> {
         self.0.start_recv(buffer)
+    }
+
+    /// See [`Connection::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
     }
 
     /// The whole connection, for its addresses and to close it.

@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use crate::net::config::Config;
 use crate::net::conn::Polling;
 use crate::net::proto::rsocket::{MOST_COPIED, Readiness};
+use crate::net::proto::unsent::Unsent;
 use crate::net::reactor::{Interest, Runtime};
 use crate::net::stream::{Session, Socket};
 use crate::net::target::ToAddresses;
@@ -67,7 +68,7 @@ impl Stream {
     }
 
     async fn until(&self, interest: Interest, is_wanted: impl Fn(Readiness) -> bool) -> io::Result<()> {
-        let check = |session: &mut Session<'_>| Ok(is_wanted(session.machine().readiness()).then_some(()));
+        let check = |session: &mut Session<'_>| Ok(is_wanted(session.readiness()).then_some(()));
         Ok(self.socket.wait("poll", interest, self.socket.config().io_timeout, check).await?)
     }
 
@@ -81,7 +82,7 @@ impl Stream {
     /// Writes what there is room for, or fails with [`WouldBlock`](io::ErrorKind::WouldBlock).
     pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
         self.socket
-            .try_now("write", Interest::WRITE, |session| session.write(bytes))?
+            .try_now("write", Interest::WRITE, |session| session.write(Unsent::of(bytes)))?
             .ok_or(io::ErrorKind::WouldBlock.into())
     }
 
@@ -89,6 +90,12 @@ impl Stream {
     /// down, and another call or the drop finishes the close.
     pub async fn close(&self) -> Result<()> {
         self.socket.finish().await
+    }
+
+    /// Ends it at once, waiting for nobody. The peer gets [`ConnectionReset`](io::ErrorKind::ConnectionReset), and what is
+    /// not yet delivered may be lost. Every waiting call returns.
+    pub fn abort(&self) {
+        self.socket.abort();
     }
 
     /// Replaces [`Config::keep_alive`]. `None` stops the probes.
@@ -123,7 +130,7 @@ impl AsyncRead for Stream {
         let Self { socket, reading, .. } = self.get_mut();
         let read = |session: &mut Session<'_>| {
             // Zeroes no more than it fills. An empty slice would not wait.
-            let len = session.machine().available().clamp(1, MOST_COPIED).min(into.remaining());
+            let len = session.available().clamp(1, MOST_COPIED).min(into.remaining());
             Ok(session.read(into.initialize_unfilled_to(len))?.map(|len| into.advance(len)))
         };
         socket.poll(cx, reading, ("read", Interest::READ), read).map_err(Into::into)
@@ -142,7 +149,7 @@ impl AsyncWrite for Stream {
     ) -> Poll<io::Result<usize>> {
         let Self { socket, writing, .. } = self.get_mut();
         socket
-            .poll(cx, writing, ("write", Interest::WRITE), |session| session.write_vectored(slices))
+            .poll(cx, writing, ("write", Interest::WRITE), |session| session.write(Unsent::new(slices)))
             .map_err(Into::into)
     }
 
@@ -176,6 +183,11 @@ impl fmt::Debug for Stream {
 pub struct ReadHalf(Stream);
 
 impl ReadHalf {
+    /// See [`Stream::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
     /// The whole stream, for its addresses and settings.
     pub fn stream(&self) -> &Stream {
         &self.0
@@ -192,11 +204,17 @@ impl AsyncRead for ReadHalf {
     }
 }
 
-/// The half of a [`Stream`] that writes. Dropping it shuts that direction down.
+/// The half of a [`Stream`] that writes. Dropping it shuts that direction down. If a panic drops it, the stream
+/// closes, and the peer gets an error after the bytes.
 #[derive(Debug)]
 pub struct WriteHalf(Stream);
 
 impl WriteHalf {
+    /// See [`Stream::abort`].
+    pub fn abort(&self) {
+        self.0.abort();
+    }
+
     /// The whole stream, for its addresses and settings.
     pub fn stream(&self) -> &Stream {
         &self.0
@@ -231,6 +249,6 @@ impl AsyncWrite for WriteHalf {
 
 impl Drop for WriteHalf {
     fn drop(&mut self) {
-        let _ = self.0.socket.shutdown(Shutdown::Write);
+        self.0.socket.leave(true);
     }
 }

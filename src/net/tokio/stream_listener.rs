@@ -5,6 +5,7 @@ use std::fmt;
 use super::stream::Stream;
 use crate::net::config::Config;
 use crate::net::reactor::Runtime;
+use crate::net::stats::ListenerStats;
 use crate::net::stream::Backlog;
 use crate::net::target::ToAddresses;
 use crate::{Address, Result};
@@ -33,6 +34,11 @@ impl StreamListener {
     /// [`Shutdown`](crate::ErrorKind::Shutdown).
     pub fn shutdown(&self) {
         self.0.shutdown();
+    }
+
+    /// Its counters. Those of the streams themselves stay at zero, but for their locked bytes.
+    pub fn stats(&self) -> ListenerStats {
+        self.0.stats()
     }
 
     /// The address that it listens on.

@@ -32,7 +32,7 @@ impl StreamListener {
     }
 }
 
-/// What a listener accepts. It ends after an error that the listener cannot carry on from.
+/// What a listener accepts. It ends after its first error, which says why the listener is finished.
 ///
 /// Dropping it frees the port.
 #[must_use = "streams do nothing unless polled"]
@@ -43,15 +43,11 @@ impl<T: 'static> Clients<T> {
         let next = move |listener: Option<L>| async move {
             let listener = listener?;
             let outcome = accept(&listener).await;
-            let is_last = outcome.as_ref().is_err_and(ends_a_listener);
+            let is_last = outcome.is_err();
             Some((outcome, (!is_last).then_some(listener)))
         };
         Self(stream::unfold(Some(listener), next).boxed().fuse())
     }
-}
-
-pub(super) fn ends_a_listener(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Shutdown | ErrorKind::DeviceRemoved | ErrorKind::ProcessChanged)
 }
 
 impl<T> stream::Stream for Clients<T> {

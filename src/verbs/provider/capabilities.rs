@@ -45,6 +45,11 @@ pub struct Capabilities {
     pub fails_empty_read_while_sending: bool,
     /// It can garble 32 bytes or fewer that are not inline and cross a page boundary (`siw_try_1seg`).
     pub garbles_short_send_across_pages: bool,
+    /// It gives TCP the very pages of unsignalled work of a page or more, and TCP reads them after later work has
+    /// completed (`use_sendpage` in `siw_qp_prepare_tx`).
+    pub lends_unsignalled_pages: bool,
+    /// Whether taking the access rights from a connected queue pair keeps the peer out.
+    pub revokes_access: bool,
     /// Work completes once the local TCP has the bytes, which a disconnect can then still destroy.
     pub loses_unsent_data_at_close: bool,
     /// It starts work with a `write`, which is refused after a change of credentials (`ib_uverbs_write`).
@@ -68,6 +73,9 @@ impl Capabilities {
             has_handshake_races: may_be_soft_iwarp,
             fails_empty_read_while_sending: may_be_soft_iwarp,
             garbles_short_send_across_pages: may_be_soft_iwarp,
+            lends_unsignalled_pages: may_be_soft_iwarp,
+            // `bnxt_re_modify_qp` and `irdma_modify_qp_roce` only ever grant rights, and Soft-iWARP checks none.
+            revokes_access: matches!(driver, Driver::Mlx4 | Driver::Mlx5 | Driver::Hns | Driver::Rxe),
             // iWARP lets any device complete that early, and firmware does not show whether it does.
             loses_unsent_data_at_close: is_iwarp,
             is_tied_to_credentials: matches!(driver, Driver::Rxe | Driver::Siw),

@@ -115,9 +115,12 @@ fn every_waiting_call_fails_when_the_peer_is_killed(fabric: Fabric) {
 
 fn keep_alive_spares_a_quiet_peer_and_finds_a_dead_host(fabric: Fabric) {
     let interval = Duration::from_millis(100);
-    let config = Config::new().keep_alive(interval).ack_timeout(16);
+    let config = Config::new().keep_alive(interval).ack_timeout(testkit::ack_timeout(16));
     // Seven retries never end on Soft-RoCE, whoever asks for them.
-    let (client, server) = connect(&listen(fabric, &config), &Config::new().retry_count(7).ack_timeout(16));
+    let (client, server) = connect(
+        &listen(fabric, &config),
+        &Config::new().retry_count(7).ack_timeout(testkit::ack_timeout(16)),
+    );
     thread::sleep(interval * 5 / 2);
     exchange(&client, &server);
 

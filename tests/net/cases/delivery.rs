@@ -142,7 +142,7 @@ fn probes_never_end_a_healthy_connection(fabric: Fabric) {
 
 fn an_exit_delivers_across_an_outage(fabric: Fabric) {
     const COUNT: usize = 12;
-    let config = Config::new().ack_timeout(18).close_timeout(PATIENCE);
+    let config = Config::new().ack_timeout(testkit::ack_timeout(18)).close_timeout(PATIENCE);
     if let Some(role) = role() {
         let client = Connection::connect_with(env::var("SERVER").unwrap(), &config).unwrap();
         client.send(b"ready").unwrap();
@@ -189,7 +189,8 @@ fn a_close_that_gives_up_is_no_orderly_end(fabric: Fabric) {
 
 fn an_idle_connection_on_a_dead_link_is_dropped_at_once(fabric: Fabric) {
     let link = Impairment::new(fabric, "");
-    let (client, server) = pair(fabric, &Config::new().close_timeout(PATIENCE).ack_timeout(19));
+    let (client, server) =
+        pair(fabric, &Config::new().close_timeout(PATIENCE).ack_timeout(testkit::ack_timeout(19)));
     exchange(&client, &server);
     client.flush().and(server.flush()).unwrap();
     client.send(b"ping").unwrap();

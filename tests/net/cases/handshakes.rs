@@ -24,7 +24,7 @@ on_roce!(a_client_that_never_confirms_delays_no_other);
 fn each_end_sees_the_others_address_and_offer(fabric: Fabric) {
     let listener = Listener::bind_with(fabric.v6(0), &Config::new()).unwrap();
     let address = listener.local_addr();
-    let options = Config::new().type_of_service(32).ack_timeout(16).reuse_address(true);
+    let options = Config::new().type_of_service(32).ack_timeout(testkit::ack_timeout(16)).reuse_address(true);
     let config = options.clone().private_data(*b"from the client").read_depths(ReadDepths::new(2, 3));
     let client = thread::spawn(move || Connection::connect_with(address.to_string(), &config).unwrap());
 

@@ -122,8 +122,8 @@ fn a_burst_leaves_little_memory_locked(fabric: Fabric) {
     let region = Region::new(server.protection_domain(), SIZE, Access::REMOTE_READ).unwrap();
     let before = locked_bytes();
     client.read(&mut vec![0; SIZE], region.remote()).unwrap();
-    assert!(locked_bytes() <= before + 4096);
-
+    assert!(locked_bytes() <= before + (1 << 20));
+    eventually("the sink is freed", || locked_bytes() <= before + 4096);
     let pass = |index| {
         client.send(&pattern(index, 1000)).unwrap();
         server.recv().unwrap()

@@ -70,7 +70,8 @@ fn each_keeps_its_own_domain_and_ends_alone(fabric: Fabric) {
     let [(owner, its_server), (stranger, other_server)] = [(); 2].map(|()| connect(&listener, &shared()));
     let region = Region::new(its_server.protection_domain(), 8, Access::REMOTE_READ).unwrap();
     assert!(stranger.read(&mut [0; 8], region.remote()).is_err());
-    assert_fails(other_server.closed(), ErrorKind::ConnectionReset, "refused an access");
+    let error = assert_fails(other_server.closed(), ErrorKind::ConnectionReset, "refused an access");
+    assert!(!error.to_string().contains("is gone"), "it never had a region: {error}");
     owner.read(&mut [0; 8], region.remote()).unwrap();
     exchange(&owner, &its_server);
 }

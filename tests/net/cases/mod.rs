@@ -3,7 +3,9 @@
 mod bulk;
 mod closing;
 mod delivery;
+mod endings;
 mod handshakes;
+mod impaired;
 mod limits;
 mod many_peers;
 mod refusals;

@@ -72,7 +72,10 @@ fn receive_all(connection: &Connection, sizes: &[usize], mut rng: Rng) -> (usize
 fn both_ways(fabric: Fabric, bits: u32, count: usize) {
     let mut rng = rng();
     let link = Impairment::new(fabric, "");
-    let config = Config::new().ack_timeout(16).close_timeout(PATIENCE).max_unread(1 << rng.u32(10..=bits));
+    let config = Config::new()
+        .ack_timeout(testkit::ack_timeout(16))
+        .close_timeout(PATIENCE)
+        .max_unread(1 << rng.u32(10..=bits));
     let (client, server) = pair(fabric, &config);
     link.change(if bits > 20 { "loss 0.1%" } else { "loss 0.5%" });
     let plans = [(); 2].map(|()| sizes(rng.u64(..), bits, count));

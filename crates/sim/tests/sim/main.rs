@@ -2,9 +2,12 @@
 
 mod corners;
 mod devices;
+mod endings;
 mod explore;
 mod faults;
 mod killed_peer;
+mod overload;
+mod packing;
 mod readme;
 mod runs;
 mod scenarios;

@@ -1,4 +1,4 @@
-//! The trailer that ends each send. It comes last, so that a message starts its buffer.
+//! The trailer that ends each send.
 
 use std::fmt;
 use std::ops::Deref;
@@ -33,6 +33,16 @@ pub enum Frame {
     Close {
         received: u32,
     },
+    /// Any number of whole messages, each behind its length. From version 2 on.
+    Packed,
+}
+
+/// What every frame tells its reader about sending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub credits: u16,
+    /// Whether it may queue messages beyond its credits, since they are sure to be taken.
+    pub may_queue: bool,
 }
 
 /// An encoded frame.
@@ -53,7 +63,7 @@ impl Deref for Trailer {
 
 impl Frame {
     #[inline(always)]
-    pub fn encode(self, credits: u16) -> Trailer {
+    pub fn encode(self, Grant { credits, may_queue }: Grant) -> Trailer {
         let (kind, fields, field_count) = match self {
             Self::Whole => (1, [0, 0], 0),
             Self::First { total } => (2, [0, total], 1),
@@ -62,20 +72,21 @@ impl Frame {
             Self::Shutdown => (5, [0, 0], 0),
             Self::Credit { wide_start, wide_end } => (6, [wide_start, wide_end], 2),
             Self::Close { received } => (7, [0, received], 1),
+            Self::Packed => (8, [0, 0], 0),
         };
         let mut bytes = [0; LONGEST_TRAILER];
         bytes[..4].copy_from_slice(&fields[0].to_be_bytes());
         bytes[4..8].copy_from_slice(&fields[1].to_be_bytes());
         bytes[8..10].copy_from_slice(&credits.to_be_bytes());
-        bytes[11] = kind;
+        (bytes[10], bytes[11]) = (may_queue.into(), kind);
         Trailer { bytes, start: 8 - 4 * field_count }
     }
 
-    /// The frame, its credits, and the length of the payload in front of it.
+    /// The frame, its grant, and the length of the payload in front of it.
     #[inline(always)]
-    pub fn decode(bytes: &[u8]) -> Result<(Self, u16, usize)> {
+    pub fn decode(bytes: &[u8]) -> Result<(Self, Grant, usize)> {
         let too_short = || violation(format_args!("sent a frame of only {} bytes", bytes.len()));
-        let (mut payload, &[high, low, _, kind]) = bytes.split_last_chunk().ok_or_else(too_short)?;
+        let (mut payload, &[high, low, flags, kind]) = bytes.split_last_chunk().ok_or_else(too_short)?;
         let mut field = || {
             let (rest, &field) = payload.split_last_chunk().ok_or_else(too_short)?;
             payload = rest;
@@ -89,9 +100,14 @@ impl Frame {
             5 => Self::Shutdown,
             6 => Self::Credit { wide_end: field()?, wide_start: field()? },
             7 => Self::Close { received: field()? },
+            8 => Self::Packed,
             _ => return Err(violation(format_args!("sent a frame of the unknown kind {kind}"))),
         };
-        Ok((frame, u16::from_be_bytes([high, low]), payload.len()))
+        Ok((
+            frame,
+            Grant { credits: u16::from_be_bytes([high, low]), may_queue: flags & 1 != 0 },
+            payload.len(),
+        ))
     }
 }
 
@@ -108,7 +124,7 @@ mod tests {
 
     #[test]
     fn frames_have_the_documented_bytes() {
-        let frames: [(Frame, &[u8]); 7] = [
+        let frames: [(Frame, &[u8]); 8] = [
             (Frame::Whole, &[1, 2, 0, 1]),
             (Frame::First { total: 0x0A0B }, &[0, 0, 10, 11, 1, 2, 0, 2]),
             (Frame::More, &[1, 2, 0, 3]),
@@ -116,10 +132,13 @@ mod tests {
             (Frame::Shutdown, &[1, 2, 0, 5]),
             (Frame::Credit { wide_start: 8, wide_end: 9 }, &[0, 0, 0, 8, 0, 0, 0, 9, 1, 2, 0, 6]),
             (Frame::Close { received: 3 }, &[0, 0, 0, 3, 1, 2, 0, 7]),
+            (Frame::Packed, &[1, 2, 0, 8]),
         ];
+        let grant = Grant { credits: 0x0102, may_queue: false };
+        assert_eq!(*Frame::Whole.encode(Grant { may_queue: true, ..grant }), [1, 2, 1, 1]);
         for (frame, bytes) in frames {
-            assert_eq!(&*frame.encode(0x0102), bytes);
-            assert_eq!(Frame::decode(&[b"abc", bytes].concat()).unwrap(), (frame, 0x0102, 3));
+            assert_eq!(&*frame.encode(grant), bytes);
+            assert_eq!(Frame::decode(&[b"abc", bytes].concat()).unwrap(), (frame, grant, 3));
             assert!(Frame::decode(&bytes[1..]).is_err());
         }
     }

@@ -1,16 +1,23 @@
-//! The protocol between two `ucma` connections: credits, messages of any size, and an orderly end.
+//! The protocol between two `ucma` connections: credits, messages of any size, packing, and an orderly end.
 //!
 //! `docs/protocol.md` has the wire format. The driver owns the buffers. It keeps [`Terms::window`] plus
-//! [`UNCREDITED`] receives posted, less those whose contents it still holds, and tells the [`Machine`] of each.
+//! [`UNCREDITED`] receives posted, less those that it withholds, and tells the [`Machine`] of each. The machine decides
+//! what is sent, and puts that on the driver's [`Link`].
 
 mod frame;
 mod machine;
 mod offer;
+mod receiving;
+mod records;
+mod sending;
 #[cfg(any(test, fuzzing))]
 mod simulation;
 
-pub use frame::{LONGEST_TRAILER, TRAILER, Trailer};
-pub use machine::{Arrival, FEWEST_RECEIVES, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED, WIDE};
-pub use offer::{Padding, Role, Terms};
+pub use frame::TRAILER;
+pub use machine::{FEWEST_RECEIVES, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED, WIDE};
+pub use offer::{Padding, Role, Terms, VERSION};
+pub use receiving::Arrival;
+pub use records::{HEADER, LONGEST_RECORD, Records};
+pub use sending::{Link, Outgoing, Purpose};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;

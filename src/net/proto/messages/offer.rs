@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::cm::Transport;
 
 /// The newest version. An answer names the lower of the offer's and its own.
-const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -43,9 +43,9 @@ impl Padding {
         }
     }
 
-    /// Whether a server's terms have room behind this private data, whatever its bytes are.
-    pub fn fits_answer(self, private_data: &[u8]) -> bool {
-        private_data.len() + self.terms_len() <= self.room(Role::Server)
+    /// The most private data that leaves room for the terms, whatever its bytes are.
+    pub fn most_private_data(self, sender: Role) -> usize {
+        self.room(sender) - self.terms_len()
     }
 
     fn terms_len(self) -> usize {
@@ -62,6 +62,7 @@ pub struct Terms {
     pub buffer_size: u32,
     /// The credits that the other end starts with.
     pub window: u16,
+    pub version: u8,
     /// On iWARP, the address and key of a byte that probes may read.
     pub probe_target: Option<(u64, u32)>,
 }
@@ -86,7 +87,7 @@ struct RawProbeTarget {
 impl Terms {
     /// The caller's private data with these terms behind it, if there is room.
     pub fn append(&self, private_data: &[u8], sender: Role, padding: Padding) -> Option<Vec<u8>> {
-        let start = padding.room(sender) - padding.terms_len();
+        let start = padding.most_private_data(sender);
         let mut bytes = private_data.to_vec();
         if padding == Padding::Zeros {
             // Zeros at its end are no different from padding.
@@ -103,7 +104,7 @@ impl Terms {
             max_message: self.max_message.into(),
             buffer_size: self.buffer_size.into(),
             window: self.window.into(),
-            version: VERSION,
+            version: self.version,
             magic: sender.magic(),
         };
         bytes.extend_from_slice(raw.as_bytes());
@@ -115,7 +116,7 @@ impl Terms {
         let end = if padding == Padding::Zeros { padding.room(sender) } else { private_data.len() };
         let start = end.checked_sub(padding.terms_len())?;
         let (target, raw) = RawTerms::ref_from_suffix(private_data.get(start..end)?).ok()?;
-        let is_known = if sender == Role::Client { raw.version >= VERSION } else { raw.version == VERSION };
+        let is_known = raw.version > 0 && (sender == Role::Client || raw.version <= VERSION);
         if raw.magic != sender.magic() || !is_known {
             return None;
         }
@@ -124,6 +125,7 @@ impl Terms {
             max_message: raw.max_message.get(),
             buffer_size: raw.buffer_size.get(),
             window: raw.window.get(),
+            version: raw.version.min(VERSION),
             probe_target: target.map(|target| (target.address.get(), target.key.get())),
         };
         match padding {
@@ -138,12 +140,13 @@ impl Terms {
 mod tests {
     use super::*;
 
-    const TERMS: Terms = Terms { max_message: 1 << 30, buffer_size: 4100, window: 14, probe_target: None };
+    const TERMS: Terms =
+        Terms { max_message: 1 << 30, buffer_size: 4100, window: 14, version: VERSION, probe_target: None };
 
     #[test]
     fn the_offer_has_the_documented_bytes() {
         let bytes = TERMS.append(b"v2", Role::Client, Padding::Zeros).unwrap();
-        assert_eq!(bytes, [&b"v2"[..], &[0; 38], &[64, 0, 0, 0, 0, 0, 16, 4, 0, 14, 1], b"ucma?"].concat());
+        assert_eq!(bytes, [&b"v2"[..], &[0; 38], &[64, 0, 0, 0, 0, 0, 16, 4, 0, 14, 2], b"ucma?"].concat());
     }
 
     #[test]

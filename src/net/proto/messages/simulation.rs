@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::machine::{Arrival, FEWEST_RECEIVES, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED, WIDE};
+use super::machine::{FEWEST_RECEIVES, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED, WIDE};
 use super::offer::{Padding, Role, Terms};
-use crate::Result;
+use super::{Arrival, Link, Outgoing, Purpose, Records};
+use crate::net::proto::unsent::Unsent;
+use crate::{ErrorKind, Result};
 
 const MAX_MESSAGE: u32 = 1 << 20;
 
@@ -26,11 +28,57 @@ impl Input<'_> {
     fn terms(&mut self) -> Terms {
         let buffer_size = [SMALLEST_BUFFER, 1000, 4100, WIDE + 4][usize::from(self.byte() % 4)] as u32;
         let window = (FEWEST_RECEIVES - UNCREDITED) as u16 + u16::from(self.byte() % 16);
-        Terms { max_message: MAX_MESSAGE, buffer_size, window, probe_target: None }
+        Terms {
+            max_message: MAX_MESSAGE,
+            buffer_size,
+            window,
+            version: 2 - self.byte() / 224,
+            probe_target: None,
+        }
     }
 
     fn size(&mut self) -> usize {
         usize::from(self.byte()) << (self.byte() % 12)
+    }
+}
+
+/// A send queue of few places, on which long frames are cut.
+#[derive(Default)]
+struct Wire {
+    /// The sends that have yet to be processed, each with the position after it. `None` is a write with immediate data.
+    sends: VecDeque<(Option<Vec<u8>>, u64)>,
+    position: u64,
+    /// Of the last send that was processed.
+    arrived: u64,
+    places: usize,
+    longest: usize,
+}
+
+impl Wire {
+    fn push(&mut self, send: Option<Vec<u8>>, weight: usize) -> u64 {
+        self.position += weight as u64;
+        self.sends.push_back((send, self.position));
+        self.position
+    }
+}
+
+impl Link for Wire {
+    fn room(&mut self, wanted: usize) -> Option<usize> {
+        (self.sends.len() < self.places).then_some(wanted.min(self.longest))
+    }
+
+    fn send(
+        &mut self,
+        payload: &mut Unsent<'_>,
+        len: usize,
+        trailer: &[u8],
+        purpose: Purpose,
+    ) -> Result<u64> {
+        assert_eq!(self.room(len + trailer.len()), Some(len + trailer.len()), "a frame had no room");
+        let mut bytes = vec![0; len];
+        payload.fill(&mut bytes);
+        Ok(self
+            .push(Some([&bytes, trailer].concat()), if purpose == Purpose::Control { 0 } else { len.max(1) }))
     }
 }
 
@@ -40,114 +88,134 @@ struct Host {
     buffer_size: usize,
     /// The sizes of its posted receives.
     receives: VecDeque<usize>,
-    /// Receives whose credit it holds back, as a slow reader does.
+    /// Receives that it has not replaced, as a slow reader does.
     withheld: u32,
-    /// Its sends that have yet to be processed. `None` is a write with immediate data.
-    wire: VecDeque<Option<Vec<u8>>>,
-    /// The message that it is sending, and how much of that has gone.
-    outgoing: Option<(Vec<u8>, usize)>,
+    wire: Wire,
+    /// The message that it is sending, how much of that is left, and whether it has the turn.
+    outgoing: Option<(Vec<u8>, usize, bool)>,
     /// The messages that it has finished sending, and the peer has yet to get.
     sent: VecDeque<Vec<u8>>,
+    /// The position that the wire must come to.
+    promised: u64,
     partial: Vec<u8>,
 }
 
 impl Host {
-    fn new(ours: Terms, theirs: Terms) -> Result<Self> {
+    fn new(ours: Terms, theirs: Terms, input: &mut Input<'_>) -> Result<Self> {
         let (buffer_size, depth) = (ours.buffer_size as usize, u32::from(ours.window) + UNCREDITED);
+        let (places, longest) = (1 + usize::from(input.byte() % 20), 64 << (input.byte() % 12));
         Ok(Self {
-            machine: Machine::new(ours, theirs, depth)?,
+            machine: Machine::new(ours, theirs, longest)?,
             buffer_size,
             receives: std::iter::repeat_n(buffer_size, depth as usize).collect(),
             withheld: 0,
-            wire: VecDeque::new(),
+            wire: Wire { places, longest, ..Wire::default() },
             outgoing: None,
             sent: VecDeque::new(),
+            promised: 0,
             partial: Vec::new(),
         })
     }
 
-    fn post(&mut self, frees_credit: bool) {
-        let is_wide = self.machine.wants_wide(self.receives.iter().sum());
-        self.receives.push_back(if is_wide { WIDE } else { self.buffer_size });
-        self.machine.posted(frees_credit, is_wide);
+    /// Posts the receives that are owed, and up to `more`.
+    fn free(&mut self, more: u32) {
+        let count = self.withheld.min(self.machine.owed_receives().saturating_add(more));
+        let wide = self.machine.wide_wanted(self.receives.iter().sum()).min(count);
+        self.receives.extend((0..count).map(|index| if index < wide { WIDE } else { self.buffer_size }));
+        self.machine.posted(count, wide);
+        self.withheld -= count;
     }
 
-    fn free(&mut self, most: u32) {
-        for _ in 0..most.min(self.withheld) {
-            self.withheld -= 1;
-            self.post(true);
+    fn transmit(&mut self) {
+        if self.machine.has_backlog() {
+            self.machine.transmit(&mut self.wire).expect("the wire takes all");
         }
     }
 
-    fn send_control(&mut self) {
-        if self.machine.owes_grant() {
-            self.wire.push_back(Some(self.machine.grant().to_vec()));
-        }
-        if self.outgoing.is_none() {
-            self.wire.extend(self.machine.next_end().map(|trailer| Some(trailer.to_vec())));
+    fn start(&mut self, message: Vec<u8>) {
+        if self.outgoing.is_none() && !self.machine.is_shut_down() {
+            let len = message.len();
+            self.outgoing = Some((message, len, false));
         }
     }
 
-    fn send_part(&mut self) {
-        let Some((message, offset)) = self.outgoing.take_if(|_| self.machine.credits() > 0) else { return };
-        let len = Machine::part_len(message.len(), offset, self.machine.next_buffer_size());
-        let trailer = self.machine.send_part(message.len(), offset, len);
-        self.wire.push_back(Some([&message[offset..offset + len], &trailer].concat()));
-        if offset + len == message.len() {
-            self.sent.push_back(message);
-        } else {
-            self.outgoing = Some((message, offset + len));
+    fn send(&mut self, may_wait: bool) {
+        let Some((message, left, has_turn)) = self.outgoing.take() else { return };
+        let (rest, len) = (Unsent::of(&message[message.len() - left..]), message.len());
+        let mut outgoing = Outgoing { rest, len, has_turn };
+        let is_done = self.machine.send(&mut self.wire, &mut outgoing, may_wait).expect("the wire takes all");
+        let (left, has_turn) = (outgoing.rest.len(), outgoing.has_turn);
+        assert!(self.machine.queued() <= MOST_QUEUED);
+        if !is_done && (may_wait || left == len) {
+            self.outgoing = Some((message, left, has_turn));
+            return;
+        } else if !is_done {
+            self.machine.leave(message[len - left..].into());
+        } else if has_turn {
+            self.machine.end_turn();
+        }
+        self.sent.push_back(message);
+        self.promised = self.wire.position + self.machine.unsent() as u64;
+    }
+
+    fn cancel(&mut self) {
+        if self.outgoing.take().is_some_and(|(.., has_turn)| has_turn) {
+            self.machine.end_turn();
         }
     }
 
     fn send_raw(&mut self, message: Option<Vec<u8>>, is_void: bool) {
-        if self.outgoing.is_some() || self.machine.is_shut_down() || self.machine.credits() < 2 {
-            return;
+        let Self { machine, wire, .. } = self;
+        let may_go = !machine.is_shut_down() && machine.credits() > 0 && machine.is_next(&mut false, false);
+        let mut announce =
+            |len| machine.announce_raw(wire, len + usize::from(is_void)).expect("the wire takes all");
+        if may_go && message.as_ref().is_none_or(|message| announce(message.len())) {
+            self.sent.extend((!is_void).then(|| message.clone().unwrap_or_default()));
+            machine.spend_credit(wire.push(message, 1));
         }
-        if let Some(message) = &message {
-            self.wire
-                .push_back(Some(self.machine.announce_raw(message.len() + usize::from(is_void)).to_vec()));
-        }
-        self.machine.send_raw();
-        self.sent.extend((!is_void).then(|| message.clone().unwrap_or_default()));
-        self.wire.push_back(message);
     }
 
-    /// Gives the message that this completes.
-    fn receive(&mut self, send: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+    /// Gives the messages that this completes.
+    fn receive(&mut self, send: Option<&[u8]>) -> Result<Vec<Vec<u8>>> {
         self.receives.pop_front();
-        let (arrival, bytes) = (self.machine.receive(send)?, send.unwrap_or_default());
-        if arrival == (Arrival::Control { took_credit: false }) {
-            self.post(false);
-        } else {
-            self.withheld += 1;
-        }
+        let arrival = self.machine.receive(send)?;
+        self.withheld += 1;
+        self.free(0);
         Ok(match arrival {
-            Arrival::Message { len } => Some(bytes[..len].to_vec()),
-            Arrival::Part { len, is_first, remaining } => {
+            Arrival::Message(bytes) => vec![bytes.into()],
+            Arrival::Packed(bytes, count) => {
+                let mut records = Records::default();
+                records.extend(bytes);
+                let messages: Vec<_> = std::iter::from_fn(|| records.pop()?.map(Vec::from)).collect();
+                assert!(messages.len() == count && records.is_empty());
+                messages
+            }
+            Arrival::Part { bytes, is_first, remaining } => {
                 if is_first {
                     self.partial.clear();
                 }
-                self.partial.extend_from_slice(&bytes[..len]);
+                self.partial.extend_from_slice(bytes);
                 assert!(self.partial.len() + remaining <= MAX_MESSAGE as usize);
-                (remaining == 0).then(|| std::mem::take(&mut self.partial))
+                (remaining == 0).then(|| std::mem::take(&mut self.partial)).into_iter().collect()
             }
-            Arrival::Control { .. } => None,
+            Arrival::Nothing => Vec::new(),
         })
     }
 
     /// Every send must find a receive that it fits, from the moment that it is made.
     fn check_wire(&self, peer: &Self) {
-        assert!(self.wire.len() <= peer.receives.len(), "a send found no receive");
-        for (send, &size) in self.wire.iter().zip(&peer.receives) {
+        assert!(self.wire.sends.len() <= peer.receives.len(), "a send found no receive");
+        for ((send, _), &size) in self.wire.sends.iter().zip(&peer.receives) {
             assert!(send.as_ref().is_none_or(|bytes| bytes.len() <= size), "a send overran its receive");
         }
+        assert!(self.machine.delivered() <= self.wire.arrived, "it counts what has not arrived");
     }
 
     fn deliver(&mut self, peer: &mut Self) -> bool {
         self.check_wire(peer);
-        let Some(send) = self.wire.pop_front() else { return false };
-        if let Some(message) = peer.receive(send.as_deref()).expect("an honest peer broke a rule") {
+        let Some((send, position)) = self.wire.sends.pop_front() else { return false };
+        self.wire.arrived = position;
+        for message in peer.receive(send.as_deref()).expect("an honest peer broke a rule") {
             assert!(self.sent.pop_front() == Some(message), "a message was lost or changed");
         }
         assert!(
@@ -165,7 +233,7 @@ fn pattern(seed: u8, len: usize) -> Vec<u8> {
 fn honest(input: &mut Input<'_>) {
     let terms = [input.terms(), input.terms()];
     let mut hosts =
-        [0, 1].map(|index| Host::new(terms[index], terms[1 - index]).expect("the terms are valid"));
+        [0, 1].map(|index| Host::new(terms[index], terms[1 - index], input).expect("the terms are valid"));
     while !input.0.is_empty() {
         let choice = input.byte();
         if choice >= 128 {
@@ -173,19 +241,25 @@ fn honest(input: &mut Input<'_>) {
         }
         let [host, peer] = &mut hosts;
         match choice % 128 {
-            0..12 if host.outgoing.is_none() && !host.machine.is_shut_down() => {
-                host.outgoing = Some((pattern(choice, input.size()), 0));
-            }
-            12 => host.outgoing = None,
+            0..8 => host.start(pattern(choice, input.size())),
+            8..12 => (0..input.byte()).for_each(|index| {
+                host.start(pattern(index, usize::from(index % 50)));
+                host.send(true);
+            }),
+            12 => host.cancel(),
             13..17 => host.send_raw(
                 Some(pattern(choice, usize::from(input.byte()) % SMALLEST_BUFFER)),
                 choice % 128 == 13,
             ),
             17 => host.send_raw(None, false),
-            18 if input.byte() < 16 => host.machine.shut_down(),
-            19..50 => (0..=choice % 8).for_each(|_| host.send_part()),
+            18 if input.byte() < 16 => {
+                host.cancel();
+                host.machine.shut_down();
+            }
+            19..45 => host.send(choice % 8 > 0),
+            45..50 => host.machine.has_spare_room = choice % 4 > 0,
             50..70 => host.free(u32::from(choice % 8) + 1),
-            70..90 => host.send_control(),
+            70..90 => host.transmit(),
             _ => (0..=choice % 8).for_each(|_| _ = host.deliver(peer)),
         }
         host.check_wire(peer);
@@ -194,9 +268,10 @@ fn honest(input: &mut Input<'_>) {
     settle(&mut hosts);
     for host in &hosts {
         assert!(
-            host.outgoing.is_none() && host.sent.is_empty() && !host.machine.owes_end(),
+            host.outgoing.is_none() && host.sent.is_empty() && !host.machine.has_backlog(),
             "a sender stalled"
         );
+        assert!(host.wire.arrived >= host.promised, "a flush would wait for ever");
         assert!(host.machine.is_shut_down() || host.machine.credits() >= 2, "credits were lost");
     }
     hosts.iter_mut().for_each(|host| host.machine.close());
@@ -210,8 +285,8 @@ fn settle(hosts: &mut [Host; 2]) {
     while idle_turns < 2 {
         let [host, peer] = hosts;
         host.free(u32::MAX);
-        host.send_part();
-        host.send_control();
+        host.transmit();
+        host.send(true);
         idle_turns = if host.deliver(peer) { 0 } else { idle_turns + 1 };
         hosts.swap(0, 1);
     }
@@ -222,22 +297,23 @@ fn hostile(input: &mut Input<'_>) {
         Terms::extract(&mut input.0.to_vec(), sender, padding);
     }
     let theirs = Terms { window: input.byte().into(), buffer_size: input.size() as u32, ..input.terms() };
-    let Ok(mut host) = Host::new(input.terms(), theirs) else { return };
+    let Ok(mut host) = Host::new(input.terms(), theirs, input) else { return };
     while !input.0.is_empty() {
         let mut bytes = vec![0; input.size().min(host.buffer_size - 12)];
         // Mostly plausible, so that it gets past the first check.
-        let kind = input.byte() % 9;
+        bytes.iter_mut().take(8).for_each(|byte| *byte = input.byte() / 64);
+        let kind = input.byte() % 10;
         bytes.extend([0, 0, input.byte(), input.byte(), 0, input.byte() % 32, input.byte(), input.byte()]);
-        bytes.extend([0, input.byte() / 128, 0, kind]);
+        bytes.extend([0, input.byte() / 128, input.byte(), kind]);
         bytes.drain(..usize::from(input.byte() / 250));
-        if host.receive((kind != 0).then_some(&bytes)).is_err() {
-            return;
+        if let Err(error) = host.receive((kind != 0).then_some(&bytes)) {
+            return assert_eq!(error.kind(), ErrorKind::Protocol);
         }
         host.free(input.byte().into());
-        host.outgoing.get_or_insert_with(|| (pattern(0, 300), 0));
-        host.send_part();
-        host.send_control();
-        host.wire.clear();
+        host.start(pattern(0, input.byte().into()));
+        host.send(true);
+        host.transmit();
+        host.wire.sends.clear();
         host.sent.clear();
     }
 }

@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use super::simulation::Device;
 use super::wire::{Buffer, ByteOrder, Mapping, TARGETS, TableSize, Word, mapping_offset};
 use super::{Hello, Io, Machine, MapSlot, Plan, Region, Remote, Settings, Transport};
+use crate::net::proto::unsent::Unsent;
 use crate::{Error, ErrorKind};
 
 /// Plays `data` as a peer, a device and a user at once. It panics if an invariant breaks.
@@ -24,13 +25,11 @@ pub(super) fn play(data: &[u8]) -> (usize, Option<ErrorKind>) {
         let was_closed = victim.machine.is_closed();
         let posts = victim.device.post_calls;
         victim.step(&mut script);
-        while let Some(completion) = victim.device.poll() {
-            victim.machine.complete(&victim.device, completion);
-        }
+        while victim.device.poll(&mut victim.machine) {}
         victim.machine.advance(&mut victim.device);
         assert!(victim.machine.available() <= victim.plan.settings.receive_buffer as usize);
         if victim.machine.is_closed() {
-            let readiness = victim.machine.readiness();
+            let readiness = victim.machine.readiness(&victim.device);
             assert!(readiness.readable && readiness.writable, "a closed stream blocks");
         }
         assert!(!was_closed || victim.device.post_calls == posts, "a closed stream posts");
@@ -141,7 +140,7 @@ impl Victim {
             }
             249 => self.say(u32::from_le_bytes(script.bytes())),
             250..253 => self.say(u32::from(script.byte()) << 29 | script.size() as u32),
-            253 if !device.receives.is_empty() => {
+            253 if device.receives > 0 => {
                 let fits = if self.plan.transport == Transport::Send { script.byte() % 5 } else { 0 };
                 device.deliver(None, &script.bytes::<4>()[..fits.into()]);
             }
@@ -151,7 +150,7 @@ impl Victim {
     }
 
     fn say(&mut self, word: u32) {
-        if self.device.receives.is_empty() {
+        if self.device.receives == 0 {
             assert!(self.machine.is_closed(), "an open stream ran out of receives");
         } else if self.plan.transport == Transport::Immediate {
             self.device.deliver(Some(word), &[]);
@@ -170,7 +169,7 @@ impl Victim {
     }
 
     fn read(&mut self, len: usize) {
-        let (available, readable) = (self.machine.available(), self.machine.readiness().readable);
+        let (available, readable) = (self.machine.available(), self.machine.readiness(&self.device).readable);
         let (mut peeked, mut read) = (vec![0; len + 1], vec![0; len + 1]);
         let peek = self.machine.peek(&self.device, &mut peeked).ok();
         let outcome = self.machine.read(&mut self.device, &mut read).ok();
@@ -180,11 +179,12 @@ impl Victim {
     }
 
     fn write(&mut self, first: usize, second: usize) {
-        let (promised, writable) = (self.machine.writable_bytes(), self.machine.readiness().writable);
+        let writable = self.machine.readiness(&self.device).writable;
         let bytes = vec![2; first + second + 1];
         let (front, back) = bytes.split_at(first);
-        let outcome = self.machine.write_vectored(&mut self.device, &[front, back].map(IoSlice::new)).ok();
-        assert_eq!(writable, outcome != Some(None));
-        assert!((promised.min(bytes.len())..=bytes.len()).contains(&outcome.flatten().unwrap_or(0)));
+        let outcome =
+            self.machine.write(&mut self.device, Unsent::new(&[front, back].map(IoSlice::new))).ok();
+        assert!(!writable || outcome != Some(None), "a writable stream blocks");
+        assert!(outcome.flatten().is_none_or(|len| (1..=bytes.len()).contains(&len)));
     }
 }

@@ -1,18 +1,18 @@
 //! What we allow the peer to send: the receive queue, its credits and the receive ring.
 
-use super::io::{Completion, Io, Region, Source, Transport};
-use super::plan::{MESSAGE_SIZE, Plan, reserved_credits};
+use super::io::{Io, Region, Transport};
+use super::plan::Plan;
 use super::send_queue::SendQueue;
 use super::violation;
 use super::wire::{Buffer, Hello, Word};
 use crate::Result;
+use crate::net::proto::unsent::Unsent;
 
 #[derive(Debug)]
 pub(super) struct Inbound {
     plan: Plan,
     peer: Hello,
-    /// The oldest receive that has completed and not been reposted, and how many such there are.
-    first_spent: u32,
+    /// How many receives have completed and not been reposted.
     spent: u32,
     /// Messages that cost a credit: now, and when we last granted some.
     received: u16,
@@ -28,7 +28,7 @@ impl Inbound {
         Self {
             plan,
             peer,
-            first_spent: 0,
+
             spent: 0,
             received: 0,
             received_at_grant: 0,
@@ -40,17 +40,12 @@ impl Inbound {
 
     /// Takes the message out of a completed receive.
     #[inline]
-    pub fn message(&mut self, io: &impl Io, completion: Completion) -> Result<Word> {
-        let number = self.first_spent + self.spent;
+    pub fn message(&mut self, immediate: Option<u32>, bytes: &[u8]) -> Result<Word> {
         self.spent += 1;
-        Word::decode(match (self.plan.transport, completion.immediate) {
-            (_, Some(word)) => word,
-            (Transport::Send, None) if completion.len as usize == MESSAGE_SIZE => {
-                let (slot, mut bytes) = (number % self.plan.receive_depth(), [0; MESSAGE_SIZE]);
-                io.load(Region::Receive, self.plan.message_slot(slot).start, &mut bytes);
-                u32::from_be_bytes(self.peer.order.arrange(bytes))
-            }
-            _ => return Err(violation(format_args!("sent {} bytes in place of a message", completion.len))),
+        Word::decode(match (immediate, bytes.try_into()) {
+            (Some(word), _) => word,
+            (None, Ok(word)) => u32::from_be_bytes(self.peer.order.arrange(word)),
+            _ => return Err(violation(format_args!("sent {} bytes in place of a message", bytes.len()))),
         })
     }
 
@@ -66,10 +61,8 @@ impl Inbound {
         self.peer.is_ucma || self.plan.transport != Transport::Send || self.is_peer_blocked()
     }
 
-    /// Release 0.1 cannot be told from rdma-core, and stops at its reserve of credits.
     fn is_peer_blocked(&self) -> bool {
-        let window = self.plan.credits();
-        self.arrived == self.offered || window - self.credits_used() <= reserved_credits(window)
+        self.arrived == self.offered || self.credits_used() == self.plan.credits()
     }
 
     #[inline]
@@ -90,9 +83,7 @@ impl Inbound {
 
     pub fn repost(&mut self, io: &mut impl Io) -> Result<()> {
         if self.owes_receives() {
-            self.plan.post_receives(io, self.first_spent, self.spent)?;
-            self.first_spent = (self.first_spent + self.spent) % self.plan.receive_depth();
-            self.spent = 0;
+            io.post_receives(std::mem::take(&mut self.spent))?;
         }
         Ok(())
     }
@@ -152,11 +143,11 @@ impl Inbound {
     /// Credits stand for receives alone, so they do not wait for the reader; the ring holds the peer back.
     pub fn replenish(&mut self, io: &mut impl Io, queue: &mut SendQueue) -> Result<()> {
         let half = u64::from(self.plan.half_len());
-        while self.owes_offer() && self.may_replenish() && queue.has_room_for_control() {
+        while self.owes_offer() && self.may_replenish() && queue.has_room_for_control(io) {
             self.offer(io, queue, self.offered / half)?;
             self.offered += half;
         }
-        if self.owes_credits() && self.may_replenish() && queue.has_room_for_control() {
+        if self.owes_credits() && self.may_replenish() && queue.has_room_for_control(io) {
             queue.tell(io, self.grant())?;
         }
         Ok(())
@@ -171,15 +162,8 @@ impl Inbound {
     fn offer(&mut self, io: &mut impl Io, queue: &mut SendQueue, number: u64) -> Result<()> {
         let half = (number % 2) as usize;
         let entry = self.plan.half(io, half).encode(self.peer.order);
-        let source = if entry.len() <= self.plan.inline() as usize {
-            Source::Inline(&entry)
-        } else {
-            // A half's entry never changes, so an earlier write that still reads the slot is unharmed.
-            let slot = self.plan.offer_slot(half);
-            io.store(Region::Send, slot.start, &entry);
-            Source::Staged(slot)
-        };
         let index = (number % u64::from(self.peer.targets.len)) as usize;
-        queue.write_and_tell(io, source, self.peer.targets.start.add(index * Buffer::SIZE), self.grant())
+        let to = self.peer.targets.start.add(index * Buffer::SIZE);
+        queue.write_and_tell(io, &mut Unsent::of(&entry), entry.len(), to, self.grant())
     }
 }

@@ -1,8 +1,7 @@
 //! What the machine needs from its driver.
 
-use std::ops::Range;
-
 use crate::Result;
+use crate::net::proto::unsent::Unsent;
 
 /// How a 32-bit message travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,14 +12,12 @@ pub(crate) enum Transport {
     Send,
 }
 
-/// One of a connection's three pieces of registered memory.
+/// One of the two pieces of a connection's memory that the peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Region {
-    /// Outgoing bytes. The peer must have no access to it.
-    Send,
-    /// Incoming bytes, then on iWARP a slot for each receive. Needs local and remote write access.
-    Receive,
-    /// Where the peer says what we may write to. Needs local and remote write access.
+    /// Incoming bytes.
+    Receive = 1,
+    /// Where the peer says what we may write to.
     Targets,
 }
 
@@ -38,61 +35,23 @@ impl Remote {
     }
 }
 
-/// The bytes of an RDMA write or a send.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Source<'a> {
-    /// No bytes: post no scatter entry.
-    Empty,
-    /// To be posted inline. Never longer than the plan's inline size.
-    Inline(&'a [u8]),
-    /// A range of [`Region::Send`].
-    Staged(Range<usize>),
-}
-
-/// What a send-queue work request does.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Verb<'a> {
-    /// An RDMA write. `immediate` is a number: the driver puts it in network byte order.
-    Write { source: Source<'a>, to: Remote, immediate: Option<u32> },
-    /// A send, of a message's four bytes.
-    Send(Source<'a>),
-}
-
-/// A work request for the send queue.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Work<'a> {
-    pub token: u64,
-    /// Whether the machine needs the completion. Signalling more is correct, but slower.
-    pub signaled: bool,
-    pub operation: Verb<'a>,
-}
-
-/// A work request for the receive queue.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Receive {
-    pub token: u64,
-    /// A range of [`Region::Receive`], or no scatter entry at all.
-    pub buffer: Option<Range<usize>>,
-}
-
-/// The token of every receive. No send has it.
-pub(super) const RECEIVE_TOKEN: u64 = 1 << 63;
-
-/// A work request that succeeded.
+/// What a post does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Completion {
-    pub token: u64,
-    /// The immediate data as a number, if the completion has any.
-    pub immediate: Option<u32>,
-    /// The completion's byte count. It matters only for a receive without immediate data.
-    pub len: u32,
+pub(crate) enum Verb {
+    /// An RDMA write. `immediate` is a number: the driver puts it in network byte order.
+    Write { to: Remote, immediate: Option<u32> },
+    /// A send, of a message's four bytes.
+    Send,
 }
 
-/// A queue pair and its regions.
+/// The tag of the post that ends the stream. Others have 0.
+pub(crate) const END: u64 = 1;
+
+/// A queue pair and its regions. An error ends the stream.
 ///
 /// Whatever the peer does, the machine stays inside the lengths and depths of its plan.
 pub(crate) trait Io {
-    /// How the peer names the first byte of a region. Never asked of [`Region::Send`].
+    /// How the peer names the first byte of a region.
     fn remote(&self, region: Region) -> Remote;
 
     /// Copies out of a region. Each call must really read the memory, which the peer may have changed.
@@ -101,14 +60,15 @@ pub(crate) trait Io {
     /// Copies into a region.
     fn store(&mut self, region: Region, offset: usize, from: &[u8]);
 
-    /// Posts one or two work requests in order, best as one chain. An error ends the stream.
-    fn post(&mut self, chain: &[Work<'_>]) -> Result<()>;
+    /// How many posts are not known to have completed, and the most bytes that the next may have. A completion is to
+    /// come whenever half of the places or a quarter of the bytes are in use.
+    fn send_queue(&self) -> (u32, usize);
 
-    /// Posts receives in order, best as one chain. An error ends the stream.
-    fn post_receives(&mut self, receives: impl ExactSizeIterator<Item = Receive>) -> Result<()>;
+    /// Posts the next `len` of `bytes`. With a `tag` other than 0, its completion must be reported.
+    fn post(&mut self, verb: Verb, bytes: &mut Unsent<'_>, len: usize, tag: u64) -> Result<()>;
 
-    /// The same for receives with no buffer.
-    fn post_empty_receives(&mut self, token: u64, count: usize) -> Result<()> {
-        self.post_receives((0..count).map(|_| Receive { token, buffer: None }))
-    }
+    /// Hands the device the posts so far, best as one chain.
+    fn submit(&mut self) -> Result<()>;
+
+    fn post_receives(&mut self, count: u32) -> Result<()>;
 }

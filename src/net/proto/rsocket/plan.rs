@@ -1,8 +1,6 @@
 //! The sizes of a connection's queues and regions.
 
-use std::ops::Range;
-
-use super::io::{Io, RECEIVE_TOKEN, Receive, Region, Transport};
+use super::io::{Io, Region, Transport};
 use super::wire::{Buffer, ByteOrder, Hello, TARGETS, TableSize, mapping_offset};
 use crate::{Error, ErrorKind, Result};
 
@@ -118,24 +116,21 @@ impl Plan {
         self.settings.inline = granted;
     }
 
-    /// Whether messages are sent from registered memory, because they cannot go inline.
-    pub(super) fn stages_messages(&self) -> bool {
-        self.transport == Transport::Send && self.inline() < MESSAGE_SIZE as u32
+    /// The bytes for each receive.
+    pub fn receive_len(&self) -> usize {
+        if self.transport == Transport::Send { MESSAGE_SIZE } else { 0 }
     }
 
     pub fn region_len(&self, region: Region) -> usize {
-        match (region, self.transport) {
-            (Region::Send, _) if self.stages_messages() => self.staging_slot(self.send_depth()).start,
-            (Region::Send, _) => self.offer_slot(TARGETS).start,
-            (Region::Receive, Transport::Immediate) => self.settings.receive_buffer as usize,
-            (Region::Receive, Transport::Send) => self.message_slot(self.receive_depth()).start,
-            (Region::Targets, _) => mapping_offset(TARGETS, self.settings.mappings as usize),
+        match region {
+            Region::Receive => self.settings.receive_buffer as usize,
+            Region::Targets => mapping_offset(TARGETS, self.settings.mappings as usize),
         }
     }
 
     /// Fills the receive queue, and returns our private data. Call it once, before the handshake.
     pub fn prepare(&self, io: &mut impl Io) -> Result<[u8; Hello::SIZE]> {
-        self.post_receives(io, 0, self.receive_depth())?;
+        io.post_receives(self.receive_depth())?;
         let hello = Hello {
             order: self.order,
             is_ucma: true,
@@ -166,33 +161,6 @@ impl Plan {
     pub(super) fn half(&self, io: &impl Io, half: usize) -> Buffer {
         let len = self.half_len();
         Buffer { start: io.remote(Region::Receive).add(half * len as usize), len }
-    }
-
-    /// Where the offer of a half is staged if it cannot go inline: behind the send ring.
-    pub(super) fn offer_slot(&self, half: usize) -> Range<usize> {
-        let start = self.settings.send_buffer as usize + half * Buffer::SIZE;
-        start..start + Buffer::SIZE
-    }
-
-    /// Where a message is staged: behind the offers, and aligned so that none crosses a page boundary.
-    pub(super) fn staging_slot(&self, slot: u32) -> Range<usize> {
-        let first = self.offer_slot(TARGETS).start.next_multiple_of(MESSAGE_SIZE);
-        let start = first + slot as usize * MESSAGE_SIZE;
-        start..start + MESSAGE_SIZE
-    }
-
-    /// Where a receive puts its message on iWARP: behind the receive ring.
-    pub(super) fn message_slot(&self, slot: u32) -> Range<usize> {
-        let start = self.settings.receive_buffer as usize + slot as usize * MESSAGE_SIZE;
-        start..start + MESSAGE_SIZE
-    }
-
-    pub(super) fn post_receives(&self, io: &mut impl Io, first: u32, count: u32) -> Result<()> {
-        if self.transport == Transport::Immediate {
-            return io.post_empty_receives(RECEIVE_TOKEN, count as usize);
-        }
-        let slots = (first..first + count).map(|number| self.message_slot(number % self.receive_depth()));
-        io.post_receives(slots.map(|slot| Receive { token: RECEIVE_TOKEN, buffer: Some(slot) }))
     }
 }
 

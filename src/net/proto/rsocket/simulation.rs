@@ -1,48 +1,45 @@
 //! A device made of vectors, which panics where a real one would be misused.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use super::wire::ByteOrder;
-use super::{Completion, Io, Plan, Receive, Region, Remote, Source, Verb, Work};
+use super::{Io, Machine, Plan, Region, Remote, Verb};
 use crate::Result;
+use crate::net::proto::unsent::Unsent;
 
-/// A work request on its way. Staged bytes are fetched on delivery, which exposes early reuse.
+/// A post on its way.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Packet {
-    Write {
-        inline: Vec<u8>,
-        staged: Range<usize>,
-        to: Remote,
-        immediate: Option<u32>,
-    },
-    Send([u8; 4]),
-    /// Becomes a `Send` when it is transmitted.
-    StagedSend(Range<usize>),
-}
+pub(super) struct Packet(pub Verb, pub Vec<u8>);
 
 impl Packet {
     /// The message that it carries, if any, given its sender's byte order.
     pub fn word(&self, order: ByteOrder) -> Option<u32> {
-        match *self {
-            Self::Write { immediate, .. } => immediate,
-            Self::Send(bytes) => Some(u32::from_be_bytes(order.arrange(bytes))),
-            Self::StagedSend(_) => unreachable!("it has not been transmitted"),
+        match self.0 {
+            Verb::Write { immediate, .. } => immediate,
+            Verb::Send => Some(u32::from_be_bytes(order.arrange(self.1[..].try_into().unwrap()))),
         }
     }
 }
 
 #[derive(Debug)]
+pub(super) enum Completion {
+    Received(Option<u32>, Vec<u8>),
+    /// With its tag, and the places and bytes that taking it frees.
+    Sent(u64, (u32, usize)),
+}
+
+#[derive(Debug)]
 pub(super) struct Device {
     plan: Plan,
-    /// The three regions, then memory to map. A region's key is its index.
+    /// No memory, the two regions, then memory to map. A key is an index.
     pub memory: [Vec<u8>; 4],
-    pub wire: VecDeque<(Packet, u64, bool)>,
-    pub receives: VecDeque<Receive>,
-    /// Each completion, with the number of send-queue entries that polling it frees.
-    completions: VecDeque<(Completion, u32)>,
-    occupied: u32,
-    silent: u32,
+    pub wire: VecDeque<(Packet, Option<Completion>)>,
+    pub receives: u32,
+    completions: VecDeque<Completion>,
+    /// The places and bytes of all unfinished posts, and of those since the last that was signalled.
+    occupied: (u32, usize),
+    silent: (u32, usize),
+    is_staged: bool,
     pub post_calls: usize,
     pub receive_calls: usize,
 }
@@ -55,63 +52,53 @@ impl Device {
         let region = |region| vec![0; plan.region_len(region)];
         Self {
             plan,
-            memory: [region(Region::Send), region(Region::Receive), region(Region::Targets), vec![0; 8192]],
+            memory: [Vec::new(), region(Region::Receive), region(Region::Targets), vec![0; 8192]],
             wire: VecDeque::new(),
-            receives: VecDeque::new(),
+            receives: 0,
             completions: VecDeque::new(),
-            occupied: 0,
-            silent: 0,
+            occupied: (0, 0),
+            silent: (0, 0),
+            is_staged: false,
             post_calls: 0,
             receive_calls: 0,
         }
     }
 
-    /// Takes the oldest work request off the wire, and completes it.
+    /// Takes the oldest post off the wire, and completes it.
     pub fn transmit(&mut self) -> Option<Packet> {
-        let (mut packet, token, signaled) = self.wire.pop_front()?;
-        let fetch = |range: &Range<usize>| &self.memory[Region::Send as usize][range.clone()];
-        match &mut packet {
-            Packet::Write { inline, staged, .. } => inline.extend_from_slice(fetch(staged)),
-            Packet::StagedSend(slot) => packet = Packet::Send(fetch(slot).try_into().unwrap()),
-            Packet::Send(_) => {}
-        }
-        self.silent += 1;
-        if signaled {
-            let completion = Completion { token, immediate: None, len: 0 };
-            self.completions.push_back((completion, std::mem::take(&mut self.silent)));
-        }
+        assert!(!self.is_staged, "a post was never submitted");
+        let (packet, completion) = self.wire.pop_front()?;
+        self.completions.extend(completion);
         Some(packet)
     }
 
-    pub fn accept(&mut self, packet: &Packet) {
-        let (immediate, payload) = match packet {
-            Packet::Write { inline, to, immediate, .. } => {
-                assert_ne!(to.key, Region::Send as u32);
-                let offset = (to.address - Self::BASE) as usize;
-                self.memory[to.key as usize][offset..][..inline.len()].copy_from_slice(inline);
-                if immediate.is_none() {
-                    return;
-                }
-                (*immediate, &[][..])
-            }
-            Packet::Send(bytes) => (None, &bytes[..]),
-            Packet::StagedSend(_) => unreachable!("it has not been transmitted"),
-        };
-        self.deliver(immediate, payload);
+    pub fn accept(&mut self, Packet(verb, bytes): &Packet) {
+        let &Verb::Write { to, immediate } = verb else { return self.deliver(None, bytes) };
+        let offset = (to.address - Self::BASE) as usize;
+        self.memory[to.key as usize][offset..][..bytes.len()].copy_from_slice(bytes);
+        if immediate.is_some() {
+            self.deliver(immediate, &[]);
+        }
     }
 
     /// Completes a receive. Having none posted is fatal, as on iWARP.
     pub fn deliver(&mut self, immediate: Option<u32>, payload: &[u8]) {
-        let Receive { token, buffer } = self.receives.pop_front().expect("a receive is posted");
-        self.memory[Region::Receive as usize][buffer.unwrap_or(0..0)][..payload.len()]
-            .copy_from_slice(payload);
-        self.completions.push_back((Completion { token, immediate, len: payload.len() as u32 }, 0));
+        assert!(payload.len() <= self.plan.receive_len());
+        self.receives = self.receives.checked_sub(1).expect("a receive is posted");
+        self.completions.push_back(Completion::Received(immediate, payload.into()));
     }
 
-    pub fn poll(&mut self) -> Option<Completion> {
-        let (completion, freed) = self.completions.pop_front()?;
-        self.occupied -= freed;
-        Some(completion)
+    /// Hands the machine one completion, and says whether there was any.
+    pub fn poll(&mut self, machine: &mut Machine) -> bool {
+        match self.completions.pop_front() {
+            Some(Completion::Received(immediate, bytes)) => machine.on_received(self, immediate, &bytes),
+            Some(Completion::Sent(tag, (places, bytes))) => {
+                self.occupied = (self.occupied.0 - places, self.occupied.1 - bytes);
+                machine.on_sent(tag);
+            }
+            None => return false,
+        }
+        true
     }
 }
 
@@ -128,39 +115,44 @@ impl Io for Device {
         self.memory[region as usize][offset..][..from.len()].copy_from_slice(from);
     }
 
-    fn post(&mut self, chain: &[Work<'_>]) -> Result<()> {
-        self.post_calls += 1;
-        self.occupied += chain.len() as u32;
-        assert!(self.occupied <= self.plan.send_depth(), "the send queue overflows");
-        for work in chain {
-            let packet = match work.operation.clone() {
-                Verb::Send(Source::Inline(bytes)) => {
-                    assert!(bytes.len() <= self.plan.inline() as usize);
-                    Packet::Send(bytes.try_into().unwrap())
-                }
-                Verb::Send(Source::Staged(slot)) => Packet::StagedSend(slot),
-                Verb::Send(Source::Empty) => panic!("a send carries a message"),
-                Verb::Write { source, to, immediate } => {
-                    let (inline, staged) = match source {
-                        Source::Empty => (Vec::new(), 0..0),
-                        Source::Inline(bytes) => (bytes.to_vec(), 0..0),
-                        Source::Staged(range) => (Vec::new(), range),
-                    };
-                    assert!(inline.len() <= self.plan.inline() as usize);
-                    assert!(staged.end <= self.plan.region_len(Region::Send));
-                    assert!(to.address.checked_add((inline.len() + staged.len()) as u64).is_some());
-                    Packet::Write { inline, staged, to, immediate }
-                }
-            };
-            self.wire.push_back((packet, work.token, work.signaled));
+    fn send_queue(&self) -> (u32, usize) {
+        let free = self.plan.settings.send_buffer as usize / 64 * 64 - self.occupied.1;
+        (self.occupied.0, free.max(self.plan.inline() as usize))
+    }
+
+    /// It signals as seldom as it may.
+    fn post(&mut self, verb: Verb, bytes: &mut Unsent<'_>, len: usize, tag: u64) -> Result<()> {
+        let (in_flight, room) = self.send_queue();
+        assert!(in_flight < self.plan.send_depth() && len <= room, "the send queue overflows");
+        if let Verb::Write { to, .. } = verb {
+            assert!(to.address.checked_add(len as u64).is_some());
         }
+        let staged = if len > self.plan.inline() as usize { len.next_multiple_of(64) } else { 0 };
+        for total in [&mut self.occupied, &mut self.silent] {
+            *total = (total.0 + 1, total.1 + staged);
+        }
+        let is_signalled = tag != 0
+            || self.silent.0 >= (self.plan.send_depth() / 2).min(16)
+            || self.silent.1 >= self.plan.settings.send_buffer as usize / 4;
+        let mut packet = Packet(verb, vec![0; len]);
+        bytes.fill(&mut packet.1);
+        self.wire.push_back((
+            packet,
+            is_signalled.then(|| Completion::Sent(tag, std::mem::take(&mut self.silent))),
+        ));
+        self.is_staged = true;
         Ok(())
     }
 
-    fn post_receives(&mut self, receives: impl ExactSizeIterator<Item = Receive>) -> Result<()> {
+    fn submit(&mut self) -> Result<()> {
+        self.post_calls += usize::from(std::mem::take(&mut self.is_staged));
+        Ok(())
+    }
+
+    fn post_receives(&mut self, count: u32) -> Result<()> {
         self.receive_calls += 1;
-        self.receives.extend(receives);
-        assert!(self.receives.len() <= self.plan.receive_depth() as usize, "the receive queue overflows");
+        self.receives += count;
+        assert!(self.receives <= self.plan.receive_depth(), "the receive queue overflows");
         Ok(())
     }
 }

@@ -3,8 +3,8 @@
 use super::Machine;
 use crate::net::proto::rsocket::io::{Io, Remote};
 use crate::net::proto::rsocket::iomap::MapSlot;
-use crate::net::proto::rsocket::send_queue::Unsent;
 use crate::net::proto::rsocket::wire::{Buffer, Mapping, Word, mapping_offset};
+use crate::net::proto::unsent::Unsent;
 use crate::{Error, ErrorKind, Result};
 
 impl Machine {
@@ -31,19 +31,22 @@ impl Machine {
     }
 
     pub(super) fn announce_mappings(&mut self, io: &mut impl Io) -> Result<()> {
-        while self.can_post_message()
+        while self.outbound.has_credit()
+            && self.queue.room_for_data(io) > 0
             && let Some((index, mapping)) = self.exports.next_announcement()
         {
             let entry = mapping.encode(self.peer.order);
-            let (source, _) = self.queue.stage(io, &mut Unsent::of(&entry), Mapping::SIZE);
+
             let to = self.peer.targets.start.add(mapping_offset(self.peer.targets.len as usize, index));
             self.outbound.spend_credit();
-            self.queue.write_and_tell(io, source, to, Word::Mapped(index as u32))?;
+            self.queue.write_and_tell(
+                io,
+                &mut Unsent::of(&entry),
+                entry.len(),
+                to,
+                Word::Mapped(index as u32),
+            )?;
         }
         Ok(())
-    }
-
-    fn can_post_message(&self) -> bool {
-        self.outbound.has_credit() && self.queue.has_room_for_data()
     }
 }

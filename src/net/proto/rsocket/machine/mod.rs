@@ -7,7 +7,7 @@ mod writing;
 use std::net::Shutdown;
 
 use super::inbound::Inbound;
-use super::io::{Completion, Io, RECEIVE_TOKEN};
+use super::io::Io;
 use super::iomap::{Exports, Imports};
 use super::outbound::Outbound;
 use super::plan::Plan;
@@ -54,6 +54,8 @@ pub(crate) struct Machine {
     outbound: Outbound,
     exports: Exports,
     imports: Imports,
+    /// Short writes that wait behind earlier posts, to share one. The peer has room and a credit for them.
+    backlog: Vec<u8>,
     /// The handshake is not over, so nothing may be posted.
     is_held: bool,
     reading: bool,
@@ -74,6 +76,7 @@ impl Machine {
             outbound: Outbound::new(&peer),
             exports: Exports::default(),
             imports: Imports::new(&plan),
+            backlog: Vec::new(),
             is_held: false,
             reading: true,
             ended: Ended::Nothing,
@@ -93,22 +96,26 @@ impl Machine {
         self.advance(io);
     }
 
-    /// Takes a successful completion. If the peer broke a rule, the stream fails.
+    /// Takes the completion of a post.
+    pub fn on_sent(&mut self, tag: u64) {
+        self.queue.complete(tag);
+    }
+
+    /// Takes what a receive has brought. If the peer broke a rule, the stream fails.
     #[inline]
-    pub fn complete(&mut self, io: &impl Io, completion: Completion) {
-        if completion.token != RECEIVE_TOKEN {
-            self.queue.complete(completion.token);
-        } else if self.peer_ended != Ended::Everything && !self.peer_broke_a_rule() {
-            // This goes on after other failures, as a failed send can overtake bytes that did arrive.
-            if let Err(error) = self.receive(io, completion) {
-                self.failure = Some(error);
-            }
+    pub fn on_received(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) {
+        // This goes on after other failures, as a failed send can overtake bytes that did arrive.
+        if self.peer_ended != Ended::Everything
+            && !self.peer_broke_a_rule()
+            && let Err(error) = self.receive(io, immediate, bytes)
+        {
+            self.failure = Some(error);
         }
     }
 
     #[inline]
-    fn receive(&mut self, io: &impl Io, completion: Completion) -> Result<()> {
-        match self.inbound.message(io, completion)? {
+    fn receive(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) -> Result<()> {
+        match self.inbound.message(immediate, bytes)? {
             Word::Data(_) if self.peer_ended != Ended::Nothing => {
                 return Err(violation(format_args!("sent data after ending the stream")));
             }
@@ -135,10 +142,16 @@ impl Machine {
     /// Posts whatever is due and has room.
     #[inline]
     pub fn advance(&mut self, io: &mut impl Io) {
-        let is_due = self.inbound.is_due() || !self.exports.all_announced() || self.told < self.ended;
+        let is_due = self.inbound.is_due() || !self.exports.all_announced() || self.has_backlog();
         if is_due && let Err(error) = self.post_due(io) {
             self.fail(error);
         }
+    }
+
+    /// Whether bytes that were written, or the end, have yet to be posted.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        (!self.backlog.is_empty() || self.told < self.ended) && !self.is_closed()
     }
 
     #[inline(never)]
@@ -147,13 +160,19 @@ impl Machine {
             return Ok(());
         }
         self.inbound.repost(io)?;
+        let must_go = self.ended != Ended::Nothing || !self.exports.all_announced();
+        if must_go || !self.queue.is_congested(io) {
+            self.post_backlog(io)?;
+        }
         if self.ended != Ended::Everything && self.peer_ended == Ended::Nothing {
             self.inbound.replenish(io, &mut self.queue)?;
-            self.announce_mappings(io)?;
+            if self.backlog.is_empty() {
+                self.announce_mappings(io)?;
+            }
         }
-        if self.told < self.ended && self.queue.has_room_for_control() {
+        if self.told < self.ended && self.backlog.is_empty() && self.queue.has_room_for_control(io) {
             let message = if self.ended == Ended::Writing { Word::Shutdown } else { Word::Disconnect };
-            self.queue.tell_end(io, message)?;
+            self.queue.tell(io, message)?;
             self.told = self.ended;
         }
         Ok(())
@@ -178,14 +197,14 @@ impl Machine {
     }
 
     #[inline]
-    pub fn readiness(&self) -> Readiness {
+    pub fn readiness(&self, io: &impl Io) -> Readiness {
         let failed = self.failure.is_some();
         let read_closed = failed || !self.reading || self.peer_ended != Ended::Nothing;
         let write_closed = self.write_closed();
         Readiness {
             readable: read_closed || self.available() > 0,
-            writable: write_closed || self.can_write(),
-            mapped_writable: write_closed || self.can_write_mapped(),
+            writable: write_closed || self.room(io) > self.backlog.len(),
+            mapped_writable: write_closed || self.room_for_mapped(io) > 0,
             read_closed,
             write_closed,
             failed,
@@ -209,6 +228,12 @@ impl Machine {
     /// Whether a shutdown of writing, and all before it, has completed or never will.
     pub fn is_flushed(&self) -> bool {
         self.failure.is_some() || self.peer_ended == Ended::Everything || self.end_completed()
+    }
+
+    /// How many bytes it has yet to post, and one more for an end that has yet to complete.
+    pub fn unsettled(&self) -> usize {
+        let is_ending = self.told < self.ended || self.queue.awaits_end();
+        if self.is_closed() { 0 } else { self.backlog.len() + usize::from(is_ending) }
     }
 
     /// Whether the peer has said that it will not read any more.

@@ -1,37 +1,65 @@
 //! The calls that write.
 
-use std::io::IoSlice;
-
 use super::{Ended, MOST_COPIED, Machine};
-use crate::net::proto::rsocket::io::Io;
-use crate::net::proto::rsocket::send_queue::Unsent;
+use crate::net::proto::rsocket::io::{Io, Verb};
 use crate::net::proto::rsocket::wire::Word;
+use crate::net::proto::unsent::Unsent;
 use crate::{Error, ErrorKind, Result};
 
-impl Machine {
-    /// Posts as many of the bytes as there is room for, and says how many.
-    #[inline]
-    pub fn write(&mut self, io: &mut impl Io, bytes: &[u8]) -> Result<Option<usize>> {
-        self.write_data(io, Unsent::of(bytes))
-    }
+/// A longer write is worth a post of its own.
+const LONGEST_PACKED: usize = 2048;
 
-    /// Like [`Self::write`]. Small slices share a post.
-    pub fn write_vectored(&mut self, io: &mut impl Io, slices: &[IoSlice<'_>]) -> Result<Option<usize>> {
-        self.write_data(io, Unsent::new(slices))
+impl Machine {
+    /// Takes as many of the bytes as there is room for, and says how many.
+    #[inline(always)]
+    pub fn write(&mut self, io: &mut impl Io, unsent: Unsent<'_>) -> Result<Option<usize>> {
+        self.send(unsent, |this, unsent, _| {
+            let (len, mut room) = (unsent.len(), this.room(io));
+            let is_behind = !this.backlog.is_empty() || this.queue.is_congested(io);
+            if is_behind && len <= LONGEST_PACKED && this.backlog.len() + len < room {
+                unsent.append_to(&mut this.backlog);
+                return Ok(Some(len));
+            } else if !this.backlog.is_empty() {
+                // It is filled up first, so that a write that was said not to block takes something.
+                let start = this.backlog.len();
+                let len = room.saturating_sub(start).min(len).min(LONGEST_PACKED);
+                this.backlog.resize(start + len, 0);
+                unsent.fill(&mut this.backlog[start..]);
+                this.post_backlog(io)?;
+                if len > 0 || !this.backlog.is_empty() {
+                    return Ok(Some(len).filter(|&len| len > 0));
+                }
+                room = this.room(io);
+            }
+            let len = len.min(room);
+            (len > 0).then(|| this.post_data(io, unsent, len).map(|()| len)).transpose()
+        })
     }
 
     #[inline(always)]
-    fn write_data(&mut self, io: &mut impl Io, unsent: Unsent<'_>) -> Result<Option<usize>> {
-        self.send(unsent, |this, unsent, _| {
-            if !this.can_write() {
-                return Ok(None);
-            }
-            let (source, len) = this.queue.stage(io, unsent, this.outbound.room());
-            let to = this.outbound.claim(io, len);
-            this.outbound.spend_credit();
-            this.queue.write_and_tell(io, source, to, Word::Data(len as u32))?;
-            Ok(Some(len))
-        })
+    fn post_data(&mut self, io: &mut impl Io, bytes: &mut Unsent<'_>, len: usize) -> Result<()> {
+        let to = self.outbound.claim(io, len);
+        self.outbound.spend_credit();
+        self.queue.write_and_tell(io, bytes, len, to, Word::Data(len as u32))
+    }
+
+    /// There was room for it when it was written, but a control message may have taken some since.
+    pub(super) fn post_backlog(&mut self, io: &mut impl Io) -> Result<()> {
+        let len = self.backlog.len().min(self.queue.room_for_data(io));
+        if len == 0 || !self.outbound.has_credit() {
+            return Ok(());
+        }
+        let mut backlog = std::mem::take(&mut self.backlog);
+        let outcome = self.post_data(io, &mut Unsent::of(&backlog), len);
+        backlog.drain(..len);
+        self.backlog = backlog;
+        outcome
+    }
+
+    /// Whether a write should look for completions first, lest it wait behind posts that are done.
+    #[inline]
+    pub fn is_congested(&self, io: &impl Io) -> bool {
+        self.backlog.is_empty() && self.queue.is_congested(io)
     }
 
     /// Like [`Self::write`], into what the peer has mapped at `offset`. The peer is not told.
@@ -44,13 +72,15 @@ impl Machine {
             return Err(Error::new(ErrorKind::InvalidInput, "write", cause).with_errno(libc::EINVAL));
         }
         self.send(Unsent::of(bytes), |this, unsent, done| {
-            let (true, Some((to, room))) = (this.can_write_mapped(), this.imports.find(offset + done as u64))
+            this.post_backlog(io)?;
+            let (room @ 1.., Some((to, mapped))) =
+                (this.room_for_mapped(io), this.imports.find(offset + done as u64))
             else {
                 return Ok(None);
             };
-            let (source, len) = this.queue.stage(io, unsent, room);
-            this.queue.write(io, source, to)?;
-            Ok(Some(len))
+            let len = unsent.len().min(room).min(mapped);
+            io.post(Verb::Write { to, immediate: None }, unsent, len, 0)?;
+            io.submit().map(|()| Some(len))
         })
     }
 
@@ -102,22 +132,15 @@ impl Machine {
         !self.exports.all_announced() && self.peer_ended == Ended::Nothing
     }
 
+    /// The most that one post of data may carry now.
     #[inline]
-    pub(super) fn can_write(&self) -> bool {
-        self.outbound.has_credit() && self.outbound.room() > 0 && self.can_write_mapped()
+    pub(super) fn room(&self, io: &impl Io) -> usize {
+        let may_post = self.outbound.has_credit() && !self.is_held && !self.owes_announcements();
+        if may_post { self.outbound.room().min(self.queue.room_for_data(io)) } else { 0 }
     }
 
-    #[inline]
-    pub(super) fn can_write_mapped(&self) -> bool {
-        !self.is_held && self.queue.has_room_for_data() && !self.owes_announcements()
-    }
-
-    /// How many bytes a write is sure to take now. It may take more.
-    #[cfg(any(test, fuzzing))]
-    pub fn writable_bytes(&self) -> usize {
-        if self.write_closed() || !self.can_write() {
-            return 0;
-        }
-        self.outbound.room().min(self.queue.sure_chunk())
+    pub(super) fn room_for_mapped(&self, io: &impl Io) -> usize {
+        let may_post = self.backlog.is_empty() && !self.is_held && !self.owes_announcements();
+        if may_post { self.queue.room_for_data(io) } else { 0 }
     }
 }

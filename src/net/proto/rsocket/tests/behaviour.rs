@@ -71,17 +71,17 @@ fn a_writer_stops_at_the_readers_buffer_size() {
         sent += len;
         settle(&mut a, &mut b);
     }
-    assert_eq!((sent, b.machine.available(), a.machine.writable_bytes()), (128 << 10, 128 << 10, 0));
+    assert_eq!((sent, b.machine.available()), (128 << 10, 128 << 10));
     b.read(64 << 10).unwrap();
     settle(&mut a, &mut b);
-    assert!(a.machine.readiness().writable);
+    assert!(a.machine.readiness(&a.device).writable);
 }
 
 #[test]
 fn slices_share_a_post_and_scatter_again() {
     let [mut a, mut b] = roce();
     let slices = [&b""[..], b"ab", b"", b"cde"].map(IoSlice::new);
-    assert_eq!(a.machine.write_vectored(&mut a.device, &slices).unwrap(), Some(5));
+    assert_eq!(a.machine.write(&mut a.device, Unsent::new(&slices)).unwrap(), Some(5));
     assert_eq!((a.write(b"").unwrap(), a.device.post_calls), (Some(0), 1));
     settle(&mut a, &mut b);
     let (mut front, mut back) = ([0; 3], [0; 3]);
@@ -150,20 +150,30 @@ fn announcements_get_their_credits_back() {
 
 #[test]
 fn on_iwarp_another_library_hears_nothing_until_it_is_blocked() {
-    for (size, writes) in [(1, 376), (4096, 16)] {
-        let [mut a, mut b] =
+    for (size, writes) in [(1, 384), (4096, 16)] {
+        let [mut b, _] =
             connect_as([plan(Settings::default(), Transport::Send, ByteOrder::Little); 2], false);
         for count in 1..=writes {
-            assert_eq!(a.write(&vec![7; size]).unwrap(), Some(size));
-            a.transmit(&mut b, usize::MAX);
-            a.poll(usize::MAX);
+            b.device.deliver(None, &u32::to_le_bytes(size));
             b.poll(usize::MAX);
-            b.read(size).unwrap().unwrap();
+            b.read(size as usize).unwrap().unwrap();
             assert_eq!(b.device.wire.is_empty(), count < writes, "after {count} writes of {size}");
         }
-        assert_eq!(a.write(b"x").unwrap(), None);
+    }
+}
+
+#[test]
+fn short_writes_behind_unfinished_posts_share_one_and_follow_at_the_next_completion() {
+    for (transport, singles) in TRANSPORTS.into_iter().zip([32, 16]) {
+        let [mut a, mut b] = pair(Settings::default(), transport);
+        let text: Vec<_> = (0..48_000).map(|index| (index % 251) as u8).collect();
+        text.chunks(48).for_each(|piece| assert_eq!(a.write(piece).unwrap(), Some(48)));
+        assert_eq!((a.device.post_calls, a.machine.has_backlog()), (singles, true));
+        a.transmit(&mut b, 16);
+        a.poll(1);
+        assert_eq!((a.device.post_calls, a.machine.has_backlog()), (singles + 1, false));
         settle(&mut a, &mut b);
-        assert_eq!(a.write(b"x").unwrap(), Some(1));
+        assert_eq!(b.read(1 << 20).unwrap().unwrap(), text);
     }
 }
 
@@ -247,11 +257,8 @@ fn changing_an_entry_after_its_message_has_no_effect() {
 #[test]
 fn a_plan_fits_its_device() {
     let greedy = Settings { send_queue: u32::MAX, receive_queue: u32::MAX, inline: 0, ..Settings::default() };
-    let mut plan = Plan::new(greedy, Transport::Send, 1000).unwrap();
+    let plan = Plan::new(greedy, Transport::Send, 1000).unwrap();
     assert_eq!((plan.send_depth(), plan.receive_depth(), plan.settings().inline), (1000, 1000, 4));
-    let with_inline = plan.region_len(Region::Send);
-    plan.set_inline(0);
-    assert_eq!(plan.region_len(Region::Send), with_inline + 1000 * 4);
     assert_eq!(Plan::new(greedy, Transport::Send, 8).unwrap_err().kind(), ErrorKind::Unsupported);
 }
 

@@ -2,7 +2,7 @@
 
 use super::super::simulation::Packet;
 use super::super::wire::{TableSize, Word};
-use super::super::{Region, Remote};
+use super::super::{Region, Remote, Verb};
 use super::*;
 use crate::ErrorKind;
 
@@ -112,12 +112,15 @@ fn table_entries_are_written_in_the_readers_byte_order() {
 fn each_transport_frames_data_and_a_shutdown() {
     let write = |bytes: &[u8], region: Region, immediate| {
         let to = Remote { key: region as u32, ..Device::MAPPABLE };
-        Packet::Write { inline: bytes.to_vec(), staged: 0..0, to, immediate }
+        Packet(Verb::Write { to, immediate }, bytes.to_vec())
     };
     let with_immediates =
         vec![write(b"abc", Region::Receive, Some(3)), write(b"", Region::Targets, Some(0xE000_0002))];
-    let with_sends =
-        vec![write(b"abc", Region::Receive, None), Packet::Send([3, 0, 0, 0]), Packet::Send([2, 0, 0, 0xE0])];
+    let with_sends = vec![
+        write(b"abc", Region::Receive, None),
+        Packet(Verb::Send, vec![3, 0, 0, 0]),
+        Packet(Verb::Send, vec![2, 0, 0, 0xE0]),
+    ];
     for (transport, expected) in TRANSPORTS.into_iter().zip([with_immediates, with_sends]) {
         let [mut a, _] = pair(Settings::default(), transport);
         a.write(b"abc").unwrap();

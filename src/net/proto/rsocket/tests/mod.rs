@@ -8,6 +8,7 @@ use super::simulation::Device;
 use super::wire::ByteOrder;
 use super::{Hello, Machine, Plan, Settings, Transport};
 use crate::Result;
+use crate::net::proto::unsent::Unsent;
 
 const TRANSPORTS: [Transport; 2] = [Transport::Immediate, Transport::Send];
 
@@ -18,7 +19,7 @@ struct End {
 
 impl End {
     fn write(&mut self, bytes: &[u8]) -> Result<Option<usize>> {
-        self.machine.write(&mut self.device, bytes)
+        self.machine.write(&mut self.device, Unsent::of(bytes))
     }
 
     fn read(&mut self, len: usize) -> Result<Option<Vec<u8>>> {
@@ -32,8 +33,7 @@ impl End {
 
     /// Handles up to `most` completions, and says whether there were any.
     fn poll(&mut self, most: usize) -> bool {
-        let mut step = || self.device.poll().map(|done| self.machine.complete(&self.device, done));
-        let count = (0..most).map_while(|_| step()).count();
+        let count = (0..most).take_while(|_| self.device.poll(&mut self.machine)).count();
         self.machine.advance(&mut self.device);
         count > 0
     }

@@ -71,7 +71,7 @@ impl User<'_> {
         }
         let bytes = &self.unsent[..random.size(self.write_bits).min(self.unsent.len())];
         let (front, back) = bytes.split_at(random.below(bytes.len() + 1) * random.below(2));
-        match machine.write_vectored(device, &[front, back].map(IoSlice::new)) {
+        match machine.write(device, Unsent::new(&[front, back].map(IoSlice::new))) {
             Ok(None) => return false,
             Ok(Some(0)) | Err(_) => {
                 self.writing = false;
@@ -100,7 +100,7 @@ impl User<'_> {
 fn run<'a>(seed: u64, text: &'a [u8], closes: [Shutdown; 2], cut: bool) -> [User<'a>; 2] {
     let random = &mut Random(seed);
     let transport = random.pick(&TRANSPORTS);
-    let [a, b] = connect_as([random.plan(transport), random.plan(transport)], random.pick(&[true, false]));
+    let [a, b] = connect([random.plan(transport), random.plan(transport)]);
     let mut users = [(a, closes[0]), (b, closes[1])].map(|(end, closes)| {
         let write_bits = random.pick(&[3, 8, 12, 17]);
         let len = random.below(text.len().min(400 << write_bits) / 2);

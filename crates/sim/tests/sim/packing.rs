@@ -1,0 +1,178 @@
+//! Messages that share frames: their tail, cancelling, closing, and full windows.
+
+use std::io::{Read, Write};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ucma::net::{self, Config, Connection, Listener, Stream, StreamListener};
+use ucma::verbs::{Access, Region, RemoteRegion};
+use ucma::{ErrorKind, Result};
+use ucma_sim::Fabric;
+
+use crate::support::{SERVER, block_on, on_both, pattern, pause};
+
+const DELAY: Duration = Duration::from_micros(100);
+
+/// The number first, so that the reader knows what to expect.
+fn numbered(number: usize, len: usize) -> Vec<u8> {
+    [&(number as u32).to_le_bytes()[..], &pattern(number, len)].concat()
+}
+
+fn number_of(message: &[u8]) -> usize {
+    let number = u32::from_le_bytes(*message.first_chunk().unwrap()) as usize;
+    assert!(message == numbered(number, message.len() - 4));
+    number
+}
+
+fn random_len(fabric: &Fabric) -> usize {
+    let bits = if fabric.random(0..100) == 0 { 18 } else { 8 };
+    fabric.random(0..1 << fabric.random(1..bits)) as usize
+}
+
+fn random_config(fabric: &Fabric) -> Config {
+    match fabric.random(0..6) {
+        0 => Config::new().shared_queues(true),
+        1 => Config::new().receive_buffers(1, 60).queue_depth(1),
+        2 => Config::new().max_inline(0),
+        _ => Config::new(),
+    }
+}
+
+/// Runs a server and a client, on hosts with a slow link between them.
+fn between<S: Send + 'static, C: Send + 'static>(
+    fabric: &Fabric,
+    server: impl FnOnce(&Fabric) -> S + Send + 'static,
+    client: impl FnOnce(&Fabric) -> C + Send + 'static,
+) -> (S, C) {
+    let ([near, far], [for_client, for_server]) =
+        (["client", "server"].map(|name| fabric.host(name)), [(); 2].map(|()| fabric.clone()));
+    fabric.delay(&near, &far, DELAY);
+    let server = far.spawn(move || server(&for_server));
+    thread::sleep(Duration::from_millis(1));
+    let client = near.spawn(move || client(&for_client));
+    (server.join(), client.join())
+}
+
+/// The reactor's tick is 100 ms, so only a completion can bring the tail this soon.
+#[test]
+fn the_tail_of_a_burst_follows_without_its_sender() {
+    on_both(0..20, |fabric| {
+        let count = fabric.random(100..1500) as usize;
+        let server = move |fabric: &Fabric| {
+            let server = Listener::bind_with(SERVER, &random_config(fabric)).unwrap().accept().unwrap();
+            (0..count).for_each(|number| assert_eq!(number_of(&server.recv().unwrap()), number));
+            Instant::now()
+        };
+        let client = move |fabric: &Fabric| {
+            let client = Connection::connect_with(SERVER, &random_config(fabric)).unwrap();
+            (0..count).for_each(|number| client.send(&numbered(number, 8)).unwrap());
+            let (left, stats) = (Instant::now(), client.stats());
+            thread::sleep(Duration::from_secs(1));
+            assert!((stats.credit_waits as usize) < count / 20, "nothing was packed");
+            left
+        };
+        let (arrived, left) = between(fabric, server, client);
+        assert!(arrived - left < Duration::from_millis(90), "{:?}", arrived - left);
+    });
+}
+
+#[test]
+fn so_does_that_of_a_stream() {
+    on_both(0..20, |fabric| {
+        let len = 48 * fabric.random(40..2000) as usize;
+        let server = move |_: &Fabric| {
+            let (mut server, mut bytes) =
+                (StreamListener::bind(SERVER).unwrap().accept().unwrap(), vec![0; len]);
+            server.read_exact(&mut bytes).unwrap();
+            assert!(bytes == pattern(1, len));
+            Instant::now()
+        };
+        let client = move |_: &Fabric| {
+            let mut client = Stream::connect(SERVER).unwrap();
+            pattern(1, len).chunks(48).for_each(|piece| client.write_all(piece).unwrap());
+            (Instant::now(), thread::sleep(Duration::from_secs(1))).0
+        };
+        let (arrived, left) = between(fabric, server, client);
+        assert!(arrived - left < 50 * DELAY, "{:?}", arrived - left);
+    });
+}
+
+/// Gives the numbers of the messages that were taken. Before some it writes the number to the peer's region.
+async fn send_impatiently(fabric: &Fabric) -> Result<Vec<usize>> {
+    let client = net::tokio::Connection::connect_with(SERVER, &random_config(fabric)).await?;
+    let (remote, mut taken) = (RemoteRegion::from_bytes(&client.recv().await?)?, Vec::new());
+    for number in 0..fabric.random(1..1200) as usize {
+        let message = numbered(number, random_len(fabric));
+        let is_taken = match fabric.random(0..200) {
+            0 => client.flush().await.map(|()| false)?,
+            1 => client.write(&(taken.len() as u64).to_le_bytes(), remote).await.map(|()| false)?,
+            2..20 => client
+                .try_send(&message)
+                .map(|()| true)
+                .or_else(|error| (error.kind() == ErrorKind::QueueFull).then_some(false).ok_or(error))?,
+            _ => {
+                let patience = Duration::from_millis(fabric.random(0..3).pow(8));
+                tokio::time::timeout(patience, client.send(&message)).await.ok().transpose()?.is_some()
+            }
+        };
+        taken.extend(is_taken.then_some(number));
+    }
+    match fabric.random(0..3) {
+        0 => client.close().await?,
+        1 => client.flush().await.and_then(|()| client.shutdown())?,
+        _ => {}
+    }
+    drop(client);
+    // The process stays for as long as its connection needs it.
+    tokio::time::sleep(Duration::from_secs(6)).await;
+    Ok(taken)
+}
+
+#[test]
+fn exactly_what_was_taken_arrives_in_order_however_slow_the_reader() {
+    on_both(0..40, |fabric| {
+        let server = |fabric: &Fabric| {
+            let config = random_config(fabric).max_unread(1 << fabric.random(10..23));
+            let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
+            let region = Region::new(server.protection_domain(), 8, Access::REMOTE_WRITE).unwrap();
+            server.send(&region.remote().to_bytes()).unwrap();
+            let (mut numbers, mut written) = (Vec::new(), [0; 8]);
+            while let Some(message) = server.next_message().unwrap() {
+                numbers.push(number_of(&message));
+                if fabric.random(0..300) == 0 {
+                    pause(fabric, 18);
+                }
+                // A write passes no message, so those before it have at least reached this end's device.
+                region.read_at(0, &mut written).unwrap();
+                if u64::from_le_bytes(written) > numbers.len() as u64 && fabric.random(0..20) == 0 {
+                    numbers
+                        .push(number_of(&server.try_recv().unwrap().expect("a write has passed a message")));
+                }
+            }
+            numbers
+        };
+        let (received, taken) = between(fabric, server, |fabric| block_on(send_impatiently(fabric)).unwrap());
+        assert_eq!(received, taken);
+    });
+}
+
+/// What a send has taken must not depend on the peer's program, or a close could lose it.
+#[test]
+fn a_close_delivers_all_to_a_peer_that_never_reads() {
+    on_both(0..10, |fabric| {
+        let server = |fabric: &Fabric| {
+            let config = Config::new().max_unread(fabric.random(0..400_000) as usize);
+            let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
+            server.closed().unwrap();
+            std::iter::from_fn(|| server.next_message().unwrap()).count()
+        };
+        let client = |_: &Fabric| {
+            let client =
+                Connection::connect_with(SERVER, &Config::new().io_timeout(Duration::from_secs(1))).unwrap();
+            let count = (0..).take_while(|_| client.send(&[7; 200]).is_ok()).count();
+            client.close().map(|()| count).unwrap()
+        };
+        let (received, sent) = between(fabric, server, client);
+        assert!(received == sent && sent * 200 < 500_000, "{received} of {sent}");
+    });
+}

@@ -1,0 +1,172 @@
+//! What the peer's frames mean, and the receives that are posted for them.
+
+use super::frame::{Frame, violation};
+use super::machine::{Expect, Machine, PeerEnd, UNCREDITED, WIDE};
+use super::records::{LONGEST_RECORD, count_records};
+use crate::Result;
+
+/// What a receive has brought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival<'a> {
+    Message(&'a [u8]),
+    /// So many [records](super::Records).
+    Packed(&'a [u8], usize),
+    /// Part of a message, with `remaining` bytes to come.
+    Part {
+        bytes: &'a [u8],
+        is_first: bool,
+        remaining: usize,
+    },
+    Nothing,
+}
+
+impl Machine {
+    /// Takes the bytes of a receive, or `None` for a write with immediate data. An error ends the connection.
+    #[inline(always)]
+    pub fn receive<'a>(&mut self, bytes: Option<&'a [u8]>) -> Result<Arrival<'a>> {
+        if self.peer_end == PeerEnd::Everything {
+            return Err(violation(format_args!("went on after its close")));
+        }
+        self.received = self.received.wrapping_add(1);
+        let bytes = match (bytes, self.expect) {
+            (None, _) => return self.message(&[]),
+            (Some(bytes), Expect::Raw { len }) if bytes.len() == len => return self.message(bytes),
+            (Some(_), Expect::Raw { .. }) => return self.take_credit(Expect::Frame, Arrival::Nothing),
+            (Some(bytes), _) => bytes,
+        };
+        let (frame, grant, len) = Frame::decode(bytes)?;
+        let payload = &bytes[..len];
+        self.may_queue = grant.may_queue && self.can_pack();
+        if grant.credits > 0 {
+            self.regain(grant.credits)?;
+        }
+        match frame {
+            Frame::Whole => self.message(payload),
+            Frame::Packed if self.can_pack() => {
+                let count = count_records(payload, LONGEST_RECORD.min(self.ours.max_message as usize))?;
+                self.take_credit(Expect::Frame, Arrival::Packed(payload, count))
+            }
+            Frame::Packed => Err(violation(format_args!("packed messages, which its version does not have"))),
+            Frame::First { total } => {
+                self.check_size(total as usize)?;
+                self.part(payload, 0, total as usize)
+            }
+            Frame::More => match self.expect {
+                Expect::More { received, remaining } => self.part(payload, received, remaining),
+                _ => Err(violation(format_args!("continued a message that it had not begun"))),
+            },
+            Frame::RawFollows { len } => {
+                self.take_credit(Expect::Raw { len: len as usize }, Arrival::Nothing)
+            }
+            Frame::Shutdown => self
+                .take_credit(Expect::Frame, Arrival::Nothing)
+                .inspect(|_| self.peer_end = PeerEnd::Sending),
+            Frame::Credit { wide_start, wide_end } => {
+                let is_ahead = wide_end.wrapping_sub(self.sends).cast_signed() > 0;
+                self.their_wide = if is_ahead { wide_start..wide_end } else { 0..0 };
+                self.uncredited += 1;
+                Ok(Arrival::Nothing)
+            }
+            Frame::Close { received } => {
+                let has_arrived =
+                    |&&(number, _): &&(u32, u64)| received.wrapping_sub(number).cast_signed() > 0;
+                self.acknowledge(self.unacknowledged.iter().take_while(has_arrived).count());
+                (self.peer_end, self.expect) = (PeerEnd::Everything, Expect::Frame);
+                Ok(Arrival::Nothing)
+            }
+        }
+    }
+
+    /// A credit comes back only after the send that took it has arrived.
+    fn regain(&mut self, credits: u16) -> Result<()> {
+        let total = self.credits.checked_add(credits).filter(|&total| total <= self.theirs.window);
+        self.credits =
+            total.ok_or_else(|| violation(format_args!("granted more credits than its window")))?;
+        self.acknowledge(credits.into());
+        Ok(())
+    }
+
+    fn acknowledge(&mut self, sends: usize) {
+        for _ in 0..sends {
+            self.delivered = self.unacknowledged.pop_front().map_or(self.delivered, |(_, position)| position);
+        }
+    }
+
+    #[inline]
+    fn message<'a>(&mut self, bytes: &'a [u8]) -> Result<Arrival<'a>> {
+        self.check_size(bytes.len())?;
+        self.take_credit(Expect::Frame, Arrival::Message(bytes))
+    }
+
+    fn part<'a>(&mut self, bytes: &'a [u8], received: usize, wanted: usize) -> Result<Arrival<'a>> {
+        let len = bytes.len();
+        if !(1..=wanted).contains(&len) {
+            return Err(violation(format_args!("sent {len} bytes of a message that lacks {wanted}")));
+        }
+        let remaining = wanted - len;
+        let next =
+            if remaining > 0 { Expect::More { received: received + len, remaining } } else { Expect::Frame };
+        self.take_credit(next, Arrival::Part { bytes, is_first: received == 0, remaining })
+    }
+
+    #[inline]
+    fn check_size(&self, len: usize) -> Result<()> {
+        let most = self.ours.max_message;
+        if len > most as usize {
+            return Err(violation(format_args!("began a message of {len} bytes, above the limit of {most}")));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn take_credit<'a>(&mut self, next: Expect, arrival: Arrival<'a>) -> Result<Arrival<'a>> {
+        if self.peer_end != PeerEnd::Nothing {
+            return Err(violation(format_args!("sent a message after its shutdown")));
+        }
+        self.granted =
+            self.granted.checked_sub(1).ok_or_else(|| violation(format_args!("sent without a credit")))?;
+        self.expect = next;
+        Ok(arrival)
+    }
+
+    /// Whether a message has begun and not ended.
+    #[inline]
+    pub fn is_mid_message(&self) -> bool {
+        matches!(self.expect, Expect::More { .. })
+    }
+
+    /// How many receives must be posted before anything is sent, even if all others are withheld.
+    #[inline]
+    pub fn owed_receives(&self) -> u32 {
+        self.uncredited
+    }
+
+    /// How many of the next receives should be wide, given the bytes that the posted ones have room for.
+    ///
+    /// It takes bytes that have really come, so an announcement costs nothing. And no more are posted than the
+    /// message will fill, so none stays behind.
+    #[inline]
+    pub fn wide_wanted(&self, room: usize) -> u32 {
+        let Expect::More { received, remaining } = self.expect else { return 0 };
+        let size = self.ours.buffer_size as usize;
+        let worthwhile = (8 * size).min(WIDE / 2);
+        let rest = remaining.checked_sub(room + worthwhile).filter(|_| size < WIDE && received >= worthwhile);
+        rest.map_or(0, |rest| (rest / WIDE) as u32 + 1)
+    }
+
+    /// So many receives were posted, [those owed](Self::owed_receives) among them. The first `wide` were.
+    #[inline]
+    pub fn posted(&mut self, count: u32, wide: u32) {
+        let number = self.receives;
+        self.receives = number.wrapping_add(count);
+        self.freed += (count - std::mem::take(&mut self.uncredited)) as u16;
+        if wide > 0 {
+            let start = if self.our_wide.end == number { self.our_wide.start } else { number };
+            self.our_wide = start..number.wrapping_add(wide);
+            self.is_wide_untold = true;
+        } else if number.wrapping_sub(self.our_wide.end) > u32::from(u16::MAX) + UNCREDITED {
+            // Forgotten long before the numbers wrap.
+            self.our_wide = number..number;
+        }
+    }
+}
