@@ -121,15 +121,25 @@ impl QueueSet {
     }
 
     /// Hands `take` all completions of its queue pair, and gives their number.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, mut take: impl FnMut(&mut RawCompletion)) -> Result<usize> {
-        let mut take = |raw: &mut RawCompletion| {
-            take(raw);
-            true
-        };
-        match &self.share {
-            None => self.cq.poll_raw(usize::MAX, &mut take),
-            Some(share) => share.poll(&mut take),
+        let (mut room, mut count) = (RawCompletion::room(), 0);
+        loop {
+            let mut shared;
+            let batch = match &self.share {
+                None => self.cq.fetch(&mut room)?,
+                Some(share) => {
+                    shared = share.take()?;
+                    &mut shared[..]
+                }
+            };
+            for completion in &mut *batch {
+                take(completion);
+            }
+            count += batch.len();
+            if batch.len() < RawCompletion::BATCH || self.share.is_some() {
+                return Ok(count);
+            }
         }
     }
 

@@ -91,15 +91,12 @@ impl Share {
         self.queue.members.lock().slots[self.key].source = Some(source);
     }
 
-    /// Hands `take` its own completions, and gives their number.
-    pub fn poll(&self, take: &mut dyn FnMut(&mut RawCompletion) -> bool) -> Result<usize> {
+    /// Its own completions, unless the queue has failed.
+    pub fn take(&self) -> Result<Vec<RawCompletion>> {
         let mut members = self.queue.members.lock();
         members.sort(&self.queue.cq);
-        let mut completions = std::mem::take(&mut members.slots[self.key].completions);
-        let failure = members.failure.clone();
-        drop(members);
-        completions.iter_mut().for_each(|completion| _ = take(completion));
-        failure.map_or(Ok(completions.len()), Err)
+        let completions = std::mem::take(&mut members.slots[self.key].completions);
+        members.failure.clone().map_or(Ok(completions), Err)
     }
 
     /// Follows the stop of its queue pair.
@@ -183,20 +180,21 @@ impl Source for SharedQueue {
 
 impl Members {
     fn sort(&mut self, cq: &CompletionQueue) {
-        if self.failure.is_none()
-            && let Err(error) = cq.poll_raw(usize::MAX, |completion| self.file(*completion))
-        {
-            self.fail(error);
+        let mut room = RawCompletion::room();
+        while self.failure.is_none() {
+            let batch = cq.fetch(&mut room).inspect_err(|error| self.fail(error.clone())).unwrap_or_default();
+            batch.iter().for_each(|&completion| self.file(completion));
+            if batch.len() < RawCompletion::BATCH {
+                break;
+            }
         }
     }
 
-    /// Tells whether its queue pair is still there.
-    fn file(&mut self, completion: RawCompletion) -> bool {
-        let Some(&key) = self.by_qp_number.get(&completion.qp_number()) else { return false };
+    fn file(&mut self, completion: RawCompletion) {
+        let Some(&key) = self.by_qp_number.get(&completion.qp_number()) else { return };
         let waiting = &mut self.slots[key].completions;
         self.due.extend(waiting.is_empty().then_some(key));
         waiting.push(completion);
-        true
     }
 
     fn fail(&mut self, error: Error) {

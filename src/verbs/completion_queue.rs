@@ -13,11 +13,6 @@ use crate::{Error, ErrorKind, Result};
 
 const POLL: &str = "poll the completion queue";
 
-/// Completions taken from the provider in one call.
-const BATCH: usize = 16;
-/// The same for the first call, which mostly finds next to nothing.
-const FIRST_BATCH: usize = 4;
-
 /// Where finished work is reported. Clones are handles to the same one.
 ///
 /// Make it as large as the depths of all queues that report to it, added up: if it overflows, it
@@ -43,6 +38,14 @@ struct Queue {
 pub(crate) struct RawCompletion(pub(super) sys::ibv_wc);
 
 impl RawCompletion {
+    /// How many are taken from the provider in one call. With more, clearing the room would cost more than it saves.
+    pub const BATCH: usize = 10;
+
+    /// Zeroed, because providers leave the fields that do not apply as they were.
+    #[inline]
+    pub fn room() -> [Self; Self::BATCH] {
+        [Self(Zeroed::zeroed()); Self::BATCH]
+    }
     pub fn qp_number(&self) -> u32 {
         self.0.qp_num
     }
@@ -130,37 +133,27 @@ impl CompletionQueue {
     /// Appends up to `limit` completions and gives their number. Fewer means that it ran empty.
     #[inline]
     pub fn poll_into(&self, completions: &mut impl Extend<Completion>, limit: usize) -> Result<usize> {
-        // One by one, because a collection need not exhaust an iterator, and each must be settled.
-        self.poll_raw(limit, |raw| ledger::settle(&mut raw.0).map(|it| completions.extend([it])).is_some())
-    }
-
-    /// Hands `take` each completion, until it runs empty or `take` has counted `limit`. Gives that count.
-    #[inline]
-    pub(crate) fn poll_raw(
-        &self,
-        limit: usize,
-        mut take: impl FnMut(&mut RawCompletion) -> bool,
-    ) -> Result<usize> {
-        // Zeroed, because providers leave the fields that do not apply as they were.
-        let (mut first_room, mut later_room) = ([RawCompletion(Zeroed::zeroed()); FIRST_BATCH], None);
-        let mut room = &mut first_room[..];
-        let mut count = 0;
+        let (mut room, mut count) = (RawCompletion::room(), 0);
         while count < limit {
             let wanted = room.len().min(limit - count);
             let entries = self.fetch(&mut room[..wanted])?;
+            // One by one, because a collection need not exhaust an iterator, and each must be settled.
             for entry in &mut *entries {
-                count += usize::from(take(entry));
+                if let Some(completion) = ledger::settle(&mut entry.0) {
+                    completions.extend(std::iter::once(completion));
+                    count += 1;
+                }
             }
             if entries.len() < wanted {
                 break;
             }
-            room = later_room.get_or_insert_with(|| [RawCompletion(Zeroed::zeroed()); BATCH]);
         }
         Ok(count)
     }
 
+    /// Fills the start of `room`, and gives that.
     #[inline(always)]
-    fn fetch<'a>(&self, room: &'a mut [RawCompletion]) -> Result<&'a mut [RawCompletion]> {
+    pub(crate) fn fetch<'a>(&self, room: &'a mut [RawCompletion]) -> Result<&'a mut [RawCompletion]> {
         let broken =
             || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");
         self.0.ops.check(POLL)?;

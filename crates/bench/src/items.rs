@@ -4,15 +4,14 @@
 //! collects them, so that nothing spins.
 
 use std::io::{Read, Write};
-use std::net::IpAddr;
-use std::thread;
 
 use ucma::Address;
-use ucma::net::{Stream, StreamListener};
+use ucma::net::{Config, Stream, StreamListener};
 use ucma::verbs::{Access, Batch, CompletionQueue, Region, Work};
 
+use crate::figures::ROUNDS;
 use crate::pair::Host;
-use crate::{Figures, Result, messages};
+use crate::{Figures, Result, flood, messages};
 
 // As in `c/items.c`.
 const SIZE: usize = 64;
@@ -83,25 +82,32 @@ fn finished_batch(cq: &CompletionQueue) -> Result<Batch> {
 }
 
 pub fn messages(local: Address, rounds: usize) -> Result<Figures> {
-    let (client, server) = messages::connect(local)?;
+    let ((client, server), mut item) = (messages::connect(local)?, Vec::new());
     for _ in 0..rounds {
         (0..BURST).try_for_each(|_| client.send(&[1; SIZE]))?;
         rest();
         for _ in 0..BURST {
-            assert_eq!(server.recv()?.len(), SIZE);
+            server.recv_into(&mut item)?;
+            assert_eq!(item.len(), SIZE);
         }
     }
     done(rounds * BURST)
 }
 
-pub fn stream(ip: IpAddr, rounds: usize) -> Result<Figures> {
-    let listener = StreamListener::bind((ip, 0))?;
-    let (client, server) = thread::scope(|scope| {
-        let server = scope.spawn(|| listener.accept());
-        let client = Stream::connect(listener.local_addr()).inspect_err(|_| listener.shutdown());
-        (client, server.join().expect("the server panicked"))
-    });
-    let (mut client, mut server, mut item) = (client?, server?, [1; SIZE]);
+/// Here each end is a thread, since the sender has to wait.
+pub fn flood(local: Address, rounds: usize) -> Result<Figures> {
+    flood::through("blocking", local, SIZE, rounds * BATCH * 4)?;
+    done(rounds * BATCH * 4 * (1 + ROUNDS))
+}
+
+pub fn connect_streams(local: Address) -> Result<(Stream, Stream)> {
+    let listener = StreamListener::bind(local)?;
+    let client = Stream::connect_with(listener.local_addr(), &Config::new().local_addr(local))?;
+    Ok((client, listener.accept()?))
+}
+
+pub fn stream(local: Address, rounds: usize) -> Result<Figures> {
+    let ((mut client, mut server), mut item) = (connect_streams(local)?, [1; SIZE]);
     for _ in 0..rounds {
         (0..BURST).try_for_each(|_| client.write_all(&item))?;
         rest();

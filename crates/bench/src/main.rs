@@ -4,6 +4,7 @@
 
 mod connect;
 mod figures;
+mod flood;
 mod ids;
 mod items;
 mod messages;
@@ -59,13 +60,19 @@ fn main() -> Result {
         ("write", &[size, count]) => transfer::writes(local, size, count),
         ("scatter", &[size, count]) => transfer::scattered_blocks(local, size, count),
         ("message-round-trip", &[size, count]) => messages::round_trips(local, size, count),
-        ("message-one-way", &[size, count]) => messages::one_way(local, size, count),
+        ("flood-tail", &[size, count]) => flood::tail(local, size, count),
+        (name, &[size, count]) if name.starts_with("flood-") => {
+            flood::through(&name["flood-".len()..], local, size, count)
+        }
+        ("copying-write", &[size, count]) => messages::copies(local, size, count, false),
+        ("copying-read", &[size, count]) => messages::copies(local, size, count, true),
         ("connection-write", &[size, count]) => messages::writes(local, size, count),
         ("connection-scatter", &[size, count]) => messages::scattered_blocks(local, size, count),
         ("count-single-writes", &[rounds]) => items::single_writes(local, rounds),
         ("count-batched-writes", &[rounds]) => items::batched_writes(local, rounds),
         ("count-messages", &[rounds]) => items::messages(local, rounds),
-        ("count-stream", &[rounds]) => items::stream(ip, rounds),
+        ("count-flood", &[rounds]) => items::flood(local, rounds),
+        ("count-stream", &[rounds]) => items::stream(local, rounds),
         ("stream", &[size, count, turns]) => stream::ours(ip, stream::Run { size, count, turns }),
         ("stream-peer", &[port, size, count, turns]) => {
             stream::serve(ip, port, stream::Run { size, count, turns })

@@ -11,21 +11,25 @@ use crate::{Figures, Result, TIMEOUT};
 
 /// A client and its server.
 pub fn connect(local: Address) -> Result<(Connection, Connection)> {
-    let listener = Listener::bind(local)?;
+    connect_with(local, Config::new())
+}
+
+pub fn connect_with(local: Address, config: Config) -> Result<(Connection, Connection)> {
+    let listener = Listener::bind_with(local, &config)?;
     thread::scope(|scope| {
         let server = scope.spawn(|| listener.accept());
-        let client = Connection::connect_with(listener.local_addr(), &Config::new().local_addr(local));
+        let client = Connection::connect_with(listener.local_addr(), &config.local_addr(local));
         let client = client.inspect_err(|_| listener.shutdown())?;
         Ok((client, server.join().expect("the server panicked")?))
     })
 }
 
 /// Times rounds of `count` operations, in each of which the two ends do their parts.
-fn converse(
-    (client, server): &(Connection, Connection),
+pub fn converse<End: Sync>(
+    (client, server): &(End, End),
     count: usize,
-    ask: impl Fn(&Connection) -> Result,
-    answer: impl Fn(&Connection) -> Result + Sync,
+    ask: impl Fn(&End) -> Result,
+    answer: impl Fn(&End) -> Result + Sync,
 ) -> Result<Figures> {
     thread::scope(|scope| {
         // A failure at one end would leave the other waiting.
@@ -52,20 +56,14 @@ pub fn round_trips(local: Address, size: usize, count: usize) -> Result<Figures>
     converse(&connect(local)?, count, ask, echo)
 }
 
-/// A round ends when the server has said that it has them all.
-pub fn one_way(local: Address, size: usize, count: usize) -> Result<Figures> {
-    let message = vec![1; size];
-    let send = |client: &Connection| {
-        (0..count).try_for_each(|_| client.send(&message))?;
-        Ok(client.recv().map(drop)?)
+/// `Connection::write` or `read`, which copy.
+pub fn copies(local: Address, size: usize, count: usize, reads: bool) -> Result<Figures> {
+    let ((client, server), mut bytes) = (connect(local)?, vec![1; size]);
+    let region = Region::new(server.protection_domain(), size, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+    let mut copy = |_| {
+        if reads { client.read(&mut bytes, region.remote()) } else { client.write(&bytes, region.remote()) }
     };
-    let receive = |server: &Connection| {
-        for _ in 0..count {
-            assert_eq!(server.recv()?.len(), size);
-        }
-        Ok(server.send(&[])?)
-    };
-    converse(&connect(local)?, count, send, receive)
+    Figures::of_rounds(count, || Ok((0..count).try_for_each(&mut copy)?))
 }
 
 /// RDMA writes from one region to another, with no copy.

@@ -108,21 +108,37 @@ impl Connection {
     /// last burst took every [receive buffer](Config::receive_buffers) and may have been longer: that is an error.
     pub fn next_message(&self) -> Result<Option<Message>> {
         self.0
-            .recv_now(Inbox::take)
+            .recv_now(
+                #[inline(always)]
+                |inbox| inbox.take(),
+            )
             .map_or_else(|| block_on(self.0.next_message()), |message| Ok(Some(message)))
     }
 
     /// Waits for a message that has to come, such as a reply. In place of [`next_message`](Self::next_message)'s
     /// `None`, it fails with [`Disconnected`](crate::ErrorKind::Disconnected).
     pub fn recv(&self) -> Result<Message> {
-        self.0.recv_now(Inbox::take).map_or_else(|| block_on(self.0.recv(None, Inbox::take)), Ok)
+        self.0
+            .recv_now(
+                #[inline(always)]
+                |inbox| inbox.take(),
+            )
+            .map_or_else(|| self.recv_slowly(Inbox::take), Ok)
     }
 
     /// [`recv`](Self::recv), with the message in place of what `into` holds. Used again and again, that allocates
     /// nothing. Any [immediate data](Message::immediate) is dropped.
     pub fn recv_into(&self, into: &mut Vec<u8>) -> Result<()> {
-        let mut take = |inbox: &mut Inbox| inbox.take_into(into);
-        self.0.recv_now(&mut take).map_or_else(|| block_on(self.0.recv(None, take)), Ok)
+        let taken = self.0.recv_now(
+            #[inline(always)]
+            |inbox| inbox.take_into(into),
+        );
+        taken.map_or_else(|| self.recv_slowly(|inbox| inbox.take_into(into)), Ok)
+    }
+
+    #[inline(never)]
+    fn recv_slowly<V>(&self, take: impl FnMut(&mut Inbox) -> Option<V>) -> Result<V> {
+        block_on(self.0.recv(None, take))
     }
 
     /// [`recv`](Self::recv), failing with [`TimedOut`](crate::ErrorKind::TimedOut) if none comes in time.

@@ -187,7 +187,7 @@ impl Stream {
         self.0.socket.peer_addr()
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn transfer(
         &self,
         operation: &'static str,
@@ -204,7 +204,10 @@ impl Stream {
 
 impl Read for &Stream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.transfer("read", Interest::READ, |session| session.read(into))
+        self.0
+            .socket
+            .read_now(into)
+            .map_or_else(|| self.transfer("read", Interest::READ, |session| session.read(into)), Ok)
     }
 
     fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
@@ -214,7 +217,8 @@ impl Read for &Stream {
 
 impl Write for &Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.transfer("write", Interest::WRITE, |session| session.write(Unsent::of(bytes)))
+        let slowly = || self.transfer("write", Interest::WRITE, |session| session.write(Unsent::of(bytes)));
+        self.0.socket.write_now(bytes).map_or_else(slowly, Ok)
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {

@@ -8,8 +8,8 @@ use super::traffic::Traffic;
 use crate::net::proto::lifecycle::{End, Event};
 use crate::net::queues::Queues;
 use crate::net::reactor::Interest;
-use crate::verbs::ring::Outcome;
-use crate::verbs::{Completion, CompletionChannel, Opcode};
+use crate::verbs::ring::{Outcome, Received, Rings};
+use crate::verbs::{Completion, CompletionChannel, Opcode, RawCompletion};
 use crate::{Error, ErrorKind};
 
 impl<T: Traffic> State<T> {
@@ -23,7 +23,13 @@ impl<T: Traffic> State<T> {
         let Queues { rings, set } = &mut endpoint.queues;
         let mut batch =
             Batch { traffic: &mut self.traffic, prober: &mut self.prober, summary: Summary::default() };
-        let outcome = set.poll(|raw| batch.take(rings.complete(raw)));
+        let outcome = set.poll(
+            #[inline(always)]
+            |raw| match rings.receive(raw) {
+                Some(received) => batch.take_received(received),
+                None => batch.take_other(rings, raw),
+            },
+        );
         if matches!(outcome, Ok(0)) {
             return false;
         }
@@ -147,15 +153,17 @@ struct Summary {
 
 impl<T: Traffic> Batch<'_, T> {
     #[inline(always)]
-    fn take(&mut self, outcome: Outcome<'_>) {
-        match outcome {
-            Outcome::Received(received) => {
-                (self.summary.has_success, self.summary.has_answer) = (true, true);
-                match self.traffic.on_received(received) {
-                    Ok(changed) => self.summary.changed |= changed,
-                    Err(error) => self.fail(error, false),
-                }
-            }
+    fn take_received(&mut self, received: Received<'_>) {
+        (self.summary.has_success, self.summary.has_answer) = (true, true);
+        match self.traffic.on_received(received) {
+            Ok(changed) => self.summary.changed |= changed,
+            Err(error) => self.fail(error, false),
+        }
+    }
+
+    #[inline(never)]
+    fn take_other(&mut self, rings: &mut Rings, raw: &mut RawCompletion) {
+        match rings.complete(raw) {
             Outcome::Sent(tag) => {
                 self.summary.has_success = true;
                 self.summary.changed |= self.traffic.on_sent(tag);
@@ -169,7 +177,6 @@ impl<T: Traffic> Batch<'_, T> {
         }
     }
 
-    #[inline(never)]
     fn take_work(&mut self, completion: Completion) {
         let is_success = completion.is_success();
         if let Err(error) = completion.result() {

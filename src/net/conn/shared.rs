@@ -99,6 +99,15 @@ impl<T: Traffic> Conn<T> {
         Locked { guard, conn: self, own_waiter: None }
     }
 
+    /// The state of an open connection that is in use, for a call's usual case. That must change nothing that a waiter
+    /// or the reactor could care about, and free no memory, since unlocking this tells nobody.
+    #[inline(always)]
+    pub fn enter_quietly(&self) -> Option<Guard<'_, State<T>>> {
+        (!self.reactor.is_inherited())
+            .then(|| self.state.lock())
+            .filter(|state| state.was_called && state.lifecycle.is_open())
+    }
+
     /// An error as a caller gets it. The lock must not be held.
     #[cold]
     pub fn report(&self, error: Error) -> Error {

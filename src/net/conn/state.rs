@@ -139,6 +139,12 @@ impl<T: Traffic> State<T> {
         Some((&mut self.traffic, &mut self.endpoint.as_mut().filter(|_| is_open)?.queues.rings))
     }
 
+    /// The same, whatever its state.
+    #[inline(always)]
+    pub fn parts_unchecked(&mut self) -> Option<(&mut T, &mut Rings)> {
+        Some((&mut self.traffic, &mut self.endpoint.as_mut()?.queues.rings))
+    }
+
     pub(super) fn domain(&self) -> Option<&ProtectionDomain> {
         self.endpoint.as_ref().map(|endpoint| &endpoint.queues.set.pd)
     }

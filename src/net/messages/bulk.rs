@@ -65,9 +65,8 @@ impl Conn<Messages> {
             if may_post && deadline.has_passed() {
                 return Err(self.timed_out(operation));
             } else if may_post {
-                let key = self
-                    .post(wait, false, |messages, rings| transfer.post_next(messages, rings.qp()))
-                    .await?;
+                let key =
+                    self.post(wait, None, |messages, rings| transfer.post_next(messages, rings.qp())).await?;
                 in_flight.push_back(Pending::new(self, key));
             } else if let Some(mut oldest) = in_flight.pop_front() {
                 transfer.spare = oldest.finish_within(operation, wait.timeout).await??.take_batch();

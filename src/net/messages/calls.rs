@@ -24,17 +24,12 @@ const LONGEST_PLAIN_COPY: usize = 4 << 20;
 
 /// Sending.
 impl Conn<Messages> {
-    /// The usual case of [`Self::send`], which needs no future: a message of one frame that can go or be queued at
-    /// once. Tells whether it was.
+    /// The usual case of [`Self::send`], which needs no future. Tells whether it applied.
     #[inline(always)]
     pub fn send_now(&self, message: Unsent<'_>) -> bool {
-        let Ok(mut state) = self.enter(SEND) else { return false };
-        state.touch();
-        if state.parts_if_open().is_some_and(|(messages, rings)| messages.lacks_room(rings, message.len())) {
-            state.drive();
-        }
-        let outcome = state.parts_if_open().map(|(messages, rings)| messages.send_whole(rings, message));
-        outcome.unwrap_or(Ok(false)).unwrap_or_else(|_| !end_at_fault(&mut state))
+        let Some(mut state) = self.enter_quietly() else { return false };
+        let Some((messages, rings)) = state.parts_unchecked() else { return false };
+        messages.positions.fault.is_none() && messages.send_at_once(rings, message)
     }
 
     /// Unless it `may_block`, it leaves the connection a copy of what has no room yet, if any has gone.
@@ -43,7 +38,7 @@ impl Conn<Messages> {
         if message.len() > LONGEST_PLAIN_COPY && self.protocol() == Protocol::Plain {
             return self.send_in_own_buffer(wait, message).await;
         }
-        let mut turn = Turn { conn: self, message: Outgoing::new(message) };
+        let (mut turn, len) = (Turn { conn: self, message: Outgoing::new(message) }, message.len());
         loop {
             let message = &mut turn.message;
             // After each part the lock is released, and the time starts anew.
@@ -51,7 +46,7 @@ impl Conn<Messages> {
                 let (left, is_done) = (message.rest.len(), messages.send(rings, message, may_block)?);
                 Ok((is_done || message.rest.len() < left).then_some(is_done))
             };
-            match self.post(wait, true, step).await {
+            match self.post(wait, Some(len), step).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
                 Err(error) if error.kind() == ErrorKind::QueueFull && message.has_begun() => {
@@ -94,15 +89,23 @@ impl Conn<Messages> {
         Ok(self.submit(wait, Work::send(buffer)).await.map(drop)?)
     }
 
-    /// Tries `post` whenever there may be room, until it gives a value.
+    /// Tries `post` whenever there may be room, until it gives a value. If it sends a `message`, that has so many bytes.
     pub(super) async fn post<V>(
         &self,
         wait: Wait,
-        takes_receive: bool,
+        message: Option<usize>,
         mut post: impl FnMut(&mut Messages, &mut Rings) -> Result<Option<V>>,
     ) -> Result<V> {
         let check = |state: &mut State<Messages>| {
-            if let Some(error) = refusal(state, wait.operation, takes_receive) {
+            end_at_fault(state);
+            if state
+                .parts_if_open()
+                .zip(message)
+                .is_some_and(|((messages, rings), len)| messages.lacks_room(rings, len))
+            {
+                state.drive();
+            }
+            if let Some(error) = refusal(state, wait.operation, message.is_some()) {
                 let is_over = state.is_closed() || state.traffic.peer_end() == PeerEnd::Everything;
                 return (!is_over || state.may_report_end()).then_some(Err(error));
             }
@@ -222,9 +225,8 @@ impl Conn<Messages> {
     /// The usual case of [`Self::recv`] on a busy connection: a message that is there.
     #[inline(always)]
     pub fn recv_now<V>(&self, take: impl FnOnce(&mut Inbox) -> Option<V>) -> Option<V> {
-        let mut state = self.enter(RECEIVE).ok().filter(|state| state.traffic.inbox.unread_count() > 0)?;
-        state.touch();
-        take_message(&mut state, take)
+        let inbox = &mut self.enter_quietly()?.traffic.inbox;
+        if inbox.unread_count() > 0 && !inbox.is_near_bound() { take(inbox) } else { None }
     }
 
     pub async fn recv<V>(
@@ -283,7 +285,6 @@ impl Conn<Messages> {
     }
 }
 
-#[inline(always)]
 fn take_message<V>(state: &mut State<Messages>, take: impl FnOnce(&mut Inbox) -> Option<V>) -> Option<V> {
     let message = take(&mut state.traffic.inbox);
     if state.traffic.inbox.is_near_bound() {

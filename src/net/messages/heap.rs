@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::process::ProcessLocal;
 
 /// Only whole ones of these count, so short messages never wait for other connections, nor touch a shared counter.
-pub const GRANULE: usize = 64 << 10;
+pub const GRANULE: usize = 128 << 10;
 
 #[derive(Default)]
 struct Pool {

@@ -96,9 +96,17 @@ impl Inbox {
         self.is_near_bound
     }
 
+    /// The usual case of [`Self::receive`]: a message with no immediate data, while no other has begun.
+    #[inline(always)]
+    pub fn receive_short(&mut self, message: &[u8]) {
+        self.records.push(Unsent::of(message));
+        (self.posted, self.count) = (self.posted - 1, self.count + 1);
+        self.promised = self.promised.saturating_sub(message.len());
+        self.total = (self.total.0 + 1, self.total.1 + message.len() as u64);
+    }
+
     /// Takes what a receive has brought, and tells whether `recv` has news. `continues` says that a message has begun
     /// and not ended.
-    #[inline(always)]
     pub fn receive(&mut self, arrival: Arrival<'_>, immediate: Option<u32>, continues: bool) -> Result<bool> {
         self.posted -= 1;
         let is_kept = if let Arrival::Part { is_first, .. } = arrival { !is_first } else { continues };
@@ -156,41 +164,42 @@ impl Inbox {
     /// The oldest message.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Message> {
-        let (bytes, immediate) =
-            self.take_with(<[u8]>::to_vec)?.map_or_else(|other| other, |bytes| (bytes, None));
+        let (bytes, immediate) = match self.next()? {
+            Some(bytes) => (bytes.to_vec(), None),
+            None => self.take_other()?,
+        };
         Some(Message { bytes, immediate, origin: Arc::clone(&self.origin) })
     }
 
-    /// Puts it in place of what `into` holds. A long one is swapped in, and the old memory serves the next.
+    /// Puts it in place of what `into` holds.
     #[inline(always)]
     pub fn take_into(&mut self, into: &mut Vec<u8>) -> Option<()> {
-        let copy = |bytes: &[u8]| {
-            into.clear();
-            into.extend_from_slice(bytes);
-        };
-        if let Err((mut bytes, _)) = self.take_with(copy)? {
-            mem::swap(into, &mut bytes);
-            if self.partial.is_empty() {
-                bytes.clear();
-                self.partial = bytes;
-            }
-        }
+        let Some(bytes) = self.next()? else { return self.swap_other(into) };
+        into.clear();
+        into.extend_from_slice(bytes);
         Some(())
     }
 
-    /// The error is one of the others.
     #[inline(always)]
-    fn take_with<V>(&mut self, copy: impl FnOnce(&[u8]) -> V) -> Option<Result<V, Other>> {
+    fn next(&mut self) -> Option<Option<&[u8]>> {
         self.is_awaited = self.count == 0;
-        let record = self.records.pop()?;
-        self.count -= 1;
-        Some(match record {
-            Some(bytes) => Ok(copy(bytes)),
-            None => Err(self
-                .others
-                .pop_front()
-                .inspect(|(bytes, _)| self.other_bytes -= bytes.len() + OVERHEAD)?),
-        })
+        self.count = self.count.checked_sub(1)?;
+        self.records.pop()
+    }
+
+    fn take_other(&mut self) -> Option<Other> {
+        self.others.pop_front().inspect(|(bytes, _)| self.other_bytes -= bytes.len() + OVERHEAD)
+    }
+
+    /// The old memory serves the next long message.
+    #[inline(never)]
+    fn swap_other(&mut self, into: &mut Vec<u8>) -> Option<()> {
+        let mut old = mem::replace(into, self.take_other()?.0);
+        if self.partial.is_empty() {
+            old.clear();
+            self.partial = old;
+        }
+        Some(())
     }
 
     /// Posts the vacant receives, as far as the bounds allow.

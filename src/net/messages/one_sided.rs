@@ -58,7 +58,7 @@ impl Conn<Messages> {
                 messages.stats.bytes_written += (left - rest.len()) as u64;
                 Ok((end.is_some() || rest.len() < left).then_some(()))
             };
-            self.post(self.wait(WRITE, Interest::WRITE), false, step).await?;
+            self.post(self.wait(WRITE, Interest::WRITE), None, step).await?;
         }
 
         let has_completed = |state: &mut State<Messages>| {
@@ -152,7 +152,7 @@ impl Conn<Messages> {
             let started = work.take_if(|_| may_start).map(|work| messages.start(rings, work));
             started.transpose().map_err(|failure| refused.insert(failure).error().clone())
         };
-        match self.post(wait, is_message, start).await {
+        match self.post(wait, is_message.then_some(0), start).await {
             Ok(key) => Ok(Pending::new(self, key)),
             Err(error) => Err(match (refused, work) {
                 (Some(failure), _) => failure.with_error(error),

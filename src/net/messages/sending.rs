@@ -12,26 +12,29 @@ use crate::{Error, ErrorKind, Result};
 /// Messages.
 impl Messages {
     /// Whether a message of `len` bytes lacks room that a completion may have made by now.
-    #[inline]
     pub(super) fn lacks_room(&self, rings: &Rings, len: usize) -> bool {
         let (queued, credits) =
             self.machine.as_ref().map_or((0, 1), |machine| (machine.queued(), machine.credits()));
-        queued == 0 && (credits == 0 || rings.send_room() < Some(len + TRAILER))
+        queued == 0 && (credits == 0 || !rings.can_send(len + TRAILER))
     }
 
-    /// Sends or queues a message that fits one frame of the crate's protocol, and tells whether it could.
+    /// The usual cases of [`Self::send`]: a message joins others in the queue, or has room to go as one frame. Tells
+    /// whether it did.
     #[inline(always)]
-    pub(super) fn send_whole(&mut self, rings: &mut Rings, message: Unsent<'_>) -> Result<bool> {
-        let (Some(machine), mut wire) = self.on(rings) else { return Ok(false) };
-        let is_sent = machine.send_whole(&mut wire, message)?;
-        let queued = machine.queued();
-        if queued == 0 {
-            wire.submit()?;
-        }
+    pub(super) fn send_at_once(&mut self, rings: &mut Rings, message: Unsent<'_>) -> bool {
+        let ((Some(machine), mut wire), len) = (self.on(rings), message.len()) else { return false };
+        let is_sent = match machine.queued() {
+            0 if machine.can_send_whole(len) && wire.rings.can_send(len + TRAILER) => {
+                machine.send_whole(&mut wire, message).and_then(|()| wire.submit()).is_ok()
+            }
+            0 => false,
+            _ => machine.enqueue(message),
+        };
         if is_sent {
-            self.count_message(message.len(), queued);
+            let queued = machine.queued();
+            self.count_message(len, queued);
         }
-        Ok(is_sent)
+        is_sent
     }
 
     /// Sends as much of a message as there is room for, and tells whether that was the last of it.

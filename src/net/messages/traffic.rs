@@ -4,7 +4,7 @@ use super::operations::Outcome;
 use super::state::{Messages, Overrun};
 use crate::net::conn::{Progress, Traffic};
 use crate::net::proto::lifecycle::End;
-use crate::net::proto::messages::{Arrival, Machine, PeerEnd};
+use crate::net::proto::messages::{Arrival, LONGEST_RECORD, Machine, PeerEnd};
 use crate::net::reactor::Interest;
 use crate::net::stats::Stats;
 use crate::verbs::provider::NOWHERE;
@@ -13,7 +13,7 @@ use crate::verbs::{Buffer, Completion, Opcode};
 use crate::{Error, ErrorKind, Result};
 
 impl Messages {
-    #[inline(always)]
+    #[inline(never)]
     fn receive(&mut self, Received { bytes, immediate }: Received<'_>) -> Result<Interest> {
         let Some(machine) = &mut self.machine else {
             return self.receive_plain(bytes.unwrap_or_default(), immediate);
@@ -58,10 +58,17 @@ impl Traffic for Messages {
     #[inline(always)]
     fn on_received(&mut self, received: Received<'_>) -> Result<Interest> {
         if self.is_deaf {
-            Ok(Interest::NONE)
-        } else {
-            self.receive(received).inspect_err(|_| self.is_deaf = true)
+            return Ok(Interest::NONE);
         }
+        if let (Some(machine), Received { bytes: Some(bytes), immediate: None }) =
+            (&mut self.machine, &received)
+            && bytes.len() <= LONGEST_RECORD
+            && let Some(message) = machine.receive_whole(bytes)
+        {
+            self.inbox.receive_short(message);
+            return Ok(Interest::READ);
+        }
+        self.receive(received).inspect_err(|_| self.is_deaf = true)
     }
 
     #[inline]

@@ -28,6 +28,13 @@ pub struct Positions {
     pub fault: Option<Error>,
 }
 
+impl Positions {
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        self.fault.insert(error).clone()
+    }
+}
+
 pub struct Wire<'a> {
     pub rings: &'a mut Rings,
     pub positions: &'a mut Positions,
@@ -83,16 +90,13 @@ impl Wire<'_> {
             positions.awaited = positions.posted;
         }
         let post = Post { verb, len, is_signalled: is_awaited, tag: positions.posted };
-        self.rings
-            .stage(post, fill)
-            .map(|()| positions.posted)
-            .map_err(|error| positions.fault.insert(error).clone())
+        self.rings.stage(post, fill).map(|()| post.tag).map_err(|error| positions.fail(error))
     }
 
     /// It must follow staging, before the lock is released or other work is posted.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) -> Result<()> {
-        self.rings.submit().map_err(|error| self.positions.fault.insert(error).clone())
+        self.rings.submit().map_err(|error| self.positions.fail(error))
     }
 }
 
@@ -111,10 +115,17 @@ impl Link for Wire<'_> {
         purpose: Purpose,
     ) -> Result<u64> {
         let weight = if purpose == Purpose::Control { 0 } else { len.max(1) };
-        self.stage(Verb::Send, len + trailer.len(), weight, purpose == Purpose::Goodbye, |bytes| {
-            let (front, back) = bytes.split_at_mut(len);
-            payload.fill(front);
-            back.copy_from_slice(trailer);
-        })
+        self.stage(
+            Verb::Send,
+            len + trailer.len(),
+            weight,
+            purpose == Purpose::Goodbye,
+            #[inline(always)]
+            |bytes| {
+                let (front, back) = bytes.split_at_mut(len);
+                payload.fill(front);
+                back.copy_from_slice(trailer);
+            },
+        )
     }
 }

@@ -46,10 +46,14 @@ impl<'a> Unsent<'a> {
     #[inline(always)]
     pub fn fill(&mut self, into: &mut [u8]) {
         let mut start = 0;
-        self.take(into.len(), |piece| {
-            into[start..start + piece.len()].copy_from_slice(piece);
-            start += piece.len();
-        });
+        self.take(
+            into.len(),
+            #[inline(always)]
+            |piece| {
+                into[start..start + piece.len()].copy_from_slice(piece);
+                start += piece.len();
+            },
+        );
     }
 
     /// Moves all the rest to the end of `into`.

@@ -79,7 +79,7 @@ impl rsocket::Io for Wire<'_> {
         outcome.expect("the machine stays within its plan, whatever the peer does");
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_queue(&self) -> (u32, usize) {
         self.rings.as_ref().map_or((0, 0), |rings| (rings.sends_in_flight(), rings.send_room().unwrap_or(0)))
     }
@@ -93,11 +93,15 @@ impl rsocket::Io for Wire<'_> {
             }
         };
         self.rings()?
-            .stage(Post { verb, len, is_signalled: tag != 0, tag }, |into| bytes.fill(into))
+            .stage(
+                Post { verb, len, is_signalled: tag != 0, tag },
+                #[inline(always)]
+                |into| bytes.fill(into),
+            )
             .map_err(as_breakage)
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&mut self) -> Result<()> {
         self.rings()?.submit().map_err(as_breakage)
     }

@@ -37,6 +37,19 @@ impl Socket {
         &self.0.config
     }
 
+    /// The usual case of a read, if it applies.
+    #[inline(always)]
+    pub(crate) fn read_now(&self, into: &mut [u8]) -> Option<usize> {
+        self.0.enter_quietly()?.traffic.read_at_once(into)
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_now(&self, bytes: &[u8]) -> Option<usize> {
+        let mut state = self.0.enter_quietly()?;
+        let (stream, rings) = state.parts_unchecked()?;
+        stream.write_at_once(rings, bytes)
+    }
+
     /// Makes the call once, with all that has arrived taken in.
     fn attempt<V>(
         &self,
@@ -64,7 +77,6 @@ impl Socket {
     }
 
     /// Repeats the call until it no longer would block.
-    #[inline(always)]
     pub(crate) fn block<V>(
         &self,
         operation: &'static str,

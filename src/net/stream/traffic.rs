@@ -36,7 +36,6 @@ pub(super) struct Positions {
 
 impl Rsocket {
     /// The stream under the connection's lock. If it breaks or the connection ends, so does the other.
-    #[inline(always)]
     pub fn run<V>(state: &mut State<Self>, call: impl FnOnce(&mut Session<'_>) -> V) -> V {
         if state.has_ended() {
             Self::give_up(state);
@@ -63,6 +62,23 @@ impl Rsocket {
     fn session<'a>(&'a mut self, rings: Option<&'a mut Rings>) -> Session<'a> {
         let machine = self.machine.as_mut().expect("the handshake has met the peer");
         Session { machine, wire: self.memory.on(rings), positions: &mut self.positions }
+    }
+
+    /// The usual case of a read, which concerns nobody else.
+    #[inline(always)]
+    pub fn read_at_once(&mut self, into: &mut [u8]) -> Option<usize> {
+        self.machine.as_mut()?.read_at_once(&self.memory.on(None), into)
+    }
+
+    /// The same for a write of all the bytes. If a post fails, the call that is made instead says so.
+    #[inline(always)]
+    pub fn write_at_once(&mut self, rings: &mut Rings, bytes: &[u8]) -> Option<usize> {
+        let mut session = self.session(Some(rings));
+        session
+            .machine
+            .write_at_once(&mut session.wire, bytes)
+            .then_some(bytes.len())
+            .inspect(|&len| session.count(Some(len)))
     }
 
     /// Whether a write would wait behind posts that may be done by now.
@@ -96,7 +112,6 @@ impl Session<'_> {
         self.machine.peek(&self.wire, into)
     }
 
-    #[inline(always)]
     pub fn write(&mut self, bytes: Unsent<'_>) -> Result<Option<usize>> {
         self.machine.write(&mut self.wire, bytes).inspect(|&len| self.count(len))
     }

@@ -18,32 +18,23 @@ pub(super) struct ReceiveRing {
     pub len: usize,
     pub stride: usize,
     pub span: Span,
-    /// How many receives were ever posted and have ever completed, and the slot of the next of each.
-    pub posted: (u64, u32),
-    pub completed: (u64, u32),
-    /// The posted receives that have a wide buffer in place of their slot, by their numbers.
-    pub wide: VecDeque<(u64, Extra)>,
+    /// How many are posted, and the slot of the oldest of those, or else of the next.
+    pub posted: u32,
+    pub oldest: u32,
+    /// The posted receives that have a wide buffer in place of their slot, with that slot.
+    pub wide: VecDeque<(u32, Extra)>,
     pub spare: Vec<Extra>,
 }
 
 impl ReceiveRing {
     pub fn new(layout: Layout, span: Span) -> Self {
         let (slots, len, stride) = (layout.receive_slots, layout.receive_len, layout.stride());
-        Self {
-            slots,
-            len,
-            stride,
-            span,
-            posted: (0, 0),
-            completed: (0, 0),
-            wide: VecDeque::new(),
-            spare: Vec::new(),
-        }
+        Self { slots, len, stride, span, posted: 0, oldest: 0, wide: VecDeque::new(), spare: Vec::new() }
     }
 
     #[inline]
-    pub fn after(&self, (count, slot): (u64, u32)) -> (u64, u32) {
-        (count + 1, if slot + 1 == self.slots { 0 } else { slot + 1 })
+    pub fn after(&self, slot: u32) -> u32 {
+        if slot + 1 == self.slots { 0 } else { slot + 1 }
     }
 
     #[inline]
@@ -51,16 +42,29 @@ impl ReceiveRing {
         Span { start: self.span.start.wrapping_add(slot as usize * self.stride), len: self.len, ..self.span }
     }
 
-    #[inline]
+    /// Gives the receive in `slot` a spare wide buffer, if there is one, and counts that off `wanted`.
+    #[cold]
+    pub fn widen(&mut self, slot: u32, wanted: &mut u32) -> Span {
+        *wanted -= 1;
+        let Some(extra) = self.spare.pop() else { return self.slot(slot) };
+        let span = Span::of(&extra.registration, 0);
+        self.wide.push_back((slot, extra));
+        span
+    }
+
+    /// The wide buffer that the receive in `slot` has, which becomes a spare one.
+    #[cold]
+    fn take_wide(&mut self, slot: u32) -> Option<Span> {
+        self.wide.front().filter(|&&(wide, _)| wide == slot)?;
+        self.spare.extend(self.wide.pop_front().map(|(_, extra)| extra));
+        self.spare.last().map(|extra| Span::of(&extra.registration, 0))
+    }
+
+    #[inline(always)]
     pub fn complete(&mut self, raw: &sys::ibv_wc) -> Option<Received<'_>> {
-        let (number, slot) = Some(self.completed).filter(|&(count, _)| count < self.posted.0)?;
-        self.completed = self.after(self.completed);
-        let mut span = self.slot(slot);
-        if self.wide.front().is_some_and(|&(wide, _)| wide == number) {
-            let (_, extra) = self.wide.pop_front()?;
-            span = Span::of(&extra.registration, 0);
-            self.spare.push(extra);
-        }
+        let slot = self.oldest;
+        (self.posted, self.oldest) = (self.posted.checked_sub(1)?, self.after(slot));
+        let span = if self.wide.is_empty() { None } else { self.take_wide(slot) }.unwrap_or(self.slot(slot));
         // SAFETY: the device has finished with the span, whose length bounds its count. Posting or freeing it takes
         // `&mut self`.
         let bytes = unsafe { slice::from_raw_parts(span.start, span.len.min(raw.byte_len as usize)) };

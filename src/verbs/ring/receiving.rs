@@ -4,7 +4,7 @@ use std::any::Any;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::memory::{Extra, IS_RECEIVE, Span};
+use super::memory::{Extra, IS_RECEIVE};
 use super::rings::Rings;
 use crate::Result;
 use crate::verbs::request::explain_refusal;
@@ -19,45 +19,34 @@ impl Rings {
         self.receives.slots
     }
 
-    /// How many slots are not posted.
-    #[inline]
-    pub fn vacant_receives(&self) -> u32 {
-        self.receives.slots - (self.receives.posted.0 - self.receives.completed.0) as u32
-    }
-
     /// Posts up to `count` vacant slots. The first `wide` get a [spare](Self::spare_receives) buffer, if there is one.
     ///
-    /// After an error the queue pair takes no more receives, and all count as posted.
-    #[inline]
+    /// After an error the queue pair takes no more receives, and they count as posted.
     pub fn post_receives(&mut self, count: u32, mut wide: u32) -> Result<()> {
-        let mut left = count.min(self.vacant_receives()) as usize;
         let ring = &mut self.receives;
+        let mut left = count.min(ring.slots - ring.posted) as usize;
         // On InfiniBand an element of length 0 can mean 2 GiB.
         let num_sge = (ring.len > 0 || self.qp.rules.needs_empty_element).into();
         while left > 0 {
-            let mut chain =
-                [const { MaybeUninit::<(sys::ibv_recv_wr, sys::ibv_sge)>::uninit() }; LONGEST_CHAIN];
-            let mut first = ptr::null_mut();
-            let mut end = &mut first;
-            for link in &mut chain[..left.min(LONGEST_CHAIN)] {
-                let mut span = ring.slot(ring.posted.1);
-                if wide > 0
-                    && let Some(extra) = ring.spare.pop()
-                {
-                    wide -= 1;
-                    span = Span::of(&extra.registration, 0);
-                    ring.wide.push_back((ring.posted.0, extra));
+            let (len, mut slot) = (left.min(LONGEST_CHAIN), (ring.oldest + ring.posted) % ring.slots);
+            (ring.posted, left) = (ring.posted + len as u32, left - len);
+            let mut chain = MaybeUninit::<[(sys::ibv_recv_wr, sys::ibv_sge); LONGEST_CHAIN]>::uninit();
+            let first = chain.as_mut_ptr().cast::<(sys::ibv_recv_wr, sys::ibv_sge)>();
+            for index in 0..len {
+                let span = if wide == 0 { ring.slot(slot) } else { ring.widen(slot, &mut wide) };
+                slot = ring.after(slot);
+                // SAFETY: the index is within the chain. No reference to a link is made.
+                unsafe {
+                    let (link, wr_id) = (first.add(index), IS_RECEIVE | span.len as u64);
+                    let next = if index + 1 < len { &raw mut (*link.add(1)).0 } else { ptr::null_mut() };
+                    let request = sys::ibv_recv_wr { wr_id, next, sg_list: &raw mut (*link).1, num_sge };
+                    link.write((request, span.element(0, span.len)));
                 }
-                ring.posted = ring.after(ring.posted);
-                let (wr_id, next, sg_list) = (IS_RECEIVE | span.len as u64, ptr::null_mut(), ptr::null_mut());
-                let (request, element) = link
-                    .write((sys::ibv_recv_wr { wr_id, next, sg_list, num_sge }, span.element(0, span.len)));
-                (request.sg_list, *end) = (element, &raw mut *request);
-                end = &mut request.next;
             }
-            left = left.saturating_sub(LONGEST_CHAIN);
             // SAFETY: the queue has places for the chain, and nothing reads its bytes until it has completed.
-            let code = unsafe { (self.qp.rules.ops.post_recv)(self.qp.raw(), first, &mut ptr::null_mut()) };
+            let code = unsafe {
+                (self.qp.rules.ops.post_recv)(self.qp.raw(), &raw mut (*first).0, &mut ptr::null_mut())
+            };
             sys::check(code).map_err(|errno| explain_refusal("receive", errno))?;
         }
         Ok(())

@@ -22,9 +22,8 @@ pub struct Rings {
 // SAFETY: every pointer in it is to memory that it owns, or is set anew before each use.
 unsafe impl Send for Rings {}
 
-/// What a completion was of.
-pub enum Outcome<'a> {
-    Received(Received<'a>),
+/// What a completion was of, if not of a receive that has succeeded.
+pub enum Outcome {
     /// The send or write with this tag has completed, and so have all before it.
     Sent(u64),
     /// A ring's work has failed or was flushed.
@@ -52,15 +51,20 @@ impl Rings {
         &self.qp
     }
 
-    /// Takes the next completion of its queue pair.
+    /// Takes the next completion of its queue pair, if that is of a receive that has succeeded.
     #[inline(always)]
-    pub fn complete(&mut self, RawCompletion(raw): &mut RawCompletion) -> Outcome<'_> {
+    pub fn receive(&mut self, RawCompletion(raw): &RawCompletion) -> Option<Received<'_>> {
+        (raw.wr_id >> u32::BITS == IS_RECEIVE >> u32::BITS && raw.status == sys::IBV_WC_SUCCESS)
+            .then_some(())?;
+        self.receives.complete(raw)
+    }
+
+    /// Takes any other.
+    #[inline]
+    pub fn complete(&mut self, RawCompletion(raw): &mut RawCompletion) -> Outcome {
         match raw.wr_id {
             id if ledger::knows(id) => ledger::settle(raw).map_or(Outcome::Nothing, Outcome::Work),
             _ if raw.status != sys::IBV_WC_SUCCESS => failure(raw),
-            id if id & IS_RECEIVE != 0 => {
-                self.receives.complete(raw).map_or(Outcome::Nothing, Outcome::Received)
-            }
             id if id & IS_SIGNALLED != 0 => self.sends.complete().map_or(Outcome::Nothing, Outcome::Sent),
             _ => Outcome::Nothing,
         }
@@ -82,7 +86,7 @@ impl Rings {
 }
 
 #[cold]
-fn failure(raw: &sys::ibv_wc) -> Outcome<'static> {
+fn failure(raw: &sys::ibv_wc) -> Outcome {
     let opcode = match raw.wr_id {
         id if id & IS_RECEIVE != 0 => Opcode::Receive,
         id if id & IS_WRITE != 0 => Opcode::Write,

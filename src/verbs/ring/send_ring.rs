@@ -102,6 +102,19 @@ impl SendRing {
         Some(start)
     }
 
+    /// Whether a quarter of its bytes were posted since it last asked for a completion.
+    #[inline]
+    pub fn is_long_silent(&self) -> bool {
+        (self.posted.bytes - self.signalled.bytes) as usize >= self.span.len / 4
+    }
+
+    /// The latest post asks for a completion.
+    #[inline(never)]
+    pub fn signal(&mut self, tag: u64) {
+        self.signalled = self.posted;
+        self.awaited.push_back((self.posted, tag));
+    }
+
     pub fn switch(&mut self, extra: Option<Extra>) {
         self.span = extra.as_ref().map_or(self.own, |extra| Span::of(&extra.registration, 0));
         let (left, was_in_use) = (mem::replace(&mut self.extra, extra), self.used() > 0);

@@ -5,9 +5,9 @@ use std::{mem, ptr, slice};
 
 use super::memory::{ALIGNMENT, Extra, IS_SIGNALLED, IS_WRITE, Span};
 use super::rings::Rings;
+use crate::Result;
 use crate::verbs::request::{explain, explain_refusal};
 use crate::verbs::sys::{self, Zeroed};
-use crate::{Error, Result};
 
 const SEND: &str = "send";
 
@@ -57,43 +57,40 @@ impl Rings {
         !self.sends.awaited.is_empty()
     }
 
+    /// Whether a post of `len` bytes has room.
+    #[inline(always)]
+    pub fn can_send(&self, len: usize) -> bool {
+        let fits = || {
+            let (ahead, at_start) = self.sends.gaps();
+            len <= ahead.max(at_start)
+        };
+        self.sends_in_flight() < self.sends.slots && (len <= self.sends.scratch.len() || fits())
+    }
+
     /// Adds a post that has [room](Self::send_room), whose bytes `fill` writes. It may wait for [`Self::submit`].
     #[inline(always)]
     pub fn stage(&mut self, post: Post, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let full = || explain(SEND, libc::ENOMEM);
-        let (is_full, sends, Post { len, .. }) =
-            (self.sends_in_flight() >= self.sends.slots, &mut self.sends, post);
+        let (has_place, sends, len) = (self.sends_in_flight() < self.sends.slots, &mut self.sends, post.len);
         let is_inline = len <= sends.scratch.len();
-        if is_full {
-            return Err(full());
-        }
-        let (bytes, element) = if is_inline {
-            let bytes = &mut sends.scratch[..len];
-            let element = Span { start: bytes.as_mut_ptr(), len, key: 0 }.element(0, len);
-            (bytes, element)
-        } else {
-            let offset = sends.reserve(len).ok_or_else(full)?;
-            // SAFETY: the bytes are within the span, and all work that read them has completed.
-            (
-                unsafe { slice::from_raw_parts_mut(sends.span.start.add(offset), len) },
-                sends.span.element(offset, len),
-            )
+        let (span, offset) = match is_inline {
+            true => (Span { start: sends.scratch.as_mut_ptr(), len, key: 0 }, Some(0)),
+            false => (sends.span, sends.reserve(len)),
         };
-        fill(bytes);
+        let Some(offset) = offset.filter(|_| has_place) else { return Err(explain(SEND, libc::ENOMEM)) };
+        // SAFETY: the bytes are within the span, and all work that read them has completed or has copied them.
+        fill(unsafe { slice::from_raw_parts_mut(span.start.add(offset), len) });
 
         sends.posted.posts += 1;
         let is_signalled = post.is_signalled
             || sends.posted.posts - sends.signalled.posts >= sends.interval.into()
-            || (sends.posted.bytes - sends.signalled.bytes) as usize > sends.span.len.saturating_sub(1) / 4
-            || len >= self.qp.rules.always_signalled;
-        let mut request = sys::ibv_send_wr::zeroed();
+            || (!is_inline && (sends.is_long_silent() || len >= self.qp.rules.always_signalled));
+        let (mut request, mut element) = (sys::ibv_send_wr::zeroed(), span.element(offset, len));
         (request.wr_id, request.opcode) = (len as u64, sys::IBV_WR_SEND);
         // On InfiniBand an element of length 0 can mean 2 GiB.
         request.num_sge = (len > 0 || self.qp.rules.needs_empty_element).into();
         request.send_flags = if is_inline && len > 0 { sys::IBV_SEND_INLINE } else { 0 };
         if is_signalled {
-            sends.signalled = sends.posted;
-            sends.awaited.push_back((sends.posted, post.tag));
+            sends.signal(post.tag);
             request.wr_id |= IS_SIGNALLED;
             request.send_flags |= sys::IBV_SEND_SIGNALED;
         }
@@ -103,6 +100,10 @@ impl Rings {
             request.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();
             (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
         }
+        if is_inline && sends.chain.is_empty() {
+            request.sg_list = &mut element;
+            return self.call(&mut request);
+        }
         sends.chain.push((request, element));
         // The scratch holds only one.
         if is_inline { self.submit() } else { Ok(()) }
@@ -111,21 +112,30 @@ impl Rings {
     /// Gives the device all that is staged, in one call. After an error the queue pair is of no more use.
     #[inline]
     pub fn submit(&mut self) -> Result<()> {
+        if self.sends.chain.is_empty() { Ok(()) } else { self.submit_chain() }
+    }
+
+    #[inline(never)]
+    fn submit_chain(&mut self) -> Result<()> {
         let mut first = ptr::null_mut();
         for (request, element) in self.sends.chain.iter_mut().rev() {
             (request.next, request.sg_list) = (first, element);
             first = request;
         }
-        if first.is_null() {
-            return Ok(());
-        }
+        let outcome = self.call(first);
+        self.sends.chain.clear();
+        outcome
+    }
+
+    #[inline(always)]
+    fn call(&self, first: *mut sys::ibv_send_wr) -> Result<()> {
         let mut refused = ptr::null_mut();
         // SAFETY: the queue has places for the chain. Its bytes are inline, or stay untouched until it has completed.
         let code = unsafe { (self.qp.rules.ops.post_send)(self.qp.raw(), first, &mut refused) };
-        self.sends.chain.clear();
         // A failure that blames no request comes from the doorbell.
-        let explain: fn(_, _) -> Error = if refused.is_null() { explain } else { explain_refusal };
-        sys::check(code).map_err(|errno| explain(SEND, errno))
+        sys::check(code).map_err(|errno| {
+            if refused.is_null() { explain(SEND, errno) } else { explain_refusal(SEND, errno) }
+        })
     }
 
     /// The bytes that posts are copied to now.

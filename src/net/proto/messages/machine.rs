@@ -69,8 +69,9 @@ pub(super) enum Turn {
 pub struct Machine {
     pub(super) ours: Terms,
     pub(super) theirs: Terms,
-    /// The longest message that is sent whole or not at all, and may share a frame.
-    pub(super) longest_short: usize,
+    /// The longest message that fits one of the peer's usual buffers, and the longest that is sure to fit the link too.
+    pub(super) longest_whole: usize,
+    pub(super) longest_queued: usize,
 
     pub(super) credits: u16,
     /// How many of the peer's receives we have used, wrapping. It is the number of the next.
@@ -112,11 +113,12 @@ impl Machine {
         if window < SMALLEST_WINDOW || (buffer_size as usize) < SMALLEST_BUFFER {
             return Err(violation(format_args!("offers only {window} buffers of {buffer_size} bytes")));
         }
-        let two_to_a_frame = (least_room.min(buffer_size as usize) - TRAILER) / 2 - HEADER;
+        let payload = |frame: usize| frame.min(buffer_size as usize) - TRAILER;
         Ok(Self {
             ours,
             theirs,
-            longest_short: two_to_a_frame.min(LONGEST_RECORD).min(max_message as usize),
+            longest_whole: payload(WIDE).min(max_message as usize),
+            longest_queued: (payload(least_room) - HEADER).min(LONGEST_RECORD).min(max_message as usize),
             credits: window,
             sends: 0,
             unacknowledged: VecDeque::new(),

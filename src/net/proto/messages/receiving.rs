@@ -1,6 +1,6 @@
 //! What the peer's frames mean, and the receives that are posted for them.
 
-use super::frame::{Frame, violation};
+use super::frame::{Frame, Grant, TRAILER, violation};
 use super::machine::{Expect, Machine, PeerEnd, UNCREDITED, WIDE};
 use super::records::{LONGEST_RECORD, count_records};
 use crate::Result;
@@ -21,8 +21,19 @@ pub enum Arrival<'a> {
 }
 
 impl Machine {
-    /// Takes the bytes of a receive, or `None` for a write with immediate data. An error ends the connection.
+    /// The usual case of [`Self::receive`]: a whole message that grants no credits and breaks no rule.
     #[inline(always)]
+    pub fn receive_whole<'a>(&mut self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let (message, trailer) = bytes.split_last_chunk::<TRAILER>()?;
+        let is_usual = trailer[..] == *Frame::Whole.encode(Grant { credits: 0, may_queue: self.may_queue })
+            && matches!((self.expect, self.peer_end), (Expect::Frame, PeerEnd::Nothing))
+            && message.len() <= self.ours.max_message as usize;
+        self.granted = self.granted.checked_sub(1).filter(|_| is_usual)?;
+        self.received = self.received.wrapping_add(1);
+        Some(message)
+    }
+
+    /// Takes the bytes of a receive, or `None` for a write with immediate data. An error ends the connection.
     pub fn receive<'a>(&mut self, bytes: Option<&'a [u8]>) -> Result<Arrival<'a>> {
         if self.peer_end == PeerEnd::Everything {
             return Err(violation(format_args!("went on after its close")));
@@ -118,7 +129,6 @@ impl Machine {
         Ok(())
     }
 
-    #[inline(always)]
     fn take_credit<'a>(&mut self, next: Expect, arrival: Arrival<'a>) -> Result<Arrival<'a>> {
         if self.peer_end != PeerEnd::Nothing {
             return Err(violation(format_args!("sent a message after its shutdown")));

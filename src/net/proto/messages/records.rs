@@ -10,6 +10,9 @@ pub const LONGEST_RECORD: usize = 8192;
 /// In place of a length, it stands for a message that is kept elsewhere.
 const ELSEWHERE: u16 = u16::MAX;
 
+/// Enough that short messages seldom find the end of it.
+const LEAST_CAPACITY: usize = 1024;
+
 #[derive(Debug, Default)]
 pub struct Records {
     bytes: Vec<u8>,
@@ -47,7 +50,8 @@ impl Records {
     /// Adds a message of at most [`LONGEST_RECORD`] bytes.
     #[inline(always)]
     pub fn push(&mut self, mut message: Unsent<'_>) {
-        self.extend(&(message.len() as u16).to_be_bytes());
+        self.make_room(HEADER + message.len());
+        self.bytes.extend_from_slice(&(message.len() as u16).to_be_bytes());
         message.append_to(&mut self.bytes);
     }
 
@@ -56,13 +60,25 @@ impl Records {
     }
 
     /// Adds whole records.
-    #[inline(always)]
     pub fn extend(&mut self, records: &[u8]) {
-        // Each byte is moved at most once for each that has left.
-        if self.start > self.bytes.len() / 2 {
+        self.make_room(records.len());
+        self.bytes.extend_from_slice(records);
+    }
+
+    #[inline(always)]
+    fn make_room(&mut self, len: usize) {
+        if self.bytes.capacity() - self.bytes.len() < len {
+            self.compact(len);
+        }
+    }
+
+    /// Each byte is moved at most once for each that has left.
+    #[cold]
+    fn compact(&mut self, len: usize) {
+        if self.start >= self.len() {
             self.bytes.drain(..std::mem::take(&mut self.start));
         }
-        self.bytes.extend_from_slice(records);
+        self.bytes.reserve(len.max(LEAST_CAPACITY));
     }
 
     /// The first message, which is `None` for a placeholder.

@@ -55,35 +55,45 @@ impl<'a> Outgoing<'a> {
 
 /// The callers' messages. An error ends the connection.
 impl Machine {
-    /// Sends or queues a message that fits one frame, and tells whether it could.
+    /// Whether a message of `len` bytes can go now as one frame, if the link has room.
     #[inline(always)]
-    pub fn send_whole(&mut self, link: &mut impl Link, mut message: Unsent<'_>) -> Result<bool> {
+    pub fn can_send_whole(&self, len: usize) -> bool {
+        self.queue.is_empty() && self.credits > 0 && len <= self.longest_whole && self.takes_messages()
+    }
+
+    #[inline(always)]
+    pub fn send_whole(&mut self, link: &mut impl Link, mut message: Unsent<'_>) -> Result<()> {
         let len = message.len();
-        if !matches!(self.turn, Turn::Anyone) || self.is_shut_down() || self.peer_end == PeerEnd::Everything {
-            return Ok(false);
-        }
-        if self.queue.is_empty()
-            && self.credits > 0
-            && len + TRAILER <= WIDE.min(self.theirs.buffer_size as usize)
-            && len <= self.theirs.max_message as usize
-            && link.room(len + TRAILER) == Some(len + TRAILER)
-        {
-            return self.post(link, Frame::Whole, &mut message, len).map(|()| true);
-        }
-        let may_queue =
-            self.may_queue && len <= self.longest_short && self.queue.len() + HEADER + len <= MOST_QUEUED;
+        self.post(link, Frame::Whole, &mut message, len)
+    }
+
+    /// Queues a message, and tells whether it could.
+    #[inline(always)]
+    pub fn enqueue(&mut self, message: Unsent<'_>) -> bool {
+        let has_room =
+            message.len() <= self.longest_queued && self.queue.len() + HEADER + message.len() <= MOST_QUEUED;
+        let may_queue = has_room && self.may_queue && self.takes_messages();
         if may_queue {
             self.queue.push(message);
         }
-        Ok(may_queue)
+        may_queue
+    }
+
+    #[inline(always)]
+    fn takes_messages(&self) -> bool {
+        matches!(self.turn, Turn::Anyone) && !self.is_shut_down() && self.peer_end != PeerEnd::Everything
     }
 
     /// Sends as much of a message as there is room for, and tells whether that was the last of it.
     pub fn send(&mut self, link: &mut impl Link, message: &mut Outgoing<'_>, may_wait: bool) -> Result<bool> {
-        if !message.has_turn && self.send_whole(link, message.rest)? {
+        // Neither of these applies to a caller that has the turn.
+        if self.can_send_whole(message.len) && link.room(message.len + TRAILER) == Some(message.len + TRAILER)
+        {
+            return self.send_whole(link, message.rest).map(|()| true);
+        } else if self.enqueue(message.rest) {
             return Ok(true);
         }
-        if message.len <= self.longest_short || !self.is_next(&mut message.has_turn, may_wait) {
+        if message.len <= self.longest_queued || !self.is_next(&mut message.has_turn, may_wait) {
             return Ok(false);
         }
         let is_done = self.send_parts(link, &mut message.rest, message.len)?;
@@ -197,9 +207,9 @@ impl Machine {
     /// Whether [`Self::transmit`] has something to send, now or once there is room.
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        (!self.queue.is_empty() || self.owes_grant() || self.is_mid_send || self.owes_end())
-            && self.peer_end != PeerEnd::Everything
-            && (self.unsent() > 0 || self.owes_grant() || self.owes_void())
+        let has_data =
+            !self.queue.is_empty() || (self.is_mid_send && (self.unsent() > 0 || self.owes_void()));
+        (has_data || self.owes_grant() || self.owes_end()) && self.peer_end != PeerEnd::Everything
     }
 
     /// By how much the link's position has yet to grow, for all that callers have left behind.

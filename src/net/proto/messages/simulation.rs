@@ -178,7 +178,9 @@ impl Host {
     /// Gives the messages that this completes.
     fn receive(&mut self, send: Option<&[u8]>) -> Result<Vec<Vec<u8>>> {
         self.receives.pop_front();
-        let arrival = self.machine.receive(send)?;
+        let whole = send.and_then(|bytes| self.machine.receive_whole(bytes));
+        let arrival =
+            whole.map_or_else(|| self.machine.receive(send), |message| Ok(Arrival::Message(message)))?;
         self.withheld += 1;
         self.free(0);
         Ok(match arrival {

@@ -138,6 +138,19 @@ impl Inbound {
         len
     }
 
+    /// Fills `into` with bytes that have arrived, unless that would finish a half of the ring.
+    #[inline(always)]
+    pub fn read_within_half(&mut self, io: &impl Io, into: &mut [u8]) -> Option<usize> {
+        let (half, start) = (
+            self.plan.half_len() as usize,
+            (self.consumed % u64::from(self.plan.settings.receive_buffer)) as usize,
+        );
+        (start + into.len() < if start < half { half } else { 2 * half }).then_some(())?;
+        io.load(Region::Receive, start, into);
+        self.consumed += into.len() as u64;
+        Some(into.len())
+    }
+
     /// Offers each half of the ring that is free, and renews the credits when half are used.
     ///
     /// Credits stand for receives alone, so they do not wait for the reader; the ring holds the peer back.

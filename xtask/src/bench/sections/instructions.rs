@@ -12,19 +12,23 @@ use crate::bench::workloads::{Figures, Workloads};
 const ROUNDS: [usize; 2] = [32, 288];
 
 pub fn in_user_space(workloads: &Workloads) -> Result<Vec<Row>> {
-    let rows = [
-        ("RDMA write, posted and polled singly", "single-writes", "C on libibverbs", 1.5),
-        ("RDMA write, in batches of 32", "batched-writes", "C with the same batches", 1.25),
-        ("`Connection` send and receive", "messages", "C that copies, sends, polls and reposts", 2.0),
-        ("`Stream` write and read", "stream", "rsockets", 1.0),
-    ];
-    let row = |(measure, workload, peer, most): (&str, &str, &str, f64)| {
-        let ours =
-            for_each_item(|rounds| workloads.plain_rust(&format!("count-{workload}"), &rounds.to_string()))?;
-        let theirs = for_each_item(|rounds| workloads.c("items", &format!("{workload} {rounds}")))?;
-        Ok(Row::new(measure, ours, "").against(peer, theirs).gain_of(1.0 / most))
+    let ours = |workload: &str| {
+        for_each_item(|rounds| workloads.plain_rust(&format!("count-{workload}"), &rounds.to_string()))
     };
-    rows.into_iter().map(row).collect()
+    let c = |workload: &str| for_each_item(|rounds| workloads.c("items", &format!("{workload} {rounds}")));
+    let row = |measure: &str, workload: &str| Ok::<_, anyhow::Error>(Row::new(measure, ours(workload)?, ""));
+    let (copying, in_c) = ("C that copies, sends, polls and reposts", c("messages")?);
+    Ok(vec![
+        row("RDMA write, posted and polled singly", "single-writes")?
+            .against("C on libibverbs", c("single-writes")?)
+            .at_most(450.0),
+        row("RDMA write, in batches of 32", "batched-writes")?
+            .against("C with the same batches", c("batched-writes")?)
+            .gain_of(0.8),
+        row("`Connection`, a send for each message", "messages")?.against(copying, in_c).at_most(850.0),
+        row("`Connection`, in a flood", "flood")?.against(copying, in_c).at_most(300.0),
+        row("`Stream` write and read", "stream")?.against("rsockets", c("stream")?).at_most(950.0),
+    ])
 }
 
 fn for_each_item(workload: impl Fn(usize) -> Command) -> Result<f64> {

@@ -58,7 +58,12 @@ pub const SECTIONS: &[Section] = &[
             instructions::in_user_space,
         )
     },
-    Section::new("messages", "messages on a `Connection`, both ends", messages::on_connection),
+    Section::new("messages", "the cost of a message, both ends", messages::against_c),
+    Section::new(
+        "interfaces",
+        "the same through each interface, and in other sizes",
+        messages::through_each_interface,
+    ),
     Section::new("peers", "a server with many connections", peers::on_shared_queues),
     Section {
         prepare: || packages::install(&["rdmacm-utils"]),

@@ -21,6 +21,13 @@ impl Machine {
         Ok(Some(len))
     }
 
+    /// The usual case of [`Self::read`]: bytes are there, and taking them frees nothing that the peer must be told of.
+    #[inline(always)]
+    pub fn read_at_once(&mut self, io: &impl Io, into: &mut [u8]) -> Option<usize> {
+        let len = into.len().min(self.available());
+        (len > 0 && len <= MOST_COPIED).then(|| self.inbound.read_within_half(io, &mut into[..len]))?
+    }
+
     /// Like [`Self::read`], filling one buffer after another.
     pub fn read_vectored(&mut self, io: &mut impl Io, into: &mut [IoSliceMut<'_>]) -> Result<Option<usize>> {
         if self.available() == 0 {

@@ -10,8 +10,20 @@ use crate::{Error, ErrorKind, Result};
 const LONGEST_PACKED: usize = 2048;
 
 impl Machine {
-    /// Takes as many of the bytes as there is room for, and says how many.
+    /// The usual cases of [`Self::write`]: all the bytes join the backlog, or go as one post. Tells whether they did.
     #[inline(always)]
+    pub fn write_at_once(&mut self, io: &mut impl Io, bytes: &[u8]) -> bool {
+        let (len, mut unsent) = (bytes.len(), Unsent::of(bytes));
+        if len == 0 || self.write_closed() || self.backlog.len() + len >= self.room(io) {
+            return false;
+        } else if self.backlog.is_empty() {
+            return !self.queue.is_congested(io)
+                && self.post_data(io, &mut unsent, len).map_err(|error| self.fail(error)).is_ok();
+        }
+        (len <= LONGEST_PACKED).then(|| self.backlog.extend_from_slice(bytes)).is_some()
+    }
+
+    /// Takes as many of the bytes as there is room for, and says how many.
     pub fn write(&mut self, io: &mut impl Io, unsent: Unsent<'_>) -> Result<Option<usize>> {
         self.send(unsent, |this, unsent, _| {
             let (len, mut room) = (unsent.len(), this.room(io));
@@ -85,7 +97,6 @@ impl Machine {
     }
 
     /// Calls `post_chunk`, with the count of bytes posted so far, until it would block or has enough.
-    #[inline(always)]
     fn send<'a>(
         &mut self,
         mut unsent: Unsent<'a>,
@@ -133,7 +144,7 @@ impl Machine {
     }
 
     /// The most that one post of data may carry now.
-    #[inline]
+    #[inline(always)]
     pub(super) fn room(&self, io: &impl Io) -> usize {
         let may_post = self.outbound.has_credit() && !self.is_held && !self.owes_announcements();
         if may_post { self.outbound.room().min(self.queue.room_for_data(io)) } else { 0 }

@@ -19,12 +19,18 @@ struct End {
 
 impl End {
     fn write(&mut self, bytes: &[u8]) -> Result<Option<usize>> {
+        if self.machine.write_at_once(&mut self.device, bytes) {
+            return Ok(Some(bytes.len()));
+        }
         self.machine.write(&mut self.device, Unsent::of(bytes))
     }
 
     fn read(&mut self, len: usize) -> Result<Option<Vec<u8>>> {
         let mut bytes = vec![0; len];
-        Ok(self.machine.read(&mut self.device, &mut bytes)?.map(|len| bytes[..len].to_vec()))
+        let at_once = self.machine.read_at_once(&self.device, &mut bytes);
+        Ok(at_once
+            .map_or_else(|| self.machine.read(&mut self.device, &mut bytes), |len| Ok(Some(len)))?
+            .map(|len| bytes[..len].to_vec()))
     }
 
     fn shutdown(&mut self, how: std::net::Shutdown) {
