@@ -58,8 +58,10 @@ pub enum ErrorKind {
     Shutdown,
     /// The kernel, the device or the transport cannot do this.
     Unsupported,
-    /// None of the above. A later release may give the same failure a kind of its own.
+    /// No other kind fits. A later release may give the same failure a kind of its own.
     Other,
+    /// The work was called off, by either end.
+    Cancelled,
 }
 
 impl ErrorKind {
@@ -97,7 +99,7 @@ impl From<ErrorKind> for io::ErrorKind {
             ErrorKind::PermissionDenied | ErrorKind::ProcessChanged => Self::PermissionDenied,
             ErrorKind::Unreachable => Self::HostUnreachable,
             ErrorKind::ConnectionRefused | ErrorKind::Rejected => Self::ConnectionRefused,
-            ErrorKind::ConnectionAborted => Self::ConnectionAborted,
+            ErrorKind::ConnectionAborted | ErrorKind::Cancelled => Self::ConnectionAborted,
             ErrorKind::ConnectionReset => Self::ConnectionReset,
             ErrorKind::Disconnected | ErrorKind::Shutdown => Self::BrokenPipe,
             ErrorKind::Protocol => Self::InvalidData,
@@ -150,9 +152,11 @@ impl fmt::Display for Cause {
 }
 
 impl Error {
-    /// `operation` completes the words "cannot ...".
+    /// An error of your own, for a layer or a test double that fails as this crate does.
+    ///
+    /// It prints as "cannot `operation`: `cause`".
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, operation: &'static str, cause: impl Into<Cow<'static, str>>) -> Self {
+    pub fn new(kind: ErrorKind, operation: &'static str, cause: impl Into<Cow<'static, str>>) -> Self {
         Self(Box::new(Details {
             kind,
             operation,

@@ -70,6 +70,13 @@ impl Region {
         let range = within("slice the region", range, self.len())?;
         Ok(Local(Memory::Region(self.clone(), range)))
     }
+
+    /// The key for [`Local::from_raw_parts`]. The address is that of its [`remote`](Self::remote).
+    #[inline]
+    #[doc(alias = "lkey")]
+    pub fn local_key(&self) -> u32 {
+        self.registration().local_key
+    }
 }
 
 impl Local<'static> {
