@@ -41,6 +41,7 @@
 //! | Look for leaks | `Resources::current()`, `Resources::cm_ids()`, `Resources::of(pid)`, `open_descriptors()` |
 //! | Lose or delay packets (guest) | `Netem::new("loss 100%")` |
 //! | Remove and add a device (guest) | `ScratchDevice::new(fabric.transport)`, `fabric`, `delete`, `add` |
+//! | Get several links, and impair each (guest) | `Rails::new(fabric.transport, 4)`, `addresses`, `impair`, `bytes_sent` |
 //! | Leave only the iWARP device (guest) | `WithoutRoce::new()` |
 //! | Hide a library or a device node (guest) | `hiding(&[Hidden::Librdmacm], &command)` |
 //! | Limit a process as a container does (guest) | `Cgroup::new(&[("rdma.max", …)])`, `add` |
@@ -63,6 +64,7 @@ mod macros;
 mod network;
 mod offsets;
 mod programs;
+mod rails;
 mod resources;
 mod wait;
 
@@ -79,6 +81,7 @@ pub use kernel_log::KernelLog;
 pub use network::{Impairment, Netem, OrderedLink, ScratchDevice, WithoutRoce};
 pub use offsets::{assert_offsets, mixed_pieces, offsets};
 pub use programs::{binary, build_dir, c_program, example, released, rerun, role};
+pub use rails::Rails;
 pub use resources::{Resources, is_listening, open_descriptors};
 pub use wait::{PATIENCE, ack_timeout, eventually, eventually_eq};
 

@@ -79,6 +79,45 @@ neighbour replace 192.0.2.1 dev v1 lladdr $first_mac nud stale
 neighbour replace 2001:db8::1 dev v1 lladdr $first_mac nud stale
 END
 
+# More pairs like that one exist only on demand, since every test sees every device.
+cat >/dev/rails <<'SCRIPT'
+#!/bin/bash
+# /dev/rails add COUNT [rxe|siw], or /dev/rails delete. Rail N joins railNa, at 198.19.N.1, to railNb, at 198.19.N.2.
+set -euo pipefail
+
+# end NAME OWN_IP OTHER_IP OTHER_MAC
+end() {
+  echo "link set $1 up
+address add $2/24 dev $1
+route add $3 dev $1 src $2 table 100
+rule add pref 11 iif $1 lookup local
+rule add pref 11 from $2 to $2 lookup local
+neighbour replace $3 dev $1 lladdr $4 nud stale"
+}
+
+case ${1:-} in
+  add)
+    for ((rail = 0; rail < ${2:?how many rails?}; rail++)); do
+      printf -v mac 02:%02x:%02x:00:%02x: $((RANDOM % 256)) $((RANDOM % 256)) $rail
+      echo "link add rail${rail}a address ${mac}0a type veth peer name rail${rail}b address ${mac}0b"
+      end rail${rail}a 198.19.$rail.1 198.19.$rail.2 "${mac}0b"
+      end rail${rail}b 198.19.$rail.2 198.19.$rail.1 "${mac}0a"
+    done | ip -batch -
+    for settings in /proc/sys/net/ipv4/conf/rail*; do
+      echo 1 >"$settings/accept_local"
+      echo 0 >"$settings/rp_filter"
+      echo "link add ${3:-rxe}_${settings##*/} type ${3:-rxe} netdev ${settings##*/}"
+    done | rdma -b - ;;
+  delete)
+    shopt -s nullglob
+    for device in /sys/class/infiniband/*_rail*; do echo "link delete ${device##*/}"; done | rdma -b -
+    for link in /sys/class/net/rail*a; do echo "link delete ${link##*/}"; done | ip -batch -
+    ip rule flush pref 11 ;;
+  *) sed -n '2s/^# //p' "$0" >&2 && exit 2 ;;
+esac
+SCRIPT
+chmod +x /dev/rails
+
 # The first packet of each kind makes the kernel choose a secret and patch its own code, which can crash
 # it under QEMU 7.2 once several CPUs run. So send those now, to closed ports of the guest's own.
 for address in 192.0.2.1 2001:db8::1 198.51.100.1 2001:db8:1::1; do
