@@ -194,6 +194,11 @@ fn the_simulator_has_no_import_circle() {
 }
 
 #[test]
+fn transfers_have_no_import_circle() {
+    assert_one_way("crates/transfer/src");
+}
+
+#[test]
 fn xtask_has_no_import_circle() {
     assert_one_way("xtask/src");
 }

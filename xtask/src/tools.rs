@@ -28,7 +28,7 @@ fn cargo_of(bin: &Path, subcommand: &str) -> Result<Command> {
     command.arg(subcommand).current_dir(paths::workspace()).env("CARGO_TARGET_DIR", oldest_target()?);
     command.env("RUSTC", bin.join("rustc")).env("RUSTDOC", bin.join("rustdoc"));
     // For rustdoc's JSON. It is always set, since a change of it rebuilds the procedural macros.
-    command.env("RUSTC_BOOTSTRAP", "ucma,ucma_sideway,ucma_sim");
+    command.env("RUSTC_BOOTSTRAP", "ucma,ucma_sideway,ucma_sim,ucma_transfer");
     // Little of what it builds is ever run.
     command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "0");
     Ok(command)

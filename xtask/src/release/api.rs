@@ -21,6 +21,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ("ucma.txt", rust_items("ucma")?),
         ("ucma-sideway.txt", rust_items("ucma-sideway")?),
         ("ucma-sim.txt", rust_items("ucma-sim")?),
+        ("ucma-transfer.txt", rust_items("ucma-transfer")?),
         ("features.txt", features()?),
         ("c-symbols.txt", c_symbols()?),
         ("command-line.txt", command_line()?),

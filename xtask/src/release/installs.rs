@@ -12,7 +12,8 @@ use crate::process::{Run, quote, step};
 use crate::{cargo, dist, packages, paths, test};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const PUBLIC_CRATES: [&str; 5] = ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim", "ucma-sim-kernel"];
+const PUBLIC_CRATES: [&str; 6] =
+    ["ucma", "ucma-cli", "ucma-sideway", "ucma-sim", "ucma-sim-kernel", "ucma-transfer"];
 
 pub fn run() -> Result<ExitCode> {
     test::install_packages()?;
@@ -42,8 +43,9 @@ pub fn run() -> Result<ExitCode> {
             install
         };
         // The package's lock file expects the library in the registry, so it cannot be `--locked`.
-        let patch = format!("--config=patch.crates-io.ucma.{}", unpacked("ucma"));
-        install("from_package").args([&patch, &format!("--path=ucma-cli-{VERSION}")]).run()?;
+        let patches = ["ucma", "ucma-transfer"]
+            .map(|name| format!("--config=patch.crates-io.{name}.{}", unpacked(name)));
+        install("from_package").args(patches).arg(format!("--path=ucma-cli-{VERSION}")).run()?;
         install("from_git").args(["--locked", "--git", &repository, "ucma-cli"]).run()
     })?;
     let dist = step("Building the Debian package", dist::build)?;

@@ -13,7 +13,7 @@ use crate::tools;
 
 /// `cargo xtask msrv`.
 pub fn check_minimum_rust() -> Result<ExitCode> {
-    let packages = ["ucma", "ucma-cli", "ucma-librdmacm", "ucma-sideway", "ucma-sim"]
+    let packages = ["ucma", "ucma-cli", "ucma-librdmacm", "ucma-sideway", "ucma-sim", "ucma-transfer"]
         .map(|name| format!("--package={name}"));
     // A check would miss what the compiler finds only as it generates code.
     tools::oldest_cargo("build")?.args(["--locked", "--all-features"]).args(packages).run()?;
