@@ -62,7 +62,7 @@ enum Command {
     Bench(bench::Args),
     /// Test this library on this host's adapters, and print what a bug report needs
     ///
-    /// Connects, rejects, sends, reads and writes, streams, reuses a pool and keeps alive, checking all data.
+    /// Connects, rejects, sends, reads and writes, streams, reuses a pool, keeps alive and tries all rails.
     /// Each port connects to itself, or run `ucma selftest --listen` on one host and `ucma selftest HOST` on
     /// the other. It needs no root and changes nothing.
     Selftest(selftest::Args),

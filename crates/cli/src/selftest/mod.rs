@@ -1,9 +1,10 @@
 //! `ucma selftest`.
 
+mod rails;
 mod report;
 mod scenarios;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use serde_json::json;
 use ucma::cm::{self, Interface};
 use ucma::net::{Config, Incoming, Listener};
 use ucma::verbs::Device;
+use ucma_transfer::RailStats;
 
 use crate::endpoint::{Endpoint, is_link_local};
 use crate::failure::{Exit, Failure, Result};
@@ -39,14 +41,21 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = units::parse_name)]
     #[arg(conflicts_with_all = ["peer", "listen", "source"])]
     device: Option<String>,
+    /// This end's addresses to try as rails to the other host; the default is all that have an RDMA device
+    #[arg(long, value_name = "IP,IP", value_parser = ucma_transfer::parse_rails, conflicts_with = "device")]
+    rails: Option<std::vec::Vec<IpAddr>>,
     #[command(flatten)]
     options: client::Options,
 }
 
 pub fn run(args: &Args, output: Output) -> Result {
     interrupt::catch()?;
+    let rails = args.rails.clone().unwrap_or_default();
     if let Some(local) = &args.listen {
-        return listen(local, &args.options, output);
+        return listen(local, &args.options, &rails, output);
+    }
+    if args.peer.is_none() && args.rails.is_some() {
+        return Err(Failure::new(Exit::Usage, "--rails needs a HOST or --listen"));
     }
     if args.peer.is_none() && args.options.source.is_some() {
         return Err(Failure::new(Exit::Usage, "--source needs a HOST; to test one device, use --device"));
@@ -72,31 +81,36 @@ pub fn run(args: &Args, output: Output) -> Result {
         }
     }
     if let Some(peer) = &args.peer {
-        test_peer(peer, &args.options, &mut report)?;
+        test_peer(peer, &args.options, &rails, &mut report)?;
     }
     report.finish()
 }
 
-fn listen(local: &Endpoint, options: &client::Options, output: Output) -> Result {
+fn listen(local: &Endpoint, options: &client::Options, rails: &[IpAddr], output: Output) -> Result {
     let config = options.listener_config();
     let server = Server::bind(local, PORT, &config, output)?;
     server.serve_all(|incoming| {
         let peer = incoming.peer_addr();
         let name = Scenario::requested(&incoming).ok().map(Scenario::name);
-        let outcome = answer(incoming, &config, options.timeout);
+        let outcome = answer(incoming, &config, options.timeout, rails);
         server.report(peer, json!({ "scenario": name }), name.unwrap_or("not served"), &outcome);
     })
 }
 
-fn answer(incoming: Incoming, config: &Config, timeout: Duration) -> Result {
+fn answer(incoming: Incoming, config: &Config, timeout: Duration, rails: &[IpAddr]) -> Result {
     match Scenario::requested(&incoming) {
-        Ok(scenario) => scenario.answer(incoming, config, timeout),
+        Ok(scenario) => scenario.answer(incoming, config, timeout, rails),
         Err(failure) => Err(server::reject(incoming, failure)),
     }
 }
 
-fn test_peer(peer: &Endpoint, options: &client::Options, report: &mut Report) -> Result {
-    let route = |listener| Route { listener, config: options.config(), timeout: options.timeout };
+fn test_peer(peer: &Endpoint, options: &client::Options, rails: &[IpAddr], report: &mut Report) -> Result {
+    let route = |listener| Route {
+        listener,
+        config: options.config(),
+        timeout: options.timeout,
+        rails: rails.to_vec(),
+    };
     let mut routes: Vec<_> = peer.look_up(PORT)?.into_iter().map(route).collect();
     // A name may have several addresses, and all scenarios should use the same one.
     let route = interrupt::abandonable(move || {
@@ -134,7 +148,7 @@ fn test_ports(device: &Device, all: &[Interface], options: &client::Options, rep
 fn run_all(
     subject: &str,
     report: &mut Report,
-    run: impl Fn(Scenario) -> Result + Send + Sync + 'static,
+    run: impl Fn(Scenario) -> Result<Vec<RailStats>> + Send + Sync + 'static,
 ) -> Result {
     let run = Arc::new(run);
     let mut connects = true;
@@ -149,21 +163,29 @@ fn run_all(
             return Err(Failure::interrupted());
         }
         connects = scenario != Scenario::Connect || outcome.is_ok();
-        report.verdict(subject, scenario, outcome, started.elapsed());
+        let tried = outcome.clone().unwrap_or_default();
+        report.verdict(subject, scenario, outcome.and_then(|_| rails::judge(&tried)), started.elapsed());
+        report.list_rails(&tried);
     }
     Ok(())
 }
 
 /// Plays both ends, from and to one address, so that nothing leaves this host.
-fn run_alone(scenario: Scenario, address: SocketAddr, config: &Config, timeout: Duration) -> Result {
+fn run_alone(
+    scenario: Scenario,
+    address: SocketAddr,
+    config: &Config,
+    timeout: Duration,
+) -> Result<Vec<RailStats>> {
     let listener = Listener::bind_with(address, config)?;
-    let mut route = Route { listener: address, config: config.clone().local_addr(address), timeout };
+    let mut route =
+        Route { listener: address, config: config.clone().local_addr(address), timeout, rails: Vec::new() };
     route.listener.set_port(listener.local_addr().port());
 
     let (failed, failures) = mpsc::channel();
     let serve = || {
         while let Ok(incoming) = listener.next() {
-            let _ = answer(incoming, config, timeout).map_err(|failure| failed.send(failure));
+            let _ = answer(incoming, config, timeout, &[]).map_err(|failure| failed.send(failure));
         }
     };
     let client = thread::scope(|scope| {
@@ -175,7 +197,7 @@ fn run_alone(scenario: Scenario, address: SocketAddr, config: &Config, timeout: 
     match (client, failures.try_recv().ok()) {
         (client, None) => client,
         // The client saw only a rejection or a disconnect, if anything.
-        (Ok(()) | Err(Failure { exit: Exit::Peer, .. }), Some(server)) if server.exit != Exit::Peer => {
+        (Ok(_) | Err(Failure { exit: Exit::Peer, .. }), Some(server)) if server.exit != Exit::Peer => {
             Err(at_the_listener(server))
         }
         (client, Some(server)) => client.and(Err(at_the_listener(server))),

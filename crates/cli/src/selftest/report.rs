@@ -6,7 +6,9 @@ use std::{env, fs};
 use serde_json::json;
 use ucma::internal::sysfs::{KernelDevice, attribute};
 use ucma::verbs::Device;
+use ucma_transfer::RailStats;
 
+use super::rails;
 use super::scenarios::Scenario;
 use crate::failure::{Exit, Failure, Result};
 use crate::output::{BAD, BOLD, DIM, GOOD, Output};
@@ -79,6 +81,24 @@ impl Report {
                 let message = format!("{} on {subject}: {}", scenario.name(), failure.message);
                 self.failures.push(Failure { message, ..failure });
             }
+        }
+    }
+
+    /// The details of the verdict before.
+    pub fn list_rails(&self, all: &[RailStats]) {
+        for rail in all {
+            let (local, peer, cause) = (rail.local.to_string(), rail.peer.to_string(), rails::fault(rail));
+            let status = match cause {
+                None => "ok",
+                Some(_) if rails::is_needed(rail, all) => "failed",
+                Some(_) => "skipped",
+            };
+            let text = format!("          {local} to {peer}: {}", cause.as_deref().unwrap_or(status));
+            self.output.record(
+                "rail",
+                json!({ "local": local, "peer": peer, "status": status, "cause": cause }),
+                text,
+            );
         }
     }
 

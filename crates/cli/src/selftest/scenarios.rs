@@ -1,14 +1,16 @@
 //! The scenarios, each as a client and the server that answers it. They use the public API only.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ucma::ErrorKind;
 use ucma::net::{Config, Connection, Incoming, Pool, Stream, StreamListener};
 use ucma::verbs::{Access, Region, RemoteRegion};
+use ucma_transfer::RailStats;
 
+use super::rails;
 use crate::failure::{Exit, Failure, Result};
 use crate::{pattern, server};
 
@@ -34,6 +36,7 @@ pub enum Scenario {
     Stream,
     Pool,
     KeepAlive,
+    Rails,
 }
 
 /// Where a client finds its listener.
@@ -42,11 +45,13 @@ pub struct Route {
     pub listener: SocketAddr,
     pub config: Config,
     pub timeout: Duration,
+    /// This end's addresses for rails. Empty for all.
+    pub rails: Vec<IpAddr>,
 }
 
 impl Scenario {
     /// In the order of their numbers.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Connect,
         Self::Reject,
         Self::Messages,
@@ -54,6 +59,7 @@ impl Scenario {
         Self::Stream,
         Self::Pool,
         Self::KeepAlive,
+        Self::Rails,
     ];
 
     pub fn name(self) -> &'static str {
@@ -65,6 +71,7 @@ impl Scenario {
             Self::Stream => "stream",
             Self::Pool => "pool",
             Self::KeepAlive => "keep_alive",
+            Self::Rails => "rails",
         }
     }
 
@@ -75,9 +82,10 @@ impl Scenario {
         scenario.ok_or_else(|| Failure::new(Exit::Data, "this is `ucma selftest`, and the client is not"))
     }
 
-    /// Plays the client.
-    pub fn run(self, route: &Route) -> Result {
-        match self {
+    /// Plays the client. Gives the rails that it has tried, to be judged.
+    pub fn run(self, route: &Route) -> Result<Vec<RailStats>> {
+        let outcome = match self {
+            Self::Rails => return use_rails(route),
             Self::Connect => Ok(self.connect(route, &route.config)?.close()?),
             Self::Reject => be_rejected(route),
             Self::Messages => exchange_messages(&self.connect(route, &route.config)?),
@@ -85,11 +93,12 @@ impl Scenario {
             Self::Stream => stream(route),
             Self::Pool => reuse(route),
             Self::KeepAlive => stay_idle(route),
-        }
+        };
+        outcome.map(|()| Vec::new())
     }
 
     /// Plays the server.
-    pub fn answer(self, incoming: Incoming, config: &Config, timeout: Duration) -> Result {
+    pub fn answer(self, incoming: Incoming, config: &Config, timeout: Duration, own: &[IpAddr]) -> Result {
         if self == Self::Reject {
             return incoming.reject(REJECTION).map_err(|refusal| refusal.error().clone().into());
         }
@@ -97,6 +106,10 @@ impl Scenario {
             Self::ReadsAndWrites => offer_region(connection),
             Self::Stream => echo_stream(connection, config, timeout),
             Self::KeepAlive => drain(connection),
+            Self::Rails => {
+                rails::reverse(connection, own, timeout, |port| tell(connection, &port.to_be_bytes()))?;
+                drain(connection)
+            }
             _ => echo_messages(connection),
         })
     }
@@ -195,12 +208,24 @@ fn offer_region(connection: &Connection) -> Result {
     drain(connection)
 }
 
-/// The stream has a listener of its own, whose port the server tells over a connection.
-fn stream(route: &Route) -> Result {
-    let connection = Scenario::Stream.connect(route, &route.config)?;
+/// For a scenario with a listener of its own, whose port the server tells over a connection.
+fn find_listener(scenario: Scenario, route: &Route) -> Result<(Connection, SocketAddr)> {
+    let connection = scenario.connect(route, &route.config)?;
     let port = ask(&connection)?.try_into().map_err(|_| Failure::new(Exit::Data, "expected a port"))?;
     let mut listener = route.listener;
     listener.set_port(u16::from_be_bytes(port));
+    Ok((connection, listener))
+}
+
+fn use_rails(route: &Route) -> Result<Vec<RailStats>> {
+    let (connection, listener) = find_listener(Scenario::Rails, route)?;
+    let tried = rails::exercise(&connection, listener, &route.rails, route.timeout)?;
+    connection.close()?;
+    Ok(tried)
+}
+
+fn stream(route: &Route) -> Result {
+    let (connection, listener) = find_listener(Scenario::Stream, route)?;
     let mut stream = Stream::connect_with(listener, &route.config)?;
 
     let sent = pattern::generate(0, STREAM_LEN);

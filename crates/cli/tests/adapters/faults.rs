@@ -18,6 +18,7 @@ use crate::imitating;
 
 on_roce!(guest: ignored_inline_data_is_not_granted, a_reset_works_or_is_refused);
 on_roce!(guest: what_a_device_lacks_is_done_without, a_dma_buf_is_read_and_written);
+on_roce!(guest: a_transfer_moves_a_dma_buf);
 on_iwarp!(guest: read_depths_are_in_our_terms_or_absent, a_lack_of_memory_is_not_taken_for_a_removal);
 
 /// Gives the profile that this process runs under. The first process runs the others, and gets `None`.
@@ -133,4 +134,30 @@ fn a_dma_buf_is_read_and_written(fabric: Fabric) -> Result<()> {
     assert_eq!(&*client.recv()?, b"weights");
     assert_eq!(region.read_at(0, &mut bytes).unwrap_err().kind(), ErrorKind::Unsupported);
     Ok(())
+}
+
+/// As above, a file stands in for a GPU's memory.
+fn a_transfer_moves_a_dma_buf(fabric: Fabric) -> Result<()> {
+    use ucma_transfer::{Config, Endpoint, Listener, Memory, Session};
+    const OFFSET: u64 = 4096 + 100;
+    if under(&["mlx5"]).is_none() {
+        return Ok(());
+    }
+    let path = env::temp_dir().join("ucma-transfer-dma-buf");
+    let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
+    fs::remove_file(path).unwrap();
+    file.set_len(16 << 10).unwrap();
+    file.write_all_at(b"cache, of layer 7", OFFSET).unwrap();
+    let endpoint = Endpoint::with_config(Config::new().rails([fabric.v4(0).ip()]))?;
+    let memory = Memory::from_dma_buf(&endpoint, &file, OFFSET, 8000)?;
+    let listener = Listener::bind(&endpoint, fabric.v4(0))?;
+    let (client, server) = (Session::connect(&endpoint, listener.local_addr())?, listener.accept()?);
+
+    let sending = client.send(b"", vec![memory.block(10..17)?, memory.block(..5)?]);
+    let blocks = server.next_request()?.unwrap().receive(vec![memory.block(7988..)?]).wait()?;
+    assert_eq!((blocks[0].range(), blocks[0].len()), (7988..8000, 0));
+    let mut bytes = [0; 12];
+    file.read_exact_at(&mut bytes, OFFSET + 7988).unwrap();
+    assert_eq!(&bytes, b"layer 7cache");
+    Ok(sending.wait().map(drop)?)
 }

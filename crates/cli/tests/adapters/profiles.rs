@@ -46,7 +46,7 @@ fn passes_selftest(adapter: &str, driver: Option<&str>, fabric: Fabric) {
     let records = selftest(adapter, fabric).exits(0);
     assert_eq!(records.one("adapter")["firmware"], format!("imitated {adapter}"));
     assert_eq!(records.one("adapter")["driver"].as_str(), driver);
-    assert_eq!(records.one("selftest_summary")["ok"], 7);
+    assert_eq!(records.one("selftest_summary")["ok"], 8);
 }
 
 /// `rping` covers `rdma_*`, and `rstream` the sockets. Each checks its data.
@@ -79,13 +79,13 @@ fn statuses(records: &Records) -> Vec<&str> {
 fn selftest_catches_corruption(fabric: Fabric) {
     let records =
         selftest("corrupting", fabric).fails(5, "messages on rxe0/1: the data came back wrong: byte");
-    assert_eq!(statuses(&records), ["ok", "ok", "failed", "failed", "failed", "failed", "ok"]);
+    assert_eq!(statuses(&records), ["ok", "ok", "failed", "failed", "failed", "failed", "ok", "ok"]);
 }
 
 fn selftest_catches_a_device_without_queue_pairs(fabric: Fabric) {
     let records = selftest("refusing", fabric).fails(3, "cannot create a queue pair");
     assert_eq!(
         statuses(&records),
-        ["failed", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped"]
+        ["failed", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped"]
     );
 }
