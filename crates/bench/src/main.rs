@@ -11,6 +11,7 @@ mod messages;
 mod net;
 mod pair;
 mod peers;
+mod rails;
 mod stream;
 mod timers;
 mod transfer;
@@ -68,6 +69,10 @@ fn main() -> Result {
         ("copying-read", &[size, count]) => messages::copies(local, size, count, true),
         ("connection-write", &[size, count]) => messages::writes(local, size, count),
         ("connection-scatter", &[size, count]) => messages::scattered_blocks(local, size, count),
+        ("rails-blocks", &[size, count]) => rails::blocks(ip, size, count),
+        ("rails-small", &[size, count]) => rails::small(ip, size, count),
+        ("rails-peers", &[count]) => rails::peers(ip, count),
+        ("rails-limited", &[len, cut_after, ref rates @ ..]) => rails::limited(len, cut_after, rates),
         ("count-single-writes", &[rounds]) => items::single_writes(local, rounds),
         ("count-batched-writes", &[rounds]) => items::batched_writes(local, rounds),
         ("count-messages", &[rounds]) => items::messages(local, rounds),

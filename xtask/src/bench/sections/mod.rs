@@ -8,6 +8,7 @@ mod ids;
 mod instructions;
 mod messages;
 mod peers;
+mod rails;
 mod stream;
 mod timers;
 mod transfer;
@@ -69,5 +70,6 @@ pub const SECTIONS: &[Section] = &[
         prepare: || packages::install(&["rdmacm-utils"]),
         ..Section::new("stream", "a byte stream between two processes", stream::against_rstream)
     },
+    Section::new("rails", "`ucma-transfer`, both ends", rails::of_transfers),
     Section::new("timers", "waits that librdmacm leaves to the kernel's timers", timers::of_connection),
 ];
