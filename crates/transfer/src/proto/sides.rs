@@ -199,3 +199,38 @@ impl Sink {
         now - *self.stuck_since.get_or_insert(now)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_cover_many_gibibytes_once_even_if_some_are_lost() {
+        const GIB: u64 = 1 << 30;
+        let mut local = Layout::default();
+        local.push(0, 100 * GIB, 5 * GIB + 1).and(local.push(1, 0, GIB - 1)).unwrap();
+        let (mut sink, mut reads, mut landed) = (Sink::new(local), Vec::new(), Vec::new());
+        let remote = ExtentEntry { memory: 0.into(), address: 7.into(), len: (6 * GIB).into() };
+        sink.take_keys(1, &[9.into()], true).and(sink.take_extents(&[remote], 6 * GIB, true)).unwrap();
+        for turn in 1_u32.. {
+            let Some(range) =
+                sink.has_unread().then(|| sink.cut_slice(1, (1_000_000 + turn % 7, 32), &mut reads))
+            else {
+                break;
+            };
+            if turn % 5 == 0 {
+                sink.slice_lost(range.unwrap(), Instant::now());
+            } else {
+                landed.extend_from_slice(&reads);
+            }
+        }
+        landed.sort_by_key(|read| read.remote_address);
+        let mut offset = 0;
+        for read in landed {
+            let place = if offset <= 5 * GIB { (0, 100 * GIB + offset) } else { (1, offset - 5 * GIB - 1) };
+            assert_eq!(((read.memory, read.local_address), read.remote_address), (place, 7 + offset));
+            offset += u64::from(read.len);
+        }
+        assert_eq!(offset, 6 * GIB);
+    }
+}

@@ -214,7 +214,8 @@ fn a_small_transfer_overtakes_a_large_one_and_both_ends_see_progress() {
             sleep(ms(pause));
             let started = Instant::now();
             send_checked(&client, &server, 4096);
-            assert!(started.elapsed() < ms(40), "{:?}", started.elapsed());
+            // A few turns in a queue of 14 ms. The large one takes over ten seconds.
+            assert!(started.elapsed() < ms(100), "{:?}", started.elapsed());
         }
         assert!((1..=receiving.progress()).contains(&sending.progress()) && !receiving.is_finished());
     });
