@@ -14,7 +14,7 @@ use crate::registry::{Backing, Owner, Pinned};
 /// This host's adapters, opened for transfers. Clones are handles to the same one.
 ///
 /// Its sessions share its [`Memory`](crate::Memory), so it is the boundary of trust: give peers that must not read
-/// each other's bytes an endpoint each. It has two threads, and one more for each dial that is under way. They end
+/// each other's bytes an endpoint each. It has three threads, and one more for each dial that is under way. They end
 /// when it and its listeners and sessions are gone. A forked child cannot use its parent's.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Running>);

@@ -108,7 +108,7 @@ fn routes_to(shared: &Shared, mut peer: SocketAddr) -> Vec<(Option<SocketAddr>, 
 fn begin(SessionRef { shared, number }: &SessionRef, dialled: Result<(Link, Greeting)>) {
     shared.locked(|engine| {
         let Some(Connecting { outcome, .. }) = engine.connecting.remove(number) else {
-            return engine.shop.reap(Box::new(dialled));
+            return engine.shop.link_reaper.take(Box::new(dialled));
         };
         let begun = dialled.and_then(|(mut link, greeting)| {
             let ([local, remote], now) = (ends(&link.id)?, Instant::now());

@@ -1,6 +1,6 @@
 //! The thread that takes an endpoint's completions and connection events, and keeps its time.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
@@ -8,6 +8,7 @@ use ucma::cm::{Event, EventKind};
 use ucma::{Error, ErrorKind, Result};
 
 use super::peer::Place;
+use super::reaper::Reaper;
 use super::state::{Engine, OPEN, Shared};
 use super::{accept, devices, dial};
 use crate::config::Config;
@@ -36,9 +37,8 @@ pub fn start(config: Config) -> Result<Arc<Shared>> {
     {
         return Err(fault);
     }
-    let (reaper, garbage) = mpsc::channel();
-    shared.locked(|engine| engine.shop.reaper = Some(reaper));
-    spawn("ucma-reaper", move || garbage.into_iter().for_each(drop))?;
+    let reapers = (Reaper::start()?, Reaper::start()?);
+    shared.locked(|engine| (engine.shop.link_reaper, engine.shop.block_reaper) = reapers);
     let own = Arc::clone(&shared);
     spawn("ucma-transfer", move || run(&own))?;
     Ok(shared)
@@ -70,10 +70,12 @@ fn run(shared: &Arc<Shared>) {
         });
         dials.into_iter().for_each(|(queue, order)| dial::join(shared, queue, order));
         if is_over {
-            // Handles to finished transfers may outlive the endpoint, and should not keep its port.
-            return drop(
-                shared.locked(|engine| (std::mem::take(&mut engine.joiners), engine.shop.reaper.take())),
-            );
+            // Handles to finished transfers may outlive the endpoint, and should not keep its port or its threads.
+            let _joiners = shared.locked(|engine| {
+                (engine.shop.link_reaper, engine.shop.block_reaper) = Default::default();
+                std::mem::take(&mut engine.joiners)
+            });
+            return;
         }
     }
 }

@@ -9,6 +9,7 @@ pub mod dial;
 pub mod driver;
 mod link;
 mod peer;
+mod reaper;
 mod state;
 
 pub use peer::{Cargo, Peer};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Instant;
 
 use ucma::Result;
@@ -10,6 +10,7 @@ use ucma::cm::Key;
 use ucma::verbs::{Completion, QueueKey};
 
 use super::link::{Arrival, Link};
+use super::reaper::Reaper;
 use crate::proto::greeting::Greeting;
 use crate::proto::{Event, Outcome, RailState, Read, Session};
 use crate::registry::Pinned;
@@ -52,17 +53,13 @@ pub struct Workshop {
     pub dials: [DialQueue; 2],
     /// To be woken once the lock is released.
     pub to_wake: Waiters,
-    /// Leads to a thread that drops things which can block, or are the caller's.
-    pub reaper: Option<mpsc::Sender<Box<dyn Send>>>,
+    /// Destroying an id can wait for the network. Blocks must not wait behind that, and their destructors are the
+    /// caller's code.
+    pub link_reaper: Reaper,
+    pub block_reaper: Reaper,
     completions: Vec<Completion>,
     frame: Vec<u8>,
     reads: Vec<Read>,
-}
-
-impl Workshop {
-    pub fn reap(&self, garbage: Box<dyn Send>) {
-        let _ = self.reaper.as_ref().map(|reaper| reaper.send(garbage));
-    }
 }
 
 /// Who will take the session out of the engine.
@@ -118,7 +115,7 @@ impl Peer {
         // The rail's last link may still await its fence.
         self.take_events(shop);
         if self.session.end().is_some() {
-            return shop.reap(Box::new(link));
+            return shop.link_reaper.take(Box::new(link));
         }
         let place = Place { session: self.number, rail };
         link.id.set_context(Arc::new(place));
@@ -188,7 +185,7 @@ impl Peer {
                     // First, so that the caller's handles are the last when it hears of the outcome.
                     drop(memories);
                     outcome.set(result, &mut shop.to_wake);
-                    abandoned.into_iter().for_each(|blocks| shop.reap(blocks));
+                    abandoned.into_iter().for_each(|blocks| shop.block_reaper.take(blocks));
                 }
             }
         }
@@ -197,7 +194,7 @@ impl Peer {
     fn fence(&mut self, rail: usize, shop: &mut Workshop) {
         let Some(link) = self.links.remove(&rail) else { return };
         shop.places.remove(&link.queues.qp.send_cq().key());
-        shop.reap(Box::new(link.fence()));
+        shop.link_reaper.take(Box::new(link.fence()));
         let stats = self.session.rail_stats(rail);
         if let (Some(cause), Ok(())) = (&stats.last_error, self.session.check_open("")) {
             log!(warn, "the rail from {} to {} is down: {cause}", stats.local, stats.peer);
