@@ -12,7 +12,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use crate::process::ProcessLocal;
 use crate::sync::Mutex;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The budget is this part of the limit, and no more than this many bytes.
 const PART_OF_LIMIT: u64 = 4;
@@ -41,6 +41,8 @@ pub fn limit() -> Option<u64> {
 #[derive(Default)]
 struct Pool {
     total: AtomicUsize,
+    /// The part of that which is in receives.
+    receives: AtomicUsize,
     accounts: AtomicUsize,
     /// When the present shortage began, and when a connection last found no memory.
     shortage: Mutex<Option<(Instant, Instant)>>,
@@ -60,7 +62,7 @@ pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
     loop {
         let held = pool.total.load(Relaxed);
         let error = match open() {
-            Err(error) if error.kind() == ErrorKind::ResourceExhausted && held > 0 => error,
+            Err(error) if held > 0 && may_be_relieved(&error) => error,
             outcome => return outcome,
         };
         let (now, mut shortage) = (Instant::now(), pool.shortage.lock());
@@ -75,6 +77,12 @@ pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+}
+
+/// Giving memory up also frees the device's objects, but no descriptors.
+fn may_be_relieved(error: &Error) -> bool {
+    error.kind() == ErrorKind::ResourceExhausted
+        && !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 /// A busy connection's standing in the pool.
@@ -104,12 +112,20 @@ impl Drop for Account {
 }
 
 /// Bytes that count against the budget until this is dropped.
-pub struct Charge(Arc<Account>, usize);
+pub struct Charge {
+    account: Arc<Account>,
+    len: usize,
+    is_receive: bool,
+}
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.0.held.fetch_sub(self.1, Relaxed);
-        self.0.pool.total.fetch_sub(self.1, Relaxed);
+        let Account { pool, held, .. } = &*self.account;
+        held.fetch_sub(self.len, Relaxed);
+        pool.total.fetch_sub(self.len, Relaxed);
+        if self.is_receive {
+            pool.receives.fetch_sub(self.len, Relaxed);
+        }
     }
 }
 
@@ -141,7 +157,15 @@ impl Budget {
         let account = self.account.get_or_insert_with(Account::open);
         account.held.fetch_add(len, Relaxed);
         account.pool.total.fetch_add(len, Relaxed);
-        Charge(Arc::clone(account), len)
+        Charge { account: Arc::clone(account), len, is_receive: false }
+    }
+
+    /// Receives get half of the budget at most, since those of a peer that stalls cannot be taken back.
+    pub fn charge_receive(&mut self, len: usize) -> Option<Charge> {
+        let mut charge = (self.allowance() >= len).then(|| self.charge(len))?;
+        charge.is_receive = true;
+        (charge.account.pool.receives.fetch_add(len, Relaxed) + len <= charge.account.most / 2)
+            .then_some(charge)
     }
 
     /// Whether it holds or wants any.

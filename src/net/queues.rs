@@ -54,7 +54,7 @@ impl QueueSet {
     pub fn new(device: &Device, shared: Option<&ProtectionDomain>, shape: Shape) -> Result<Self> {
         let pd = shared.map_or_else(|| ProtectionDomain::new(device), |pd| Ok(pd.clone()))?;
         let entries = shape.send_depth.saturating_add(shape.receive_depth);
-        // On iWARP, both halves of a split read can be flushed.
+        // Both halves of a split read can be flushed.
         let share = shape.shares_cq.then(|| Share::reserve(device, entries.saturating_add(1))).transpose()?;
         let cq = match &share {
             Some(share) => share.cq().clone(),

@@ -90,8 +90,8 @@ impl CompletionQueue {
         let vector = vector.unwrap_or((key.as_u64() % u64::from(vectors)) as u32);
         device.check_size(CREATE, "completion vector", vector, 0..=vectors - 1)?;
         // Both halves of a split read can be flushed.
-        let is_iwarp = device.transport() == Transport::Iwarp;
-        let capacity = (capacity + u32::from(is_iwarp)).min(device.limits().completions);
+        let splits = device.transport() == Transport::Iwarp || device.capabilities().feigns_long_reads;
+        let capacity = (capacity + u32::from(splits)).min(device.limits().completions);
         let raw_channel = channel.map_or(ptr::null_mut(), CompletionChannel::raw);
         // SAFETY: the context and the channel are alive, and belong together.
         let raw = Handle::new(unsafe {

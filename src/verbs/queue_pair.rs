@@ -169,6 +169,11 @@ impl QueuePair {
         self.device().capabilities().revokes_access && self.apply(&none).is_ok()
     }
 
+    #[inline]
+    pub(crate) fn places(&self, work: &super::Work<'_>) -> usize {
+        self.rules.places(work)
+    }
+
     /// Without asking the device, which can take as long as a modify.
     pub(crate) fn ack_timeout(&self) -> u8 {
         self.ack_timeout.load(Ordering::Relaxed)

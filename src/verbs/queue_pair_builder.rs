@@ -107,9 +107,10 @@ impl QueuePairBuilder {
             settings.receive_depth = 0;
         }
         settings.check()?;
-        // Room to split a short transfer that Soft-iWARP would garble.
+        // Room to split what a soft device would get wrong.
         let (rules, limits) = (self.rules(), self.pd.device().limits());
-        let send_depth = (self.send_depth + u32::from(rules.is_iwarp)).min(limits.queue_depth);
+        let send_depth =
+            (self.send_depth + u32::from(rules.is_iwarp || rules.feigns_long_reads)).min(limits.queue_depth);
         let send_ranges = self.send_ranges.max(1 + u32::from(rules.garbles_short_sends));
         let mut init = sys::ibv_qp_init_attr {
             qp_context: ptr::null_mut(),

@@ -20,6 +20,8 @@ const ATOMIC_LEN: usize = size_of::<u64>();
 /// that crosses a page boundary (`siw_try_1seg`).
 const LONGEST_GARBLED: usize = 32;
 const SMALLEST_PAGE: u64 = 4096;
+const SMALLEST_MTU: usize = 256;
+const CACHE_LINE: u64 = 64;
 
 /// What a queue pair, or a shared receive queue, can take.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +38,7 @@ pub struct Rules {
     pub is_iwarp: bool,
     pub needs_empty_element: bool,
     pub garbles_short_sends: bool,
+    pub feigns_long_reads: bool,
     /// Sends and writes from this length on are signalled, wanted or not, so that a completion frees their memory.
     pub always_signalled: usize,
 }
@@ -75,16 +78,19 @@ impl Request {
         }
     }
 
-    /// The peer's driver sends the answer to a read, so only two reads avoid the fault. Gives the second.
+    /// Leaves the last `tail` of the `len` bytes of a read, or all of its last element, to a second read, and gives that.
     #[cold]
-    fn split_read(&mut self, address: u64) -> Option<Box<Self>> {
-        let head = bytes_before_boundary(address, self.elements[0].length)?;
-        self.elements = split(self.elements[0], head);
-        let mut half = Box::new(Self { raw: self.raw, elements: [self.elements[1]; 2] });
-        half.raw.sg_list = half.elements.as_mut_ptr();
-        half.raw.wr.rdma.remote_addr = address.wrapping_add(head.into());
+    fn split_read(&mut self, address: u64, len: usize, tail: u32) -> Box<Self> {
+        // SAFETY: a read of some bytes has elements, which are this request's or its list's.
+        let last = unsafe { &mut *self.raw.sg_list.add(self.raw.num_sge as usize - 1) };
+        let rest;
+        [*last, rest] = split(*last, last.length.saturating_sub(tail));
+        self.raw.num_sge -= c_int::from(last.length == 0);
+        let mut half = Box::new(Self { raw: self.raw, elements: [rest; 2] });
+        (half.raw.sg_list, half.raw.num_sge) = (half.elements.as_mut_ptr(), 1);
+        half.raw.wr.rdma.remote_addr = address.wrapping_add(len as u64 - u64::from(rest.length));
         self.raw.next = &raw mut half.raw;
-        Some(half)
+        half
     }
 }
 
@@ -116,6 +122,7 @@ impl Rules {
             is_iwarp: device.transport() == Transport::Iwarp,
             needs_empty_element: device.capabilities().needs_empty_element,
             garbles_short_sends: device.capabilities().garbles_short_send_across_pages,
+            feigns_long_reads: device.capabilities().feigns_long_reads,
             always_signalled: match device.capabilities().lends_unsignalled_pages {
                 true => SMALLEST_PAGE as usize,
                 false => usize::MAX,
@@ -127,6 +134,18 @@ impl Rules {
     #[inline]
     pub fn space(&self, queue: Lease) -> usize {
         if self.ops.is_inherited() { 0 } else { queue.page().space() }
+    }
+
+    #[inline(always)]
+    fn needs_check(&self, work: &Work<'_>, len: usize) -> bool {
+        work.is_checked && self.feigns_long_reads && len > SMALLEST_MTU
+    }
+
+    /// The most places that `work` takes in the queue.
+    #[inline]
+    pub fn places(&self, work: &Work<'_>) -> usize {
+        let may_split = |len| (self.is_iwarp && len <= LONGEST_GARBLED) || self.needs_check(work, len);
+        1 + usize::from(matches!(work.action, Action::Read(source) if may_split(source.len() as usize)))
     }
 
     /// Fills `request` with `work` for the send queue `queue`, but for its id and its successor.
@@ -144,12 +163,18 @@ impl Rules {
         (request.raw.sg_list, request.raw.num_sge) = (place.elements, place.count);
         let mut second_half = None;
 
-        let is_short = place.is_short;
+        let (is_short, needs_check) = (place.is_short, self.needs_check(work, len));
         let is_inline = matches!(work.local, Memory::Inline(_));
         match (work.action, &mut work.local) {
-            // Whatever this device is, the peer's may be Soft-iWARP.
+            // The peer's driver sends the answer, and may be Soft-iWARP whatever this device is.
             (Action::Read(source), _) if is_short && self.is_iwarp => {
-                second_half = request.split_read(source.address());
+                second_half = bytes_before_boundary(source.address(), len as u32)
+                    .map(|head| request.split_read(source.address(), len, len as u32 - head));
+            }
+            // The second is of one packet, and fails unless the first has really succeeded. No word is torn.
+            (Action::Read(source), _) if needs_check => {
+                let tail = source.address().wrapping_add(len as u64 - 1) % CACHE_LINE + 1;
+                second_half = Some(request.split_read(source.address(), len, tail as u32));
             }
             (Action::Send | Action::Write(_), _) if is_short && self.garbles_short_sends && !is_inline => {
                 request.split_source()

@@ -29,6 +29,7 @@ pub struct Work<'a> {
     pub(super) immediate: Option<u32>,
     pub(super) solicited: bool,
     pub(super) fenced: bool,
+    pub(super) is_checked: bool,
     pub(super) signalled: bool,
 }
 
@@ -66,6 +67,7 @@ impl<'a> Work<'a> {
             immediate: None,
             solicited: false,
             fenced: false,
+            is_checked: false,
             signalled: true,
         }
     }
@@ -134,6 +136,13 @@ impl<'a> Work<'a> {
     #[doc(alias = "imm_data")]
     pub fn immediate(mut self, value: u32) -> Self {
         self.immediate = Some(value);
+        self
+    }
+
+    /// Makes sure that the success of a read is real, on a device where that takes a second place in the queue.
+    #[inline]
+    pub(crate) fn checked(mut self) -> Self {
+        self.is_checked = true;
         self
     }
 

@@ -105,11 +105,13 @@ fn main() {
     }
     let mut logs = [KernelLog::mark(), KernelLog::mark()];
     let rig = Rig::new();
+    let fabrics = [Fabric::roce(), Fabric::iwarp()];
+    // It checks its server for leaks. Its many clients fill this process's bounded caches, so it comes first.
+    fabrics.into_iter().for_each(|fabric| siege::lay(fabric, args.besiegers, args.visitors));
     // What is built once, on first use, is no leak.
     storm(&rig, &[], Goals { destroys: 50, connections: 20, seconds: None }, &mut rng);
     let before = Holdings::now();
-    for fabric in [Fabric::roce(), Fabric::iwarp()] {
-        siege::lay(fabric, args.besiegers, args.visitors);
+    for fabric in fabrics {
         rig.impaired(fabric, traffic::LINK, || traffic::check(fabric, args.traffic << 10, &mut rng));
     }
     let faults = if args.faults.is_empty() { clap::ValueEnum::value_variants() } else { &args.faults[..] };

@@ -75,8 +75,9 @@ impl<T: Traffic> State<T> {
         let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.may_post()) else { return };
         match verdict {
             Verdict::Wait => {}
-            Verdict::Probe => self.prober.probe(endpoint.queues.qp(), settled),
-            Verdict::FollowUp => self.prober.post(endpoint.queues.qp(), None, settled),
+            // A failure to post is no sign of a dead peer.
+            Verdict::Probe => drop(self.prober.probe(endpoint.queues.qp(), settled)),
+            Verdict::FollowUp => drop(self.prober.post(endpoint.queues.qp(), None, settled)),
             Verdict::Dead => {
                 let cause = "the peer does not answer: it is gone, or the network is down";
                 self.fail(Error::new(ErrorKind::ConnectionReset, "probe the peer", cause));

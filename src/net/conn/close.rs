@@ -159,7 +159,7 @@ impl<T: Traffic> Drop for Owner<T> {
 /// How a task's drop keeps the peer out of the program's memory, though it must not wait for the network.
 impl<T: Traffic> State<T> {
     /// Tells whether the peer is now out, while what was sent is still delivered.
-    fn revoke_access(&self) -> bool {
+    pub(super) fn revoke_access(&self) -> bool {
         !T::IS_WRITTEN_TO
             && self.endpoint.as_ref().is_some_and(|endpoint| endpoint.queues.qp().revoke_access())
     }

@@ -75,34 +75,34 @@ impl Prober {
     }
 
     /// Finds out whether all up to the position `settled` has arrived, if it can.
-    pub fn verify(&mut self, qp: &QueuePair, settled: u64, is_closing: bool) -> Delivery {
+    pub fn verify(&mut self, qp: &QueuePair, settled: u64, is_closing: bool) -> Result<Delivery> {
         let source = match self.method {
             Method::Acknowledgement => None,
             Method::Read(source) => Some(source),
             Method::ReadAtClose if is_closing => Some(NOWHERE),
-            Method::ReadAtClose | Method::None => return Delivery::Lingering,
+            Method::ReadAtClose | Method::None => return Ok(Delivery::Lingering),
         };
         if !self.liveness.is_probing() {
-            self.post(qp, source, settled);
+            self.post(qp, source, settled)?;
         }
-        if self.liveness.is_probing() { Delivery::InFlight } else { Delivery::Lingering }
+        Ok(Delivery::InFlight)
     }
 
     /// Finds out whether the peer is there.
-    pub fn probe(&mut self, qp: &QueuePair, sent: u64) {
-        self.post(qp, if let Method::Read(source) = self.method { Some(source) } else { None }, sent);
+    pub fn probe(&mut self, qp: &QueuePair, sent: u64) -> Result<()> {
+        self.post(qp, if let Method::Read(source) = self.method { Some(source) } else { None }, sent)
     }
 
-    /// Reads `source`, or else writes nothing. A failure to post is no sign of a dead peer.
-    pub fn post(&mut self, qp: &QueuePair, source: Option<RemoteRegion>, sent: u64) {
+    /// Reads `source`, or else writes nothing.
+    pub fn post(&mut self, qp: &QueuePair, source: Option<RemoteRegion>, sent: u64) -> Result<()> {
         let (work, proof) = match source {
             Some(source) => (self.read(qp, source), Proof::Answered),
             None if self.is_acknowledged() => (Ok(Work::write((), NOWHERE)), self.acknowledgement),
             None => (Ok(Work::write((), NOWHERE)), Proof::Queued),
         };
-        if work.is_ok_and(|work| qp.post(work.token(PROBE)).is_ok()) {
-            self.liveness.probe(proof, sent);
-        }
+        qp.post(work?.token(PROBE))?;
+        self.liveness.probe(proof, sent);
+        Ok(())
     }
 
     /// Even a read of nothing needs memory that the peer may write.

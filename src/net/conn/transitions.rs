@@ -42,10 +42,8 @@ impl<T: Traffic> State<T> {
 
     /// Takes every step that is due, and sets the timer for the next.
     pub(super) fn settle(&mut self, now: Instant) {
-        let mut delivery = Delivery::Done;
         while !self.lifecycle.is_open() {
-            let before = self.phase();
-            delivery = self.delivery();
+            let (before, delivery) = (self.phase(), self.delivery());
             let action = self.lifecycle.poll(now, delivery);
             if !self.follow(before, action) {
                 break;
@@ -53,7 +51,7 @@ impl<T: Traffic> State<T> {
         }
         let while_live = [self.prober.liveness.timeout(), self.tick_at];
         let while_live = while_live.map(|time| time.filter(|_| !self.has_ended()));
-        let timeouts = [self.lifecycle.timeout(now, delivery), self.owes_disconnect.then_some(now)];
+        let timeouts = [self.lifecycle.timeout(now), self.owes_disconnect.then_some(now)];
         if let Some(when) = timeouts.into_iter().chain(while_live).flatten().min() {
             self.registration.wake_by(when);
         }
@@ -96,8 +94,11 @@ impl<T: Traffic> State<T> {
                     self.registration.reactor.check_credentials();
                 }
                 // A disconnect stops no packet. The others in a shared domain may register memory at any time.
+                // A fence would also flush the work whose acknowledgement the peer's disconnect has overtaken.
+                let is_overtaken = matches!(self.end(), Some(End::Disconnected)) && self.is_busy();
                 if let Some(Endpoint { queues, .. }) = &self.endpoint
                     && (queues.set.is_domain_shared || queues.set.pd.is_exposed())
+                    && !(is_overtaken && self.revoke_access())
                 {
                     queues.qp().fence();
                 }
@@ -122,25 +123,25 @@ impl<T: Traffic> State<T> {
     }
 
     fn delivery(&mut self) -> Delivery {
-        let Progress { sent, settled, delivered, is_peers_turn, .. } = self.traffic.progress();
+        let Progress { sent, settled, is_peers_turn, .. } = self.traffic.progress();
         match self.phase() {
             _ if settled < sent => Delivery::InFlight,
             lifecycle::State::Closing { .. } if is_peers_turn => Delivery::PeersTurn,
-            lifecycle::State::Closing { .. } => self.verify(sent, true),
-            _ if delivered < sent && self.prober.is_acknowledged() => Delivery::Lingering,
+            lifecycle::State::Closing { .. } => self.verify(sent, true).unwrap_or(Delivery::Lingering),
+
             _ => Delivery::Done,
         }
     }
 
     /// Whether all up to the position `mark` has reached the peer, or no longer matters. It asks if need be.
-    pub fn verify(&mut self, mark: u64, is_closing: bool) -> Delivery {
+    pub fn verify(&mut self, mark: u64, is_closing: bool) -> Result<Delivery> {
         let Progress { settled, delivered, .. } = self.traffic.progress();
         match self.endpoint.as_ref().filter(|_| !self.has_ended()) {
-            Some(_) if settled < mark => Delivery::InFlight,
+            Some(_) if settled < mark => Ok(Delivery::InFlight),
             Some(endpoint) if delivered < mark => {
                 self.prober.verify(endpoint.queues.qp(), settled, is_closing)
             }
-            _ => Delivery::Done,
+            _ => Ok(Delivery::Done),
         }
     }
 

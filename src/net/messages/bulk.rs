@@ -126,12 +126,14 @@ impl Transfer<'_> {
         let mut load = Load { opcode: self.opcode, places: 0, len: 0 };
         while load.places < room && self.has_more() {
             let (local, remote) = self.next_piece()?;
-            if is_read {
-                batch.push(Work::read(local, remote))?;
-            } else {
-                batch.push(Work::write(local, remote))?;
-            }
-            load.places += Load::of(qp, self.opcode, remote.len()).places;
+            let work = match is_read {
+                // The last vouches for those before it.
+                true if load.places + 1 == room || !self.has_more() => Work::read(local, remote).checked(),
+                true => Work::read(local, remote),
+                false => Work::write(local, remote),
+            };
+            load.places += qp.places(&work);
+            batch.push(work)?;
             load.len += remote.len();
         }
         let posted = qp.post_batch(messages.operations.next_key() as u64, batch);

@@ -140,10 +140,20 @@ impl Conn<Messages> {
 
     /// Waits for what was sent before this call, whatever other threads go on sending.
     pub async fn flush(&self) -> Result<()> {
-        let Progress { sent: mark, mut settled, .. } = self.enter(FLUSH)?.traffic.progress();
+        let (last_frame, mut settled) = self.enter(FLUSH).map(|state| {
+            let (Progress { sent, settled, .. }, positions) =
+                (state.traffic.progress(), &state.traffic.positions);
+            (positions.framed() + (sent - positions.posted), settled)
+        })?;
+        let mut mark = None;
         let mut check = |state: &mut State<Messages>| {
             if !state.has_ended() && state.traffic.peer_end() != PeerEnd::Everything {
-                return (state.verify(mark, false) != Delivery::InFlight).then_some(None);
+                let positions = &state.traffic.positions;
+                mark = mark.or((positions.framed() >= last_frame).then_some(positions.posted));
+                return match state.verify(mark?, false) {
+                    Ok(delivery) => (delivery != Delivery::InFlight).then_some(None),
+                    Err(error) => Some(Some(error.during(FLUSH))),
+                };
             }
             // Acknowledgements may still come, until the queue pair is released.
             let is_final = !state.is_busy() && state.may_report_end();
@@ -288,6 +298,7 @@ impl Conn<Messages> {
 fn take_message<V>(state: &mut State<Messages>, take: impl FnOnce(&mut Inbox) -> Option<V>) -> Option<V> {
     let message = take(&mut state.traffic.inbox);
     if state.traffic.inbox.is_near_bound() {
+        state.traffic.inbox.count_unread();
         state.advance();
     }
     message

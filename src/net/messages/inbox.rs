@@ -101,7 +101,7 @@ impl Inbox {
     pub fn receive_short(&mut self, message: &[u8]) {
         self.records.push(Unsent::of(message));
         (self.posted, self.count) = (self.posted - 1, self.count + 1);
-        self.promised = self.promised.saturating_sub(message.len());
+        self.promised = self.promised.saturating_sub(message.len() + HEADER);
         self.total = (self.total.0 + 1, self.total.1 + message.len() as u64);
     }
 
@@ -129,9 +129,13 @@ impl Inbox {
             }
             Arrival::Nothing => return Ok(false),
         };
-        if let Arrival::Message(bytes) | Arrival::Packed(bytes, _) | Arrival::Part { bytes, .. } = arrival {
-            self.promised = self.promised.saturating_sub(bytes.len());
-        }
+        // Even an empty message uses some of the promise up.
+        let used = match arrival {
+            Arrival::Part { bytes, .. } => bytes.len(),
+            _ if immediate.is_some() => self.slot_len,
+            _ => len + count * HEADER,
+        };
+        self.promised = self.promised.saturating_sub(used);
         self.count += count;
         self.total = (self.total.0 + count as u64, self.total.1 + len as u64);
         Ok(count > 0)
@@ -202,6 +206,14 @@ impl Inbox {
         Some(())
     }
 
+    /// Brings its share of the process's bound up to date, and gives the bytes.
+    #[inline]
+    pub fn count_unread(&mut self) -> usize {
+        let unread = self.records.len() + self.other_bytes + self.partial.len();
+        self.heap.set(unread);
+        unread
+    }
+
     /// Posts the vacant receives, as far as the bounds allow.
     #[inline]
     pub fn replenish(
@@ -216,9 +228,7 @@ impl Inbox {
         {
             return Ok(());
         }
-        let unread = self.records.len() + self.other_bytes + self.partial.len();
-        self.heap.set(unread);
-        let is_exhausted = self.heap.is_exhausted();
+        let (unread, is_exhausted) = (self.count_unread(), self.heap.is_exhausted());
         let is_crowded = is_exhausted && unread >= GRANULE;
         let is_within = self.promised > 0 || (unread <= self.max_unread && !is_crowded);
         let mut count = if is_within { vacant } else { self.room_beyond_bound(vacant, is_crowded) };
@@ -278,7 +288,7 @@ impl Inbox {
     /// Nothing more will arrive.
     pub fn close(&mut self) {
         self.take_partial();
-        self.heap.set(self.records.len() + self.other_bytes);
+        self.is_near_bound = self.count_unread() >= GRANULE;
     }
 
     #[cold]
@@ -302,7 +312,7 @@ fn provide_wide(wanted: u32, rings: &mut Rings, budget: &mut Budget) -> u32 {
         rings.free_spare_receives();
     }
     while rings.spare_receives() < wanted {
-        if budget.allowance() < WIDE || rings.add_spare_receive(WIDE, budget.charge(WIDE)).is_err() {
+        if budget.charge_receive(WIDE).is_none_or(|charge| rings.add_spare_receive(WIDE, charge).is_err()) {
             budget.refuse();
             break;
         }

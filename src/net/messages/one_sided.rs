@@ -47,6 +47,7 @@ impl Conn<Messages> {
                     let (verb, bytes) =
                         (Verb::Write { address, key: target.key(), immediate: None }, &rest[..len]);
                     rest = &rest[len..];
+                    wire.positions.make_way(len.max(1) as u64);
                     let position =
                         wire.stage(verb, len, len.max(1), true, |into| into.copy_from_slice(bytes))?;
                     if rest.is_empty() {

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use slab::Slab;
 
-use crate::cm::Transport;
-use crate::verbs::{Buffer, Completion, Opcode, QueuePair};
+use crate::verbs::{Buffer, Completion, Opcode};
 
 /// What one piece of work, or one batch, puts on the send queue.
 #[derive(Clone, Copy)]
@@ -19,13 +18,6 @@ pub struct Load {
 impl Load {
     /// A receive, or work that is never posted.
     pub const NONE: Self = Self { opcode: Opcode::Read, places: 0, len: 0 };
-
-    #[inline]
-    pub fn of(qp: &QueuePair, opcode: Opcode, len: u64) -> Self {
-        // A short read is split where it crosses a page.
-        let may_split = opcode == Opcode::Read && len <= 32 && qp.device().transport() == Transport::Iwarp;
-        Self { opcode, places: 1 + usize::from(may_split), len }
-    }
 }
 
 pub fn address_of(buffer: &Buffer) -> usize {

@@ -97,7 +97,7 @@ impl Messages {
     /// Whether the messages that were queued at the first call are posted, so that one-sided work does not pass them.
     pub(super) fn has_posted(&self, mark: &mut Option<u64>) -> bool {
         let queued = self.machine.as_ref().map_or(0, Machine::queued);
-        self.positions.posted >= *mark.get_or_insert(self.positions.posted + queued as u64)
+        self.positions.framed() >= *mark.get_or_insert(self.positions.framed() + queued as u64)
     }
 
     /// Whether work that takes one of the peer's receives can be posted now. If it is a send, that is announced.
@@ -136,7 +136,8 @@ impl Messages {
     pub(super) fn start(&mut self, rings: &mut Rings, work: Work<'_>) -> Result<usize, WorkError> {
         let (opcode, len, address, is_message) =
             (work.opcode(), work.len(), work.buffer().map(address_of), takes_receive(&work));
-        let (key, load) = (self.operations.next_key(), Load::of(rings.qp(), opcode, len as u64));
+        let (key, work) = (self.operations.next_key(), work.checked());
+        let load = Load { opcode, places: rings.qp().places(&work), len: len as u64 };
         let outcome = self.record(rings.qp().post(work.signalled().token(key as u64)), load, address);
         self.stats.messages_sent += u64::from(is_message && outcome.is_ok());
         match self.on(rings) {
@@ -174,6 +175,7 @@ impl Messages {
             _ => {}
         }
         let start = self.positions.posted;
+        self.positions.make_way(load.len.max(1));
         self.positions.posted += load.len.max(1);
         Ok(self.operations.insert(start..self.positions.posted, load, buffer))
     }

@@ -16,6 +16,8 @@ const LARGEST_FOR_FRAMES: usize = 1 << 20;
 pub struct Positions {
     /// The end of all that was posted, the caller's own work included.
     pub posted: u64,
+    /// The part of that which is the caller's own work. It may pass messages that have yet to be posted.
+    work: u64,
     /// The end of the latest post of the ring that has completed, and of the latest whose completion is needed.
     pub completed: u64,
     pub awaited: u64,
@@ -29,6 +31,18 @@ pub struct Positions {
 }
 
 impl Positions {
+    /// How far the frames alone have moved `posted`.
+    pub fn framed(&self) -> u64 {
+        self.posted - self.work
+    }
+
+    /// Call it before the caller's own work moves `posted` on by `weight`.
+    pub fn make_way(&mut self, weight: u64) {
+        self.work += weight;
+        if self.last_message > self.posted {
+            self.last_message += weight;
+        }
+    }
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         self.fault.insert(error).clone()
@@ -63,7 +77,8 @@ impl Wire<'_> {
         }
         if self.rings.send_room() < Some(least) && !self.rings.awaits_completion() {
             self.rings.narrow_sends();
-            self.widen(least.max(PAGE))?;
+            // No smaller than its own bytes, by which the longest queued message was chosen.
+            self.widen(least.max(3 * self.rings.least_room()))?;
         }
         let room = self.rings.send_room().map(|room| room.min(wanted));
         Ok(room.filter(|&room| room == wanted || !self.rings.awaits_completion()))

@@ -31,7 +31,7 @@ pub enum State {
     Closing {
         linger_until: Option<Instant>,
     },
-    /// Nothing more is sent. Acknowledgements may still come until `quiet_at`.
+    /// Nothing more is sent. Acknowledgements may still come until `quiet_at`. Then it is released, closed or not.
     Ended {
         disconnect: Disconnect,
         quiet_at: Instant,
@@ -98,7 +98,7 @@ pub struct Close {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     InFlight,
-    /// No completion is to come, but it is not known to have arrived, and a disconnect could still do harm.
+    /// Nothing can show that it has arrived, and a disconnect could still do harm.
     Lingering,
     /// The peer has closed. It disconnects once it knows that its own has arrived.
     PeersTurn,
@@ -232,11 +232,7 @@ impl Lifecycle {
                 let awaits_answer =
                     disconnect == Disconnect::Sent && self.close.is_some_and(|close| close.awaits_answer);
                 // A busy queue pair would go on resending, perhaps to the next user of the peer's number.
-                let is_done = match delivery {
-                    Delivery::InFlight => now >= quiet_at,
-                    Delivery::Lingering => now >= quiet_at || self.close.is_some(),
-                    Delivery::PeersTurn | Delivery::Done => self.close.is_some(),
-                };
+                let is_done = now >= quiet_at || (self.close.is_some() && delivery != Delivery::InFlight);
                 if is_overdue || (is_done && !awaits_answer) {
                     self.state = State::Releasing { is_reusable: disconnect == Disconnect::Answered };
                 }
@@ -247,14 +243,12 @@ impl Lifecycle {
     }
 
     /// When [`Self::poll`] next has something to do, if nothing else happens after `now`.
-    pub fn timeout(&self, now: Instant, delivery: Delivery) -> Option<Instant> {
+    pub fn timeout(&self, now: Instant) -> Option<Instant> {
         let own = match self.state {
             State::Accepting { deadline, is_heard } => (!is_heard).then_some(deadline),
             State::Pausing { until } => Some(until),
             State::Closing { linger_until } => linger_until,
-            State::Ended { quiet_at, .. } => (matches!(delivery, Delivery::InFlight | Delivery::Lingering)
-                && now < quiet_at)
-                .then_some(quiet_at),
+            State::Ended { quiet_at, .. } => (now < quiet_at).then_some(quiet_at),
             State::Open => None,
             State::Releasing { .. } | State::Released => return None,
         };
@@ -364,7 +358,7 @@ mod tests {
             let delivery = self.delivery;
             let moves = (0..10).take_while(|_| self.step(|life, now| life.poll(now, delivery))).count();
             assert!(moves < 10, "it does not come to rest");
-            assert!(self.life.timeout(self.now, delivery).is_none_or(|timeout| timeout > self.now));
+            assert!(self.life.timeout(self.now).is_none_or(|timeout| timeout > self.now));
             if self.close_by.is_some_and(|deadline| deadline <= self.now) {
                 assert!(matches!(self.life.state(), State::Releasing { .. } | State::Released));
             }
@@ -423,7 +417,7 @@ mod tests {
 
             // From here on only its own timeouts drive it.
             driver.handle(Event::Close(Close { deadline: driver.now + 5 * SECOND, awaits_answer: true }));
-            while let Some(timeout) = driver.life.timeout(driver.now, driver.delivery) {
+            while let Some(timeout) = driver.life.timeout(driver.now) {
                 driver.now = timeout;
                 driver.settle();
             }

@@ -152,7 +152,8 @@ fn check<V>(
 fn is_flushed(state: &mut State<Rsocket>) -> bool {
     let (is_flushed, is_closed) =
         Rsocket::run(state, |session| (session.machine.is_flushed(), session.machine.is_closed()));
-    is_flushed && state.verify(state.traffic.progress().sent, is_closed) != Delivery::InFlight
+    let delivery = |state: &mut State<Rsocket>| state.verify(state.traffic.progress().sent, is_closed);
+    is_flushed && !matches!(delivery(state).map_err(|error| state.fail(error)), Ok(Delivery::InFlight))
 }
 
 impl Socket {

@@ -48,6 +48,9 @@ pub struct Capabilities {
     /// It gives TCP the very pages of unsignalled work of a page or more, and TCP reads them after later work has
     /// completed (`use_sendpage` in `siw_qp_prepare_tx`).
     pub lends_unsignalled_pages: bool,
+    /// When answers are lost or reordered, it can complete a read of several packets as a success with bytes missing.
+    /// It then fails the queue pair, and so all later work (`COMPST_ERROR` in `rxe_completer`).
+    pub feigns_long_reads: bool,
     /// Whether taking the access rights from a connected queue pair keeps the peer out.
     pub revokes_access: bool,
     /// Work completes once the local TCP has the bytes, which a disconnect can then still destroy.
@@ -74,6 +77,7 @@ impl Capabilities {
             fails_empty_read_while_sending: may_be_soft_iwarp,
             garbles_short_send_across_pages: may_be_soft_iwarp,
             lends_unsignalled_pages: may_be_soft_iwarp,
+            feigns_long_reads: !is_iwarp && matches!(driver, Driver::Rxe | Driver::Unknown),
             // `bnxt_re_modify_qp` and `irdma_modify_qp_roce` only ever grant rights, and Soft-iWARP checks none.
             revokes_access: matches!(driver, Driver::Mlx4 | Driver::Mlx5 | Driver::Hns | Driver::Rxe),
             // iWARP lets any device complete that early, and firmware does not show whether it does.

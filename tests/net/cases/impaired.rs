@@ -12,7 +12,7 @@ use super::{Connection, exchange, listen, pair};
 
 on_both!(guest: every_kind_of_traffic_crosses_a_delayed_and_lossy_link, a_busy_connection_outlasts_an_outage);
 on_both!(an_empty_read_disturbs_no_sender);
-on_roce!(guest: ends_with_different_mtus_use_the_smaller);
+on_roce!(guest: ends_with_different_mtus_use_the_smaller, a_read_that_succeeds_is_whole);
 
 /// Each piece goes as a message, and is then written and read back, by turns with and without a copy.
 fn every_kind_of_traffic_crosses_a_delayed_and_lossy_link(fabric: Fabric) {
@@ -51,6 +51,34 @@ fn every_kind_of_traffic_crosses_a_delayed_and_lossy_link(fabric: Fabric) {
     near.read_at(0, &mut back).unwrap();
     copied.iter().for_each(|(piece, from)| client.read(&mut back[piece.clone()], *from).unwrap());
     assert_offsets(2, 0, &back);
+}
+
+/// Reordered answers can make Soft-RoCE fail the queue pair, and report the read that it was at as a success.
+fn a_read_that_succeeds_is_whole(fabric: Fabric) {
+    const LEN: usize = 50_001;
+    let link = Impairment::new(fabric, "");
+    for round in 0..9 {
+        link.change("");
+        let (client, server) = pair(fabric, &Config::new());
+        let far = Region::new(server.protection_domain(), LEN, Access::REMOTE_READ).unwrap();
+        let near = Region::new(client.protection_domain(), LEN, Access::READ_SINK).unwrap();
+        link.change("delay 2ms reorder 2%");
+        let start = std::time::Instant::now();
+        for salt in (0..).take_while(|_| start.elapsed() < Duration::from_secs(1)) {
+            let mut bytes = vec![0; LEN];
+            far.write_at(0, &offsets(salt, 0..LEN)).unwrap();
+            let outcome = match round % 2 {
+                0 => client.read(&mut bytes, far.remote()),
+                _ => client
+                    .read_ranges(&near, &[(0..LEN, far.remote())], PATIENCE)
+                    .and_then(|()| near.read_at(0, &mut bytes)),
+            };
+            if outcome.is_err() {
+                break;
+            }
+            assert_offsets(salt, 0, &bytes);
+        }
+    }
 }
 
 fn a_busy_connection_outlasts_an_outage(fabric: Fabric) {

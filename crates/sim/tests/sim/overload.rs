@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use ucma::ErrorKind;
-use ucma::net::{Connection, Listener};
+use ucma::net::{Config, Connection, Listener};
 use ucma_sim::Fabric;
 
 use crate::support::{SERVER, ping};
@@ -78,5 +78,54 @@ fn peers_that_stall_in_the_way_of_others_are_given_up() {
         client.send(&MESSAGE).and_then(|()| client.close()).unwrap();
         thread::sleep(Duration::from_millis(10));
         assert!(counts[0].load(SeqCst) == 1 && counts[1].load(SeqCst) > 0);
+    });
+}
+
+#[test]
+fn empty_messages_are_held_back_like_any_others() {
+    ucma_sim::run(|fabric| {
+        let config = Config::new().max_unread(256 << 10).io_timeout(Duration::from_secs(1));
+        let for_server = config.clone();
+        fabric.host("server").spawn(move || {
+            let _server = Listener::bind_with(SERVER, &for_server).unwrap().accept().unwrap();
+            thread::sleep(Duration::from_secs(60));
+        });
+        thread::sleep(Duration::from_millis(1));
+        let client = Connection::connect_with(SERVER, &config).unwrap();
+        let sent = (0..400_000).take_while(|_| client.send(&[]).is_ok()).count();
+        assert!((50_000..200_000).contains(&sent), "{sent}");
+    });
+}
+
+#[test]
+fn a_connection_that_has_ended_stands_in_nobodys_way_though_its_handle_is_kept() {
+    ucma_sim::run(|fabric| {
+        let (server, host) = (fabric.host("server"), fabric.host("killed"));
+        let receiver = server.spawn(|| {
+            let listener = Listener::bind(SERVER).unwrap();
+            let kept: Vec<_> = (0..CLIENTS).map(|_| listener.accept().unwrap()).collect();
+            thread::scope(|scope| {
+                kept.iter().for_each(|end| _ = scope.spawn(|| assert!(end.recv().is_err())))
+            });
+            let (first, second) = (listener.accept().unwrap(), listener.accept().unwrap());
+            thread::scope(|scope| {
+                [&first, &second]
+                    .map(|end| scope.spawn(|| end.recv().unwrap().len()))
+                    .map(|it| it.join().unwrap())
+            })
+        });
+        thread::sleep(Duration::from_millis(1));
+        fabric.delay(&host, &server, Duration::from_millis(5));
+        let send = |count| {
+            thread::scope(|scope| {
+                (0..count).for_each(|_| _ = scope.spawn(|| Connection::connect(SERVER)?.send(&MESSAGE)))
+            })
+        };
+        let killed = host.spawn(move || send(CLIENTS));
+        thread::sleep(Duration::from_millis(650));
+        killed.kill();
+        thread::sleep(Duration::from_secs(1));
+        send(2);
+        assert_eq!(receiver.join(), [LEN; 2]);
     });
 }

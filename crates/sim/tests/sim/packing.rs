@@ -176,3 +176,31 @@ fn a_close_delivers_all_to_a_peer_that_never_reads() {
         assert!(received == sent && sent * 200 < 500_000, "{received} of {sent}");
     });
 }
+
+#[test]
+fn a_write_that_passes_a_message_does_not_vouch_for_it() {
+    on_both(0..4, |fabric| {
+        const LEN: usize = 1 << 20;
+        let server = |_: &Fabric| {
+            let config = Config::new().max_unread(1024);
+            let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
+            let region = Region::new(server.protection_domain(), 2 * LEN, Access::REMOTE_WRITE).unwrap();
+            server.send(&region.remote().to_bytes()).unwrap();
+            thread::sleep(Duration::from_secs(1));
+            server.close().unwrap();
+        };
+        let client = |_: &Fabric| {
+            let client = Connection::connect(SERVER).unwrap();
+            let remote = RemoteRegion::from_bytes(&client.recv().unwrap()).unwrap();
+            client.try_send(&vec![1; LEN]).unwrap();
+            thread::scope(|scope| {
+                let flush = scope.spawn(|| client.flush());
+                thread::sleep(Duration::from_millis(10));
+                client.write(&vec![2; 2 * LEN], remote).unwrap();
+                assert_eq!(flush.join().unwrap().unwrap_err().kind(), ErrorKind::Disconnected);
+            });
+            assert_eq!(client.close().unwrap_err().kind(), ErrorKind::Disconnected);
+        };
+        between(fabric, server, client);
+    });
+}
