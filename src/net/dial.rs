@@ -1,5 +1,7 @@
 //! A client's handshake.
 
+use std::future::pending;
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,13 +20,16 @@ use super::target::{Target, ToAddresses};
 use super::{locked_memory, loopback, mtu};
 use crate::cm::{EventChannel, EventKind, Identifier, Transport};
 use crate::deadline::Deadline;
-use crate::verbs::Device;
 use crate::{Address, Error, ErrorKind, Result};
 
 // The kernel can miss a neighbour's quick answer and then sleep until the timeout. So the timeouts
 // start short and double, for 7.75 s in all.
 const FIRST_RESOLVE: Duration = Duration::from_millis(250);
 const LAST_RESOLVE: Duration = Duration::from_secs(4);
+
+// Clients that time out together wait a random part of this, so that they do not swamp the server together again.
+const FIRST_BACKOFF: Duration = Duration::from_secs(4);
+const LAST_BACKOFF: Duration = Duration::from_secs(32);
 
 /// What a rejection on iWARP says in place of nothing, to show that the offer was understood.
 pub const WORDLESS_REJECTION: &[u8] = &[0];
@@ -188,7 +193,7 @@ impl Dialler {
         watch: &Stopwatch,
     ) -> Result<Owner<T>> {
         let mut port_tries = if path.local.is_none_or(|local| local.port() == 0) { PORT_TRIES } else { 1 };
-        let (mut dialler, mut rejection) = (self.clone(), None);
+        let (mut dialler, mut rejection, mut backoff) = (self.clone(), None, FIRST_BACKOFF);
         loop {
             // A timeout that comes sooner is some other failure, and asking again would spin.
             let soonest = Deadline::after(Duration::from_secs(5));
@@ -202,7 +207,13 @@ impl Dialler {
             };
             match (error.kind(), fallback) {
                 // The kernel gives up on a request by itself, on Soft-iWARP after only 10 s.
-                (ErrorKind::TimedOut, _) if self.config.outlasts_kernel && soonest.has_passed() => {}
+                (ErrorKind::TimedOut, _) if self.config.outlasts_kernel && soonest.has_passed() => {
+                    let fraction = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
+                    Reactor::current()?
+                        .within(Deadline::after(backoff.mul_f64(fraction)), pending::<()>())
+                        .await;
+                    backoff = LAST_BACKOFF.min(backoff * 2);
+                }
                 (ErrorKind::AddrInUse, _) if port_tries > 1 => port_tries -= 1,
                 (ErrorKind::Rejected, Some(_)) if error.private_data() == WORDLESS_REJECTION => {
                     return Err(error.with_private_data(&[]));
@@ -259,9 +270,9 @@ impl Dialler {
         // On iWARP, connecting and destroying a connecting id both wait for the peer.
         let is_iwarp = id.transport()? == Transport::Iwarp;
         let executor = if is_iwarp { reactor.slow() } else { self.executor(&reactor) };
-        let (config, for_drop) = (Arc::clone(&self.config), executor.clone());
+        let (config, for_drop, opener) = (Arc::clone(&self.config), executor.clone(), reactor.clone());
         let send = move || {
-            let (attempt, has_offer) = request::<T>(id.into_inner(), &config, &mut watch)?;
+            let (attempt, has_offer) = request::<T>(id.into_inner(), &opener, &config, &mut watch)?;
             Ok::<_, Error>((Offload::new(attempt, for_drop), has_offer, watch))
         };
         let (mut attempt, has_offer, mut watch) = executor.run(send).await?;
@@ -330,10 +341,11 @@ async fn finish_resolving(id: &Identifier, peer: Address, route: &Route) -> Resu
 /// private data. Boxed, since it goes from thread to thread.
 fn request<T: Handshake>(
     id: Identifier,
+    reactor: &Reactor,
     config: &Config,
     watch: &mut Stopwatch,
 ) -> Result<(Box<(Endpoint, T)>, bool)> {
-    let device = Device::open(id.device()?)?;
+    let device = reactor.open_device(id.device()?)?;
     T::check(config, Some(&device))?;
     let (mut traffic, queues) = locked_memory::with_priority(|| T::open(&id, &device, config))?;
     let private_data = traffic.private_data(config, Role::Client, id.peer_addr()?)?;

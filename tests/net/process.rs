@@ -14,7 +14,8 @@ use crate::support::{assert_fails, assert_nothing_is_left};
 
 on_both!(
     waiting_takes_no_cpu_and_messages_take_no_allocation,
-    a_forked_child_starts_afresh_and_harms_nothing
+    a_forked_child_starts_afresh_and_harms_nothing,
+    the_device_stays_open_between_connections_and_then_closes
 );
 on_both!(
     guest: a_removed_device_ends_its_connections_and_a_new_one_works,
@@ -218,6 +219,18 @@ fn a_listener_listens_again_after_a_failover(_: Fabric) {
     let (client, server) = connect(&listener);
     pass(&client, &server);
 
+    // This time the address is not there at first.
+    testkit::shell(
+        "ip address delete 198.19.0.1/24 dev failover; ip link set failover type bond active_slave port0",
+    );
+    testkit::eventually("no id listens", || listening_id().is_empty());
+    thread::sleep(Duration::from_millis(500));
+    testkit::shell("ip address add 198.19.0.1/24 dev failover");
+    testkit::eventually("an id listens", || !listening_id().is_empty());
+    drop((client, server));
+    let (client, server) = connect(&listener);
+    pass(&client, &server);
+
     drop((client, server, listener));
     assert_nothing_is_left();
     testkit::shell(
@@ -237,4 +250,21 @@ fn a_neighbour_that_answers_late_is_found_by_a_later_try(fabric: Fabric) {
         pair.join().unwrap()
     });
     pass(&client, &server);
+}
+
+fn the_device_stays_open_between_connections_and_then_closes(fabric: Fabric) {
+    let devices = || {
+        let targets =
+            std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fd.unwrap().path().read_link().ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("/dev/infiniband/uverbs")).count()
+    };
+    let listener = Listener::bind(fabric.v4(0)).unwrap();
+    // A busy machine may take longer than the device is kept.
+    testkit::eventually("it is open after a connection", || {
+        let (client, server) = connect(&listener);
+        client.close().and_then(|()| server.close()).unwrap();
+        drop((client, server));
+        devices() > 0
+    });
+    eventually_eq(devices, 0);
 }

@@ -17,6 +17,7 @@ fn rustls_runs_over_a_stream(fabric: Fabric) -> Result<(), Box<dyn std::error::E
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
     roots.add(identity.cert.der().clone())?;
+    #[expect(deprecated, reason = "the default provider takes minutes to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let client_config = ClientConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()?

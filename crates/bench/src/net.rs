@@ -40,7 +40,6 @@ pub fn pool(local: Address, config: Config, in_flight: usize, count: usize) -> R
 /// The time until `count` clients are connected, to as many servers as there are clients at a time.
 pub fn connect_many(local: Address, parallelism: usize, count: usize) -> Result<Figures> {
     let config = Config::new().local_addr(local).receive_buffers(0, 0);
-    let _open = device(local)?;
     serving(&Listener::bind_with(local, &config)?, parallelism, |listener| {
         let _warm_up = connect_all(listener, &config, 1, 1)?;
         Figures::of_once(count, || connect_all(listener, &config, count, parallelism))

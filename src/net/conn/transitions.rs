@@ -11,6 +11,7 @@ use crate::cm::{EventChannel, Identifier};
 use crate::deadline::later;
 use crate::net::proto::lifecycle::{self, Action, Close, Delivery, End, Event};
 use crate::net::reactor::{Interest, Source};
+use crate::verbs::PortState;
 use crate::{Error, ErrorKind, Result};
 
 impl<T: Traffic> State<T> {
@@ -24,7 +25,7 @@ impl<T: Traffic> State<T> {
     #[cold]
     pub fn fail(&mut self, error: Error) {
         self.drive();
-        self.handle(Event::Broken(End::Failed(error)));
+        self.handle(Event::Broken(End::Failed(self.blame_port(error))));
     }
 
     /// Begins to close. Unless this `awaits_answer`, it ends as soon as the disconnect is sent.
@@ -32,6 +33,21 @@ impl<T: Traffic> State<T> {
         self.drive();
         self.changed |= Interest::WRITE;
         self.handle(Event::Close(Close { deadline: later(Instant::now(), timeout), awaits_answer }));
+    }
+
+    /// The device's events would say so too, but the process has one queue of those, and that is the program's.
+    #[cold]
+    pub(super) fn blame_port(&self, error: Error) -> Error {
+        let port = self.id().and_then(|id| id.device().ok()).zip(self.domain());
+        match port.filter(|_| error.kind() == ErrorKind::ConnectionReset && !self.has_ended()) {
+            Some((port, pd))
+                if pd.device().port(port.port()).is_ok_and(|it| it.state != PortState::Active) =>
+            {
+                let cause = format!("port {} of {} is down", port.port(), pd.device().name());
+                error.because(ErrorKind::ConnectionReset, cause)
+            }
+            _ => error,
+        }
     }
 
     pub(super) fn apply(&mut self, event: Event, now: Instant) {

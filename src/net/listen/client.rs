@@ -188,7 +188,7 @@ impl Client {
         info: &mut Info,
     ) -> Result<(T, Queues, Vec<u8>, ProbePlan)> {
         T::screen(self.peer, &info.peer_private_data)?;
-        let (id, device) = (self.request().id(), Device::open(self.device)?);
+        let (id, device) = (self.request().id(), self.reactor.open_device(self.device)?);
         T::check(config, Some(&device))?;
         config.set_path_options(id)?;
         mtu::check(id, &device)?;

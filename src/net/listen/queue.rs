@@ -18,6 +18,9 @@ pub const ACCEPT: &str = "accept";
 /// A program that has left a connection waiting for this long is not accepting.
 const STALL: Duration = Duration::from_millis(250);
 
+/// After a failover, the address can reach its new device some time after the news does.
+const REBIND_INTERVAL: Duration = Duration::from_millis(250);
+
 pub struct AcceptQueue<T: Handshake> {
     state: Mutex<Queue<T>>,
     pub waiters: Arc<Waiters>,
@@ -32,6 +35,8 @@ pub struct AcceptQueue<T: Handshake> {
 
 pub struct Queue<T: Handshake> {
     pub id: Option<Identifier>,
+    /// Whether it has no id, and is to try for one at the next timer.
+    must_rebind: bool,
     pub config: Arc<Config>,
     /// How many may be answered ahead of `accept`, and how many of those with all their buffers.
     backlog: (usize, usize),
@@ -61,6 +66,7 @@ impl<T: Handshake> AcceptQueue<T> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let queue = Queue {
                 id: Some(id),
+                must_rebind: false,
                 config: Arc::new(config.clone()),
                 backlog: T::backlog(config),
                 requests: VecDeque::new(),
@@ -220,9 +226,17 @@ impl<T: Handshake> AcceptQueue<T> {
     }
 
     /// After a bond has failed over, the id is bound to a device that no longer has the address.
-    fn listen_again(self: Arc<Self>) {
+    fn listen_again(&self) {
+        self.this.upgrade().into_iter().for_each(|this| self.reactor.quick().spawn(|| this.rebind()));
+    }
+
+    /// Like a TCP listener whose address is gone, it waits for as long as that takes.
+    fn rebind(self: Arc<Self>) {
         let mut queue = self.state.lock();
-        let (Some(old), config) = (queue.id.take(), Arc::clone(&queue.config)) else { return };
+        let (old, config) = (queue.id.take(), Arc::clone(&queue.config));
+        if queue.end.is_some() || !(std::mem::take(&mut queue.must_rebind) || old.is_some()) {
+            return drop(queue);
+        }
         drop(queue);
         drop(old);
 
@@ -234,14 +248,12 @@ impl<T: Handshake> AcceptQueue<T> {
             id.bind(self.address)?;
             listen::<T>(&id, &config).map(|()| id)
         };
-        match self.reactor.with_channel(listen) {
-            Ok(id) => {
-                let mut queue = self.state.lock();
-                if queue.end.is_none() {
-                    queue.id = Some(id);
-                }
-            }
-            Err(error) => self.close(error.during("listen again after the address moved to another device")),
+        let outcome = self.reactor.with_channel(listen);
+        let mut queue = self.state.lock();
+        if queue.end.is_none() {
+            queue.must_rebind = outcome.is_err();
+            queue.id = outcome.ok();
+            queue.registration.wake_by(Instant::now() + REBIND_INTERVAL);
         }
     }
 }
@@ -287,18 +299,19 @@ impl<T: Handshake> Source for AcceptQueue<T> {
     fn on_event(&self, event: Event) {
         match (event.kind(), event.error()) {
             (EventKind::DeviceRemoved, Some(error)) => self.close(error.during(ACCEPT)),
-            (EventKind::AddressChanged, _) => {
-                self.this
-                    .upgrade()
-                    .into_iter()
-                    .for_each(|this| self.reactor.quick().spawn(|| this.listen_again()));
-            }
+            (EventKind::AddressChanged, _) => self.listen_again(),
             _ => self.admit(event),
         }
     }
 
     fn on_timer(&self) {
-        self.state.lock().registration.cancel_timer();
+        let mut queue = self.state.lock();
+        queue.registration.cancel_timer();
+        let must_rebind = queue.must_rebind;
+        drop(queue);
+        if must_rebind {
+            self.listen_again();
+        }
         self.fill();
     }
 

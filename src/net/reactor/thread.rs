@@ -22,10 +22,11 @@ use super::route::{Route, Source};
 use super::timers::{Timer, Timers};
 use super::waiters::wake;
 use super::workers::{Executor, Workers, isolate, spawn_thread};
-use crate::cm::{EventChannel, Events, Identifier};
+use crate::cm::{DevicePort, EventChannel, Events, Identifier};
 use crate::deadline::Deadline;
 use crate::process::ProcessLocal;
 use crate::sync::Mutex;
+use crate::verbs::Device;
 use crate::{Error, ErrorKind, Result};
 
 const START: &str = "start the event thread";
@@ -73,6 +74,8 @@ struct Registry {
     is_retired: bool,
     idle_since: Instant,
     sources: Slab<Weak<dyn Source>>,
+    /// Timers that keep the devices with these indexes open.
+    kept: Vec<(Option<u32>, Timer)>,
 }
 
 impl Reactor {
@@ -190,6 +193,19 @@ impl Reactor {
         Poll::Pending
     }
 
+    /// Opens a device for a connection, and keeps it open for the next. Opening takes milliseconds on an adapter,
+    /// which matters only while connections follow each other closely. An open device can hold up its removal.
+    pub fn open_device(&self, port: DevicePort) -> Result<Device> {
+        let (device, now) = (Device::open(port)?, Instant::now());
+        let timer = self.timer(now + LINGER, Arc::new(Keeper { _device: device.clone() }).into());
+        let mut registry = self.0.registry.lock();
+        let old = registry.kept.extract_if(.., |(index, timer)| *index == port.index() || timer.when() < now);
+        let old: Vec<_> = old.collect();
+        registry.kept.push((port.index(), timer));
+        drop((registry, old));
+        Ok(device)
+    }
+
     /// Lists `source` until the registration is dropped.
     pub fn register(&self, source: Weak<dyn Source>) -> Registration {
         let key = self.0.registry.lock().sources.insert(source.clone());
@@ -229,6 +245,15 @@ pub struct Registration {
     is_added: bool,
     alarm: Waker,
     timer: Option<Timer>,
+}
+
+/// A waker that only holds on to a device.
+struct Keeper {
+    _device: Device,
+}
+
+impl Wake for Keeper {
+    fn wake(self: Arc<Self>) {}
 }
 
 struct Alarm(Weak<dyn Source>);
@@ -287,6 +312,7 @@ impl Shared {
             is_retired: false,
             idle_since: Instant::now(),
             sources: Slab::new(),
+            kept: Vec::new(),
         };
         Ok(Self {
             epoll,

@@ -112,10 +112,21 @@ fn execute(
     unsafe { libc::killpg(child.0.id().cast_signed(), libc::SIGKILL) };
     drop(child);
     *output = String::from_utf8_lossy(&fs::read(log_path)?).into_owned() + &threads;
+    if !status.is_some_and(|status| status.success()) {
+        *output += &kernel_oops();
+    }
     let Some(status) = status else { bail!("still running after {limit:?}") };
     ensure!(status.success(), "{status}");
     ensure!(output.contains("test result: ok. 1 passed"), "it exited before its end");
     Ok(())
+}
+
+/// The kernel's first oops, if it has had one. That explains most hangs that follow it.
+fn kernel_oops() -> String {
+    let log = Command::new("dmesg").output().map(|output| output.stdout).unwrap_or_default();
+    let log = String::from_utf8_lossy(&log);
+    let is_start = |line: &&str| ["BUG", "Oops", "protection fault"].iter().any(|word| line.contains(word));
+    log.lines().skip_while(|line| !is_start(line)).take(60).flat_map(|line| ["\n", line]).collect()
 }
 
 /// Where in the kernel each thread of a process waits.

@@ -11,7 +11,7 @@ static struct sockaddr *meeting_point(void) {
 }
 
 /* Says how many bytes came, and how the stream ended. */
-static int receive_all(void) {
+static int receive_all(bool awaits_hangup) {
     static char expected[sizeof bytes];
     size_t count = 0;
     ssize_t length;
@@ -29,6 +29,8 @@ static int receive_all(void) {
     int error = length ? errno : 0;
     fill_pattern(expected, count);
     OK(memcmp(bytes, expected, count));
+    if (awaits_hangup)
+        CHECK(events_of(fd, 0, 20000) & POLLHUP);
     int polled = events_of(fd, POLLIN, 0);
     printf("%zu bytes, then %s%s\n", count, error ? strerrorname_np(error) : "the end",
            polled & POLLERR ? ", and POLLERR" : "");
@@ -36,11 +38,15 @@ static int receive_all(void) {
 }
 
 static void receive(void) {
-    receive_all();
+    receive_all(false);
+}
+
+static void receive_until_hangup(void) {
+    receive_all(true);
 }
 
 static void receive_without_goodbye(void) {
-    int fd = receive_all();
+    int fd = receive_all(false);
     CHECK(events_of(fd, POLLIN, 0) & POLLHUP);
     CHECK(number(fd, SOL_SOCKET, SO_ERROR) == ECONNRESET && number(fd, SOL_SOCKET, SO_ERROR) == 0);
     FAILS(rwrite(fd, "x", 1), ECONNRESET);
@@ -113,6 +119,7 @@ int main(int argc, char **argv) {
         TRIAL(receive),
         TRIAL(receive_without_goodbye),
         TRIAL(send_and_exit),
+        TRIAL(receive_until_hangup),
         TRIAL(shut_down_and_exit),
         TRIAL(send_from_an_exit_handler),
         TRIAL(send_and_stay),

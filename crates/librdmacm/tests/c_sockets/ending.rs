@@ -42,8 +42,8 @@ fn verdict(receiver: Program) -> String {
 }
 
 /// Bytes are lost only if a packet has to be resent after the process is gone.
-fn deliver_across_an_outage(fabric: Fabric, receiving: Library, role: &str) {
-    let (receiver, mut sender) = connect(fabric, (receiving, "receive"), (Ours, role));
+fn deliver_across_an_outage(fabric: Fabric, receiver: Role, role: &str) {
+    let (receiver, mut sender) = connect(fabric, receiver, (Ours, role));
     let outage = Impairment::new(fabric, "loss 100%");
     sender.send_line("");
     sender.wait_for_line("written");
@@ -55,16 +55,16 @@ fn deliver_across_an_outage(fabric: Fabric, receiving: Library, role: &str) {
 
 fn an_exit_delivers_across_an_outage(fabric: Fabric) {
     for receiving in [Ours, Stock] {
-        deliver_across_an_outage(fabric, receiving, "send_and_exit");
+        deliver_across_an_outage(fabric, (receiving, "receive"), "send_and_exit");
     }
 }
 
 fn a_shutdown_delivers_across_an_outage(fabric: Fabric) {
-    deliver_across_an_outage(fabric, Ours, "shut_down_and_exit");
+    deliver_across_an_outage(fabric, (Ours, "receive_until_hangup"), "shut_down_and_exit");
 }
 
 fn an_exit_handler_may_still_send(fabric: Fabric) {
-    deliver_across_an_outage(fabric, Ours, "send_from_an_exit_handler");
+    deliver_across_an_outage(fabric, (Ours, "receive"), "send_from_an_exit_handler");
 }
 
 fn verdict_after_a_kill(fabric: Fabric, sending: Library) -> String {

@@ -156,7 +156,7 @@ fn peers_that_stall_in_mid_message_leave_memory_for_others() {
         let client = Connection::connect(SERVER).unwrap();
         client.send(&pattern(0, 100_000)).unwrap();
         let locked = u64::from_le_bytes(client.recv().unwrap()[..].try_into().unwrap());
-        assert_eq!(locked, LIMIT / 4 + 21 * 4096);
+        assert_eq!(locked, LIMIT / 8 + 21 * 4096);
     });
 }
 

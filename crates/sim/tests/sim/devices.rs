@@ -119,6 +119,18 @@ fn a_port_goes_down_and_up() {
 }
 
 #[test]
+fn a_connection_that_dies_of_its_own_port_names_it() {
+    on_both(0..3, |fabric| {
+        let rails = rails(fabric);
+        let struck = connect(&rails[1]).unwrap();
+        ping(&struck).unwrap();
+        rails[1].0.port_down();
+        let error = struck.recv().unwrap_err();
+        assert!(error.to_string().ends_with("port 1 of sim1 is down"), "{error}");
+    });
+}
+
+#[test]
 fn a_port_announces_its_state() {
     ucma_sim::run(|fabric| {
         let (simulated, device) =

@@ -207,7 +207,8 @@ impl Machine {
             mapped_writable: write_closed || self.room_for_mapped(io) > 0,
             read_closed,
             write_closed,
-            failed,
+            // As after TCP's FIN, the loss of a peer that had finished writing shows only when a write meets it.
+            failed: failed && (self.peer_ended == Ended::Nothing || self.peer_broke_a_rule()),
         }
     }
 
