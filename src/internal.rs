@@ -10,6 +10,8 @@ pub use crate::cm::table::Table;
 use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};
 #[cfg(all(fuzzing, feature = "verbs"))]
 pub use crate::net::proto::{messages::fuzz as fuzz_messages, rsocket::fuzz as fuzz_stream};
+#[cfg(feature = "verbs")]
+pub use crate::process::is_exempt_from_memlock;
 pub use crate::process::{Epoch, ProcessLocal};
 pub use crate::sync::{FastLock, Guard, LockHook, lock, set_lock_hook};
 use crate::ucma_abi::{

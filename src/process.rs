@@ -87,3 +87,18 @@ impl<T: Default + Send + 'static> ProcessLocal<std::sync::Mutex<T>> {
         crate::sync::lock(self.get())
     }
 }
+
+/// Whether the kernel lets this thread lock any amount of memory.
+#[cfg(feature = "verbs")]
+pub fn is_exempt_from_memlock() -> bool {
+    use std::os::unix::fs::MetadataExt;
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+    let capabilities =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    // The root of a container has the capability, but `ib_umem_get` asks for it in the initial namespace.
+    let is_contained =
+        || std::fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() != INITIAL_USER_NAMESPACE);
+    capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !is_contained()
+}

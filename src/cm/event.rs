@@ -140,10 +140,10 @@ impl Event {
             Some(child) if conn.qp_num == 0 => {
                 let device =
                     child.device().ok().filter(|_| matches!(child.transport(), Ok(Transport::Iwarp)));
-                device.map_or(DepthReport::Peers, |device| Driver::of(device.index()).depths_in_request())
+                device.map_or(DepthReport::Peers, |device| Driver::of(device.index()).depths_in_request)
             }
             None if EventKind::from_raw(self.raw.event) == EventKind::Established => {
-                Driver::of(self.delivery.device_index).depths_in_response()
+                Driver::of(self.delivery.device_index).depths_in_response
             }
             _ => DepthReport::Peers,
         };

@@ -2,7 +2,6 @@
 //!
 //! That memory only makes them faster. The busy ones get equal shares of it, and give it up for a new connection.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::process::ProcessLocal;
+use crate::process::{ProcessLocal, is_exempt_from_memlock};
 use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,17 +24,8 @@ const SHORTAGE: Duration = Duration::from_secs(2);
 
 /// The limit on locked memory, unless the process is exempt from it.
 pub fn limit() -> Option<u64> {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
     if_simulated!(host => host.locked_memory_limit());
-    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    // The root of a container has the capability, but `ib_umem_get` asks for it in the initial namespace.
-    let is_contained =
-        || std::fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() != INITIAL_USER_NAMESPACE);
-    let is_exempt = capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !is_contained();
-    getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|_| !is_exempt).map(|(soft, _)| soft)
+    getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|_| !is_exempt_from_memlock()).map(|(soft, _)| soft)
 }
 
 #[derive(Default)]

@@ -25,6 +25,23 @@ pub struct Shape {
     pub shares_cq: bool,
 }
 
+impl Shape {
+    /// The memory that an adapter locks for these queues, without their buffers. Soft devices lock none.
+    ///
+    /// It is mlx5's, the commonest and among the largest: `mlx5_calc_sq_size`, `mlx5_calc_rq_size` and `create_cq`.
+    pub fn locked_by_adapter(&self, page: u64) -> u64 {
+        const SEND_HEADERS: u64 = 192;
+        const RANGE: u64 = 16;
+        const COMPLETION: u64 = 64;
+        let (sends, receives) = (u64::from(self.send_depth), u64::from(self.receive_depth));
+        let send_len = (SEND_HEADERS + (u64::from(self.max_inline) + 4).max(RANGE)).next_multiple_of(64);
+        let queue_pair = (sends * send_len).next_power_of_two() + receives.next_power_of_two() * RANGE;
+        let completions = (sends + receives + 1) * COMPLETION;
+        let cq = if self.shares_cq { completions } else { completions.next_power_of_two().max(page) };
+        queue_pair.next_multiple_of(page) + cq
+    }
+}
+
 /// One queue pair with one completion queue, whose channel is the connection's only descriptor, unless it is shared.
 #[derive(Debug)]
 pub struct Queues {

@@ -1,5 +1,6 @@
 //! Completion queues.
 
+use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use super::ops::Ops;
 use super::sys::{self, Handle, Zeroed};
 use super::{Completion, CompletionChannel, Device, QueueKey, diagnosis, ledger};
 use crate::cm::Transport;
-use crate::sync::FastLock;
+use crate::sync::{FastLock, Guard};
 use crate::{Error, ErrorKind, Result};
 
 const POLL: &str = "poll the completion queue";
@@ -27,8 +28,9 @@ struct Queue {
     key: QueueKey,
     channel: Option<CompletionChannel>,
     device: Device,
-    /// Held from a fetch until the ledger knows of its failures, so that it learns of them in order.
-    fetching: FastLock<()>,
+    /// Held from a fetch until the ledger knows of its failures, so that it learns of them in order. It has the
+    /// completions that were [set aside](CompletionQueue::set_aside), which come before the provider's.
+    fetching: FastLock<VecDeque<RawCompletion>>,
     ops: Ops,
 }
 
@@ -154,18 +156,39 @@ impl CompletionQueue {
     /// Fills the start of `room`, and gives that.
     #[inline(always)]
     pub(crate) fn fetch<'a>(&self, room: &'a mut [RawCompletion]) -> Result<&'a mut [RawCompletion]> {
-        let broken =
-            || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");
         self.0.ops.check(POLL)?;
-        let _in_order = self.0.fetching.lock();
-        // SAFETY: the queue is alive, the function is its provider's, and `room` has that length.
+        let mut aside = self.0.fetching.lock();
         let count =
-            unsafe { (self.0.ops.poll_cq)(self.raw(), room.len() as c_int, room.as_mut_ptr().cast()) };
-        let entries = room.get_mut(..count.cast_unsigned() as usize).ok_or_else(broken)?;
+            if aside.is_empty() { self.ask_provider(room)? } else { self.fetch_aside(&mut aside, room) };
+        let entries = &mut room[..count];
         if entries.iter().any(|entry| entry.0.status != sys::IBV_WC_SUCCESS) {
             note_failures(entries);
         }
         Ok(entries)
+    }
+
+    /// Fills the start of `room`, and gives its length.
+    #[inline(always)]
+    fn ask_provider(&self, room: &mut [RawCompletion]) -> Result<usize> {
+        let broken =
+            || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");
+        // SAFETY: the queue is alive, the function is its provider's, and `room` has that length.
+        let count =
+            unsafe { (self.0.ops.poll_cq)(self.raw(), room.len() as c_int, room.as_mut_ptr().cast()) };
+        Some(count.cast_unsigned() as usize).filter(|&count| count <= room.len()).ok_or_else(broken)
+    }
+
+    #[cold]
+    fn fetch_aside(&self, aside: &mut VecDeque<RawCompletion>, room: &mut [RawCompletion]) -> usize {
+        let (first, rest) = room.split_at_mut(aside.len().min(room.len()));
+        aside.drain(..first.len()).zip(&mut *first).for_each(|(entry, place)| *place = entry);
+        // A broken queue says so again at the next fetch.
+        first.len() + if rest.is_empty() { 0 } else { self.ask_provider(rest).unwrap_or(0) }
+    }
+
+    /// Keeps all other threads from polling, so that completions can be taken early.
+    pub(super) fn set_aside(&self) -> SettingAside<'_> {
+        SettingAside { cq: self, aside: self.0.fetching.lock() }
     }
 
     /// Asks for one notification on the channel, when the next completion arrives.
@@ -220,7 +243,8 @@ impl CompletionQueue {
 
     /// The `struct ibv_cq *`, valid while this handle lives. Do not destroy it.
     ///
-    /// Once it takes completions of work that was posted in C, poll it only in C.
+    /// Once it takes completions of work that was posted in C, poll it only in C. With qedr or an unknown
+    /// [driver](Device::driver), dropping one of its queue pairs polls it too.
     pub fn as_raw(&self) -> *mut c_void {
         self.raw().cast()
     }
@@ -228,6 +252,29 @@ impl CompletionQueue {
     #[inline]
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
         self.0.raw.as_ptr()
+    }
+}
+
+/// A completion queue that nobody else polls for now.
+pub(super) struct SettingAside<'a> {
+    cq: &'a CompletionQueue,
+    aside: Guard<'a, VecDeque<RawCompletion>>,
+}
+
+impl SettingAside<'_> {
+    /// Takes all that the provider has, and keeps it for later polls. The completion with `id` is not kept, and
+    /// this tells whether it was there.
+    pub fn take_all(&mut self, id: u64) -> Result<bool> {
+        let (mut room, mut is_found) = (RawCompletion::room(), false);
+        loop {
+            let count = self.cq.ask_provider(&mut room)?;
+            is_found |= room[..count].iter().any(|entry| entry.0.wr_id == id);
+            self.aside.extend(room[..count].iter().filter(|entry| entry.0.wr_id != id));
+            if count < room.len() {
+                return Ok(is_found);
+            }
+            room = RawCompletion::room();
+        }
     }
 }
 

@@ -20,6 +20,9 @@ use crate::{Error, ErrorKind, Result};
 /// The deepest queue whose work the ledger can tell apart.
 pub(super) const MAX_DEPTH: u32 = 1 << 18;
 
+/// What the transports allow.
+const LONGEST_MESSAGE: u32 = 1 << 31;
+
 /// The entries are weak, because an open device can hold up `rdma link delete`.
 type OpenDevices = Vec<(DeviceInfo, Weak<Context>)>;
 static OPEN_DEVICES: ProcessLocal<Mutex<OpenDevices>> = ProcessLocal::new();
@@ -43,7 +46,9 @@ struct Context {
     credentials: (u32, u32),
     info: DeviceInfo,
     limits: Limits,
-    driver: Driver,
+    /// The most bytes that all its ports carry in one send, write or read.
+    longest_message: u32,
+    driver: &'static Driver,
     firmware: String,
     capabilities: Capabilities,
     /// See [`soft_iwarp`].
@@ -190,7 +195,7 @@ impl Device {
     ///
     /// With any other, connections rely on no optional feature.
     pub fn driver(&self) -> Option<&'static str> {
-        self.0.driver.name()
+        self.0.driver.name
     }
 
     /// The version of its firmware, in the vendor's form.
@@ -202,6 +207,10 @@ impl Device {
     #[inline]
     pub(crate) fn capabilities(&self) -> &Capabilities {
         &self.0.capabilities
+    }
+
+    pub(super) fn longest_message(&self) -> u32 {
+        self.0.longest_message
     }
 
     /// The most that it offers.
@@ -273,6 +282,7 @@ impl Context {
             credentials: credentials(),
             info: listed.info.clone(),
             limits: Limits::default(),
+            longest_message: LONGEST_MESSAGE,
             driver,
             firmware: String::new(),
             capabilities: Capabilities::of(driver, listed.info.transport()),
@@ -287,11 +297,23 @@ impl Context {
         // SAFETY: the context is open.
         context.limits = Limits::from_raw(&attributes, unsafe { (*context.raw.as_ptr()).num_comp_vectors });
         context.firmware = text(&attributes.fw_ver);
+        if !context.capabilities.understates_message_len {
+            let claims = (1..=context.limits.ports).filter_map(|port| context.longest_message_of(port));
+            context.longest_message = claims.fold(LONGEST_MESSAGE, u32::min);
+        }
         if context.capabilities.has_bad_queue_offset {
             // SAFETY: the context has just been opened.
             context.cover = unsafe { soft_iwarp::cover_bad_offset(library, context.raw.as_ptr()) };
         }
         Ok(context)
+    }
+
+    /// `None` if the port does not say.
+    fn longest_message_of(&self, port: u8) -> Option<u32> {
+        let mut raw = sys::ibv_port_attr::zeroed();
+        // SAFETY: the context is open, and the struct is no smaller than what the call fills.
+        let code = unsafe { (self.library.ibv_query_port)(self.raw.as_ptr(), port, &mut raw) };
+        (code == 0 && raw.max_msg_sz > 0).then_some(raw.max_msg_sz)
     }
 
     fn event_fd(&self) -> BorrowedFd<'_> {

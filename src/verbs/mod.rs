@@ -44,6 +44,7 @@ pub(crate) mod deferral;
 mod device;
 mod diagnosis;
 mod discovery;
+mod drain;
 mod handshake;
 mod held;
 mod ledger;

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::{fmt, mem};
 
+use super::drain::{self, WorkQueue};
 use super::ledger::Lease;
-use super::provider::{INLINE_LIMITS, Support};
 use super::queue_pair_builder::CREATE;
 use super::request::Rules;
 use super::sys::{self, Handle, Zeroed};
@@ -15,6 +15,7 @@ use super::{
     diagnosis, lock,
 };
 use crate::cm::{QpAttributes, QpState};
+use crate::driver::{INLINE_LIMITS, Support};
 use crate::{Error, ErrorKind, Result};
 
 const MODIFY: &str = "modify the queue pair";
@@ -230,6 +231,9 @@ impl QueuePair {
     fn destroy(&mut self) -> Vec<Buffer> {
         let Some(library) = self.device().library_if_ours() else { return Vec::new() };
         self.detach_all();
+        if self.raw.is_some() && !self.device().capabilities().polls_after_destroy {
+            self.drain();
+        }
         let Some(raw) = self.raw.take() else { return Vec::new() };
         // SAFETY: the handle was taken, so this happens once, and nothing uses it afterwards.
         let code = unsafe { (library.ibv_destroy_qp)(raw.as_ptr()) };
@@ -241,6 +245,26 @@ impl QueuePair {
             sys::Teardown::Failed => {}
         }
         Vec::new()
+    }
+
+    /// Stops it, and takes the last of its completions from the provider.
+    #[cold]
+    fn drain(&self) {
+        // One that never ran has nothing to flush. A datagram would need a path, and qedr has none.
+        let may_have_run = !self.is_before(QpState::ReadyToReceive);
+        let is_flushing = may_have_run && self.modify(&QpAttributes::state_only(QpState::Error)).is_ok();
+        let queues = [
+            (WorkQueue::Send, self.send_cq(), !self.is_datagram()),
+            (WorkQueue::Receive, self.receive_cq(), self.shared_receive_queue().is_none()),
+        ];
+        for (queue, cq, takes_marker) in queues {
+            if is_flushing && takes_marker {
+                // SAFETY: it is alive, it has just moved to the error state, and the rules are its own.
+                unsafe { drain::take_flushed(&self.rules.ops, self.raw(), queue, cq) };
+            } else {
+                drain::take_present(cq);
+            }
+        }
     }
 
     pub(super) fn detach(&self, (gid, lid): Group) -> Result<()> {

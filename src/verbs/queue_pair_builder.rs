@@ -2,11 +2,11 @@
 
 use std::ptr;
 
-use super::provider::Support;
 use super::request::Rules;
 use super::sys::{self, Handle};
 use super::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, diagnosis};
 use crate::cm::Transport;
+use crate::driver::Support;
 use crate::{Error, ErrorKind, Result};
 
 pub const CREATE: &str = "create a queue pair";

@@ -170,7 +170,8 @@ impl Region {
     /// Registers `len` bytes from `offset` of a dma-buf, which is how a GPU exports its memory.
     ///
     /// Work and peers use it like any region, but [`read_at`](Self::read_at) and [`write_at`](Self::write_at)
-    /// cannot reach it. The descriptor may be closed afterwards. Soft devices give [`ErrorKind::Unsupported`].
+    /// cannot reach it, and it takes no receive, which a provider may fill with the processor. The descriptor may be
+    /// closed afterwards. Soft devices give [`ErrorKind::Unsupported`].
     #[doc(alias = "ibv_reg_dmabuf_mr", alias = "GPUDirect")]
     pub fn from_dma_buf(
         pd: &ProtectionDomain,

@@ -11,7 +11,6 @@ use std::sync::LazyLock;
 
 use super::sys::{self, Handle};
 use super::{ProtectionDomain, RegisterError, deferral, diagnosis};
-use crate::driver::Driver;
 use crate::{Error, ErrorKind, Result};
 
 pub const REGISTER: &str = "register memory";
@@ -278,8 +277,7 @@ unsafe fn register(pd: &ProtectionDomain, memory: NonNull<[u8]>, access: u32) ->
 fn explain(errno: i32, pd: &ProtectionDomain, len: usize, access: u32) -> Error {
     let error = diagnosis::explain_pinning(REGISTER, errno);
     let cause = match errno {
-        // `alloc_mr_page_info` needs one block of kernel memory for the list of its pages.
-        libc::ENOMEM if len > 1 << 30 && pd.device().driver() == Driver::Rxe.name() => {
+        libc::ENOMEM if len > 1 << 30 && pd.device().capabilities().lists_pages_in_one_block => {
             let cause = format!(
                 "{len} bytes are probably too many for one registration, which on Soft-RoCE takes up to 1 GiB; \
                  register smaller parts. Otherwise: {}",

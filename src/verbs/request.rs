@@ -33,6 +33,7 @@ pub struct Rules {
     pub send_ranges: u32,
     pub receive_ranges: u32,
     pub read_ranges: u32,
+    pub longest_message: u32,
     pub has_atomics: bool,
     pub is_datagram: bool,
     pub is_iwarp: bool,
@@ -117,6 +118,7 @@ impl Rules {
             send_ranges: 1,
             receive_ranges: 1,
             read_ranges: device.limits().read_ranges,
+            longest_message: device.longest_message(),
             has_atomics: device.limits().atomics,
             is_datagram: false,
             is_iwarp: device.transport() == Transport::Iwarp,
@@ -269,6 +271,7 @@ impl Rules {
                 len = describe_atomic(request, len, target, expected, new)?;
             }
         }
+        fits(operation, len as u64, self.longest_message.into(), "one message on this device")?;
         let is_inline = matches!(work.local, Memory::Inline(_)) && !opcode.fills();
         if is_inline {
             fits(operation, len as u64, self.max_inline.into(), "the queue pair's inline size")?;
@@ -342,8 +345,12 @@ impl Rules {
                 Unsupported,
                 "on iWARP the peer writes the result; read into a `Region` with `Access::READ_SINK`",
             )
-        } else if matches!(memory, Memory::Buffer(_)) {
+        } else if !opcode.is_receive() || matches!(memory, Memory::Buffer(_)) {
             return Ok(());
+        } else if extent.registration.is_some_and(|registration| !registration.is_mapped()) {
+            // mlx5's provider copies a short message to its address with the processor (`mlx5_copy_to_recv_wqe`). It
+            // does so for reads only if the queue pair signals all work (`configure_requester_scat_cqe`), as none does.
+            (Unsupported, "a dma-buf cannot take a receive; read into it, or let the peer write to it")
         } else {
             return fits(opcode.operation(), len as u64, Buffer::MAX_CAPACITY as u64, "one message");
         };

@@ -1,5 +1,7 @@
 //! The limits of simulated devices.
 
+use crate::table::{Row, Rows};
+
 /// The kind of device that a host has: its transport, its driver and its limits.
 ///
 /// The library takes it for that driver's, and behaves as it would there. The driver's faults are not imitated.
@@ -17,9 +19,9 @@ pub struct Adapter {
     pub(crate) inline: u32,
     pub(crate) has_atomics: bool,
     pub(crate) has_shared_queues: bool,
+    swaps_depths: bool,
 }
 
-const CXGB4: u32 = 4;
 const SIW: u32 = 18;
 
 const ROCE: Adapter = Adapter {
@@ -34,6 +36,7 @@ const ROCE: Adapter = Adapter {
     inline: 512,
     has_atomics: true,
     has_shared_queues: true,
+    swaps_depths: false,
 };
 
 const IWARP: Adapter = Adapter {
@@ -45,12 +48,20 @@ const IWARP: Adapter = Adapter {
     read_ranges: 1,
     inline: 80,
     has_atomics: false,
+    swaps_depths: true,
     ..ROCE
 };
 
-const E810: Adapter =
-    Adapter { driver: 9, inline: 101, read_depth: 127, has_atomics: false, has_shared_queues: false, ..ROCE };
-const E810_IWARP: Adapter = Adapter { name: "irdma_e810_iwarp", is_iwarp: true, read_ranges: 1, ..E810 };
+const TABLE: Rows = Rows(include_str!("adapters.txt"));
+
+const ALL: [Adapter; TABLE.count()] = {
+    let (mut all, mut rows, mut at) = ([ROCE; TABLE.count()], TABLE, 0);
+    while let Some(row) = rows.next() {
+        all[at] = Adapter::of(row);
+        at += 1;
+    }
+    all
+};
 
 impl Adapter {
     /// Soft-RoCE's limits. This is the default.
@@ -61,38 +72,27 @@ impl Adapter {
 
     /// Those two, and the hardware whose drivers the library knows. A limit that only firmware knows is the
     /// soft device's.
-    pub const ALL: &[Self] = &[
-        ROCE,
-        IWARP,
-        Self { name: "mlx5", driver: 1, inline: 476, ..ROCE },
-        Self { name: "mlx4", driver: 2, inline: 1024, ..ROCE },
-        Self { name: "bnxt_re", driver: 6, inline: 96, read_depth: 126, ..ROCE },
-        Self { name: "irdma_e810_roce", ..E810 },
-        E810_IWARP,
+    pub const ALL: &[Self] = &ALL;
+
+    const fn of(mut row: Row) -> Self {
+        let (name, _provider, driver) = (row.word(), row.word(), row.number_or(0));
+        let soft = if row.has("iwarp") { IWARP } else { ROCE };
+        let _transport = row.word();
         Self {
-            name: "irdma_x722",
-            inline: 48,
-            send_ranges: 3,
-            receive_ranges: 3,
-            read_depth: 63,
-            ..E810_IWARP
-        },
-        Self { name: "cxgb4", driver: CXGB4, inline: 280, receive_ranges: 4, read_depth: 32, ..IWARP },
-        Self { name: "qedr_roce", driver: 11, inline: 256, ..ROCE },
-        Self { name: "qedr_iwarp", driver: 11, inline: 128, read_depth: 32, ..IWARP },
-        Self {
-            name: "erdma",
-            driver: 19,
-            inline: 96,
-            queue_depth: 8192,
-            receive_ranges: 1,
-            has_shared_queues: false,
-            ..IWARP
-        },
-        Self { name: "hns", driver: 12, inline: 32, ..ROCE },
-        Self { name: "mana", driver: 20, has_atomics: false, has_shared_queues: false, ..ROCE },
-        Self { name: "ionic", driver: 21, has_shared_queues: false, ..ROCE },
-    ];
+            name,
+            driver,
+            is_iwarp: soft.is_iwarp,
+            queue_depth: row.number_or(soft.queue_depth),
+            send_ranges: row.number_or(soft.send_ranges),
+            receive_ranges: row.number_or(soft.receive_ranges),
+            read_ranges: row.number_or(soft.read_ranges),
+            read_depth: row.number_or(soft.read_depth as u32) as u8,
+            inline: row.number_or(soft.inline),
+            has_atomics: soft.has_atomics && !row.has("lacks_atomics"),
+            has_shared_queues: !row.has("lacks_shared_queues"),
+            swaps_depths: soft.swaps_depths && !row.has("swaps_reply_depths"),
+        }
+    }
 
     /// The one of [`ALL`](Self::ALL) with that name, such as `mlx5`.
     pub fn named(name: &str) -> Option<Self> {
@@ -110,7 +110,7 @@ impl Adapter {
     }
 
     pub(crate) fn swaps_depths(&self) -> bool {
-        self.is_iwarp && self.driver != CXGB4
+        self.swaps_depths
     }
 
     /// Whether TCP gets the very pages of an unsignalled message of that length, and no copy. This is
@@ -122,5 +122,19 @@ impl Adapter {
     /// siw stores a queue pair's access flags, and never looks at them.
     pub(crate) fn heeds_queue_pair_access(&self) -> bool {
         self.driver != SIW
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_is_read_by_its_columns() {
+        assert_eq!(Adapter::ALL[..2], [ROCE, IWARP]);
+        let x722 = Adapter { send_ranges: 3, receive_ranges: 3, read_depth: 63, inline: 48, ..IWARP };
+        let x722 = Adapter { name: "irdma_x722", driver: 9, has_shared_queues: false, ..x722 };
+        assert_eq!(Adapter::named("irdma_x722"), Some(x722));
+        assert!(!Adapter::named("cxgb4").unwrap().swaps_depths());
     }
 }

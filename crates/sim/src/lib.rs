@@ -32,6 +32,7 @@ mod provider;
 mod signal;
 mod simulation;
 mod symbols;
+mod table;
 mod threads;
 mod tokio_counters;
 mod world;

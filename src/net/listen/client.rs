@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::cm::{AnswerError, DevicePort, EventChannel, PeerParams, Request, Transport};
-use crate::driver::Driver;
+use crate::driver::{Driver, Support};
 use crate::net::config::{Config, Protocol};
 use crate::net::conn::{Endpoint, Handshake, Info, Owner, Parts, ProbePlan};
 use crate::net::dial::WORDLESS_REJECTION;
@@ -56,7 +56,8 @@ impl Client {
             (id.local_addr()?, id.peer_addr()?, id.device()?, id.transport()?);
         let padding = Padding::of(transport);
         // Asked here, because it can take a system call, and `is_stale` runs under the queue's lock.
-        let is_soft_iwarp = transport == Transport::Iwarp && Driver::of(device.index()) == Driver::Siw;
+        let is_soft_iwarp =
+            transport == Transport::Iwarp && Driver::of(device.index()).soft_iwarp == Support::Yes;
         let mut private_data = request.private_data().to_vec();
         let has_offer = Terms::extract(&mut private_data, Role::Client, padding).is_some();
         Ok(Self {

@@ -28,6 +28,39 @@ pub fn for_streams(config: &Config) -> Result<Config> {
     Ok(config.clone().read_depths(ReadDepths::new(1, 1)))
 }
 
+fn plan(config: &Config, transport: rsocket::Transport, deepest: u32) -> Result<Plan> {
+    let send_queue = config.queue_depth.unwrap_or(config.stream.send_queue);
+    let settings = Settings { inline: config.max_inline, send_queue, ..config.stream };
+    Plan::new(settings, transport, deepest.saturating_sub(PROBE_SLOTS))
+}
+
+fn shape(plan: &Plan, config: &Config) -> Shape {
+    Shape {
+        send_depth: plan.send_depth() + PROBE_SLOTS,
+        receive_depth: plan.receive_depth(),
+        max_inline: plan.inline(),
+        rings: Layout {
+            send_slots: plan.send_depth(),
+            send_len: plan.settings().send_buffer as usize,
+            receive_slots: plan.receive_depth(),
+            receive_len: plan.receive_len(),
+        },
+        serves_probes: false,
+        shares_cq: config.shares_queues,
+    }
+}
+
+/// What one stream locks on an adapter. A listener can serve any device, so it reckons with that on all.
+fn locked_bytes(config: &Config) -> u64 {
+    // SAFETY: the call touches no memory.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+    let Settings { send_buffer, receive_buffer, .. } = config.stream.normalized();
+    let [sends, receives] = [send_buffer, receive_buffer].map(|len| u64::from(len).next_multiple_of(page));
+    let plan = plan(config, rsocket::Transport::Immediate, u32::MAX);
+    // Its tables take a page.
+    sends + receives + page + plan.map_or(0, |plan| shape(&plan, config).locked_by_adapter(page))
+}
+
 impl Handshake for Rsocket {
     /// A plan brings every size into range.
     fn check(_: &Config, _: Option<&Device>) -> Result<()> {
@@ -40,13 +73,15 @@ impl Handshake for Rsocket {
 
     fn backlog(config: &Config) -> (usize, usize) {
         let most = if config.backlog == 0 { DEFAULT_BACKLOG } else { config.backlog as usize };
-        let Settings { send_buffer, receive_buffer, .. } = config.stream.normalized();
-        let affordable = |limit| limit / BACKLOG_SHARE / (u64::from(send_buffer) + u64::from(receive_buffer));
-        (most, locked_memory::limit().map_or(most, |limit| affordable(limit).clamp(1, most as u64) as usize))
+        let affordable =
+            |limit: u64| (limit / BACKLOG_SHARE / locked_bytes(config)).clamp(1, most as u64) as usize;
+        (most, locked_memory::limit().map_or(most, affordable))
     }
 
     fn with_least_memory(config: &Config) -> Config {
-        config.clone().stream_buffers(0, 0).queue_depth(0)
+        let mut config = config.clone().stream_buffers(0, 0).queue_depth(0);
+        config.stream.receive_queue = 0;
+        config
     }
 
     fn open(id: &Identifier, device: &Device, config: &Config) -> Result<(Self, Queues)> {
@@ -54,23 +89,8 @@ impl Handshake for Rsocket {
             Transport::Iwarp => rsocket::Transport::Send,
             _ => rsocket::Transport::Immediate,
         };
-        let send_queue = config.queue_depth.unwrap_or(config.stream.send_queue);
-        let settings = Settings { inline: config.max_inline, send_queue, ..config.stream };
-        let mut plan =
-            Plan::new(settings, transport, device.limits().queue_depth.saturating_sub(PROBE_SLOTS))?;
-        let shape = Shape {
-            send_depth: plan.send_depth() + PROBE_SLOTS,
-            receive_depth: plan.receive_depth(),
-            max_inline: plan.inline(),
-            rings: Layout {
-                send_slots: plan.send_depth(),
-                send_len: plan.settings().send_buffer as usize,
-                receive_slots: plan.receive_depth(),
-                receive_len: plan.receive_len(),
-            },
-            serves_probes: false,
-            shares_cq: config.shares_queues,
-        };
+        let mut plan = plan(config, transport, device.limits().queue_depth)?;
+        let shape = shape(&plan, config);
         let mut queues = open_queues(id, device, config, shape)?;
         plan.set_inline(queues.qp().max_inline() as u32);
         let memory = Memory::new(&queues.set.pd, &plan)?;

@@ -1,9 +1,7 @@
-//! What a device can do but cannot be asked about. The data path tests these, and never a vendor.
-//!
-//! Each fact names the function that shows it, in rdma-core's provider or in the kernel's driver.
+//! What follows from a device's [`Driver`] and its transport. The data path tests these, and never a vendor.
 
 use crate::cm::Transport;
-use crate::driver::Driver;
+use crate::driver::{Driver, Support};
 use crate::verbs::RemoteRegion;
 
 /// The target of a read or a write of no bytes, for which no device checks the key.
@@ -11,22 +9,6 @@ use crate::verbs::RemoteRegion;
 /// The peer's device is unknown, so one key must suit them all. Key 0 is privileged on iWARP, and cxgb4 takes
 /// key 1 for the handshake's own read (`poll_cq`). Its own empty reads use 2 (`build_rdma_read`).
 pub const NOWHERE: RemoteRegion = RemoteRegion::new(1, 0, 2);
-
-/// The inline sizes at which drivers stop, largest first. None publishes its own.
-///
-/// qedr takes 256 on RoCE and 128 on iWARP, irdma 101 on an E810 and 48 on an X722, bnxt_re and erdma 96,
-/// and siw 80.
-pub const INLINE_LIMITS: [u32; 9] = [512, 256, 128, 101, 96, 80, 48, 16, 0];
-
-/// Whether a feature works, as far as the driver's source shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Support {
-    Yes,
-    /// A caller who asks for it gets it, but nothing relies on it unasked.
-    Unknown,
-    /// It does not, even if the device says so.
-    No,
-}
 
 /// What one device can do, and which faults it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +35,12 @@ pub struct Capabilities {
     pub feigns_long_reads: bool,
     /// Whether taking the access rights from a connected queue pair keeps the peer out.
     pub revokes_access: bool,
+    /// Whether a completion queue can be polled while it has completions of a queue pair that was destroyed.
+    pub polls_after_destroy: bool,
+    /// Its ports claim 8 MiB as their longest message in older kernels, and carry 2 GiB (`RXE_PORT_MAX_MSG_SZ`).
+    pub understates_message_len: bool,
+    /// It needs one block of kernel memory for the list of a registration's pages (`alloc_mr_page_info`).
+    pub lists_pages_in_one_block: bool,
     /// Work completes once the local TCP has the bytes, which a disconnect can then still destroy.
     pub loses_unsent_data_at_close: bool,
     /// It starts work with a `write`, which is refused after a change of credentials (`ib_uverbs_write`).
@@ -62,27 +50,29 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    pub fn of(driver: Driver, transport: Transport) -> Self {
+    pub fn of(driver: &Driver, transport: Transport) -> Self {
         let is_iwarp = transport == Transport::Iwarp;
-        // The precautions against Soft-iWARP's faults harm no other device.
-        let may_be_soft_iwarp = is_iwarp && matches!(driver, Driver::Siw | Driver::Unknown);
+        // The precautions against a soft device's faults harm no other device.
+        let may_be_soft_iwarp = is_iwarp && driver.soft_iwarp != Support::No;
+        let is_soft_roce = driver.soft_roce == Support::Yes;
         Self {
-            inline: inline(driver),
+            inline: driver.inline,
             // An iWARP queue pair serves one connection. Soft-iWARP even reports success, and carries on.
-            reset: if is_iwarp { Support::No } else { reset(driver) },
-            // Soft-iWARP would never notify, and `mana_arm_cq` refuses.
-            arms_for_solicited: !matches!(driver, Driver::Siw | Driver::Mana | Driver::Unknown),
+            reset: if is_iwarp { Support::No } else { driver.reset },
+            arms_for_solicited: driver.arms_for_solicited,
             needs_empty_element: may_be_soft_iwarp,
             has_handshake_races: may_be_soft_iwarp,
             fails_empty_read_while_sending: may_be_soft_iwarp,
             garbles_short_send_across_pages: may_be_soft_iwarp,
             lends_unsignalled_pages: may_be_soft_iwarp,
-            feigns_long_reads: !is_iwarp && matches!(driver, Driver::Rxe | Driver::Unknown),
-            // `bnxt_re_modify_qp` and `irdma_modify_qp_roce` only ever grant rights, and Soft-iWARP checks none.
-            revokes_access: matches!(driver, Driver::Mlx4 | Driver::Mlx5 | Driver::Hns | Driver::Rxe),
+            feigns_long_reads: !is_iwarp && driver.soft_roce != Support::No,
+            revokes_access: driver.revokes_access,
+            polls_after_destroy: driver.polls_after_destroy,
+            understates_message_len: is_soft_roce,
+            lists_pages_in_one_block: is_soft_roce,
             // iWARP lets any device complete that early, and firmware does not show whether it does.
             loses_unsent_data_at_close: is_iwarp,
-            is_tied_to_credentials: matches!(driver, Driver::Rxe | Driver::Siw),
+            is_tied_to_credentials: is_soft_roce || driver.soft_iwarp == Support::Yes,
             has_bad_queue_offset: may_be_soft_iwarp,
         }
     }
@@ -93,35 +83,13 @@ impl Capabilities {
     }
 }
 
-fn inline(driver: Driver) -> Support {
-    match driver {
-        // It grants any size, and `mana_ib_post_send_request` ignores the flag.
-        Driver::Mana => Support::No,
-        Driver::Unknown => Support::Unknown,
-        _ => Support::Yes,
-    }
-}
-
-fn reset(driver: Driver) -> Support {
-    match driver {
-        Driver::Mlx4 | Driver::Mlx5 | Driver::Hns | Driver::Rxe => Support::Yes,
-        // `irdma_modify_qp_roce` refuses a reset, or in older kernels takes it for a move to the error state.
-        Driver::Irdma => Support::No,
-        // `erdma_modify_qp` leaves the provider's rings where they were.
-        Driver::Erdma => Support::No,
-        // `qelr_update_qp_state` takes a reset only from the error state. `bnxt_re_modify_qp` rewinds its
-        // rings, but not their epochs. The others leave it to firmware.
-        _ => Support::Unknown,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn hardware_iwarp_is_spared_the_precautions_against_soft_iwarp() {
-        for driver in [Driver::Cxgb4, Driver::Irdma, Driver::Qedr, Driver::Erdma] {
+        for driver in [4, 9, 11, 19].map(Some).map(Driver::with_id) {
             let device = Capabilities::of(driver, Transport::Iwarp);
             assert!(!device.has_handshake_races && !device.needs_empty_element, "{driver:?}");
             assert!(!device.reuses_queue_pairs(), "{driver:?}");
@@ -130,14 +98,15 @@ mod tests {
 
     #[test]
     fn an_unknown_driver_is_relied_on_for_nothing() {
-        let roce = Capabilities::of(Driver::Unknown, Transport::InfiniBand);
+        let roce = Capabilities::of(Driver::with_id(None), Transport::InfiniBand);
         assert_eq!((roce.inline, roce.reuses_queue_pairs()), (Support::Unknown, false));
 
-        let soft_iwarp = Capabilities::of(Driver::Siw, Transport::Iwarp);
-        let iwarp = Capabilities::of(Driver::Unknown, Transport::Iwarp);
+        let soft_iwarp = Capabilities::of(Driver::with_id(Some(18)), Transport::Iwarp);
+        let iwarp = Capabilities::of(Driver::with_id(None), Transport::Iwarp);
+        let (inline, polls_after_destroy) = (Support::Unknown, false);
         assert_eq!(
             iwarp,
-            Capabilities { inline: Support::Unknown, is_tied_to_credentials: false, ..soft_iwarp }
+            Capabilities { inline, polls_after_destroy, is_tied_to_credentials: false, ..soft_iwarp }
         );
     }
 }

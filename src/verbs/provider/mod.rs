@@ -5,4 +5,4 @@ pub(super) mod soft_iwarp;
 #[allow(missing_docs, missing_debug_implementations, reason = "exported for the C library only")]
 pub(crate) mod sys;
 
-pub(crate) use capabilities::{Capabilities, INLINE_LIMITS, NOWHERE, Support};
+pub(crate) use capabilities::{Capabilities, NOWHERE};

@@ -8,7 +8,8 @@ use nix::libc::{EMFILE, ENFILE};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use ucma::ErrorKind;
 use ucma::internal::abi::ABI_VERSION;
-use ucma::internal::sysfs::{self, KernelDevice, Node, attribute};
+use ucma::internal::is_exempt_from_memlock;
+use ucma::internal::sysfs::{self, KernelDevice, Node};
 use ucma::verbs::Device;
 
 use super::report::Finding;
@@ -165,15 +166,4 @@ pub fn memlock() -> Finding {
         NEEDED.. => low("and every RDMA buffer counts against that").tolerable(()),
         _ => low("which is too little for RDMA's buffers"),
     }
-}
-
-/// The capability counts only in the first user namespace, which maps every id to itself.
-fn is_exempt_from_memlock() -> bool {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    let status = attribute("/proc/self/status").unwrap_or_default();
-    let effective =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    let is_first =
-        attribute("/proc/self/uid_map").is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"]));
-    is_first && effective.is_some_and(|set| set & CAP_IPC_LOCK != 0)
 }

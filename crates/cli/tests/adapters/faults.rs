@@ -1,50 +1,30 @@
 //! What the library makes of single quirks. Each test runs itself again under a profile.
 
+use std::env;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::{env, thread};
 
 use nix::sys::resource::{Resource, setrlimit};
-use testkit::{Fabric, on_iwarp, on_roce, rerun, role, run};
-use ucma::cm::{EventChannel, PeerParams, PortSpace, QpState, ReadDepths};
-use ucma::net::{Config, Connection, Listener};
+use testkit::{Fabric, Transport, eventually, on_both, on_iwarp, on_roce};
+use ucma::cm::{EventChannel, PeerParams, PortSpace, QpAttributes, QpState, ReadDepths};
+use ucma::net::{Config, Pool};
 use ucma::verbs::{
-    Access, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, QueuePairBuilder,
-    Region, Work,
+    Access, CompletionChannel, CompletionQueue, Device, Local, ProtectionDomain, QueuePair, QueuePairBuilder,
+    Region, RemoteRegion, Work,
 };
 use ucma::{ErrorKind, Result};
 
-use crate::imitating;
+use crate::{connect, under};
 
 on_roce!(guest: ignored_inline_data_is_not_granted, a_reset_works_or_is_refused);
 on_roce!(guest: what_a_device_lacks_is_done_without, a_dma_buf_is_read_and_written);
-on_roce!(guest: a_transfer_moves_a_dma_buf);
+on_roce!(guest: a_transfer_moves_a_dma_buf, no_work_is_longer_than_the_port_carries);
+on_both!(guest: completions_never_outlive_their_queue_pair);
 on_iwarp!(guest: read_depths_are_in_our_terms_or_absent, a_lack_of_memory_is_not_taken_for_a_removal);
-
-/// Gives the profile that this process runs under. The first process runs the others, and gets `None`.
-fn under(adapters: &[&str]) -> Option<String> {
-    role().or_else(|| {
-        for adapter in adapters {
-            run(imitating(adapter, &mut rerun(adapter))).assert_success();
-        }
-        None
-    })
-}
 
 fn builder(fabric: Fabric) -> Result<QueuePairBuilder> {
     let device = Device::open_by_name(fabric.device)?;
     Ok(QueuePair::builder(&ProtectionDomain::new(&device)?, &CompletionQueue::new(&device, 32)?))
-}
-
-/// A client with that config, and its server.
-fn connect(fabric: Fabric, config: &Config) -> Result<(Connection, Connection)> {
-    let listener = Listener::bind(fabric.v4(0))?;
-    thread::scope(|scope| {
-        let server = scope.spawn(|| listener.accept());
-        let client =
-            Connection::connect_with(listener.local_addr(), config).inspect_err(|_| listener.shutdown())?;
-        Ok((client, server.join().unwrap()?))
-    })
 }
 
 fn ignored_inline_data_is_not_granted(fabric: Fabric) -> Result<()> {
@@ -72,7 +52,8 @@ fn a_reset_works_or_is_refused(fabric: Fabric) -> Result<()> {
 
 fn read_depths_are_in_our_terms_or_absent(fabric: Fabric) -> Result<()> {
     let Some(adapter) = under(&["cxgb4", "irdma_x722", "qedr_iwarp", "erdma"]) else { return Ok(()) };
-    let (client, server) = connect(fabric, &Config::new().read_depths(ReadDepths::new(5, 2)))?;
+    let (client, server) =
+        connect(fabric, &Config::new().read_depths(ReadDepths::new(5, 2)), &Config::new())?;
 
     let depths = |peer: PeerParams| (peer.has_read_depths, peer.read_depths);
     let (at_client, at_server) = ((true, ReadDepths::new(5, 2)), (true, ReadDepths::new(2, 5)));
@@ -119,7 +100,7 @@ fn a_dma_buf_is_read_and_written(fabric: Fabric) -> Result<()> {
     fs::remove_file(path).unwrap();
     file.set_len(16 << 10).unwrap();
     file.write_all_at(b"weights", OFFSET).unwrap();
-    let (client, server) = connect(fabric, &Config::new())?;
+    let (client, server) = connect(fabric, &Config::new(), &Config::new())?;
     let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
     let region = Region::from_dma_buf(server.protection_domain(), &file, OFFSET, 8000, access)?;
 
@@ -133,10 +114,69 @@ fn a_dma_buf_is_read_and_written(fabric: Fabric) -> Result<()> {
     server.start(Work::send(region.slice(..7)?))?.wait()?;
     assert_eq!(&*client.recv()?, b"weights");
     assert_eq!(region.read_at(0, &mut bytes).unwrap_err().kind(), ErrorKind::Unsupported);
+
+    let pd = server.protection_domain();
+    let qp = QueuePair::builder(pd, &CompletionQueue::new(pd.device(), 32)?).receive_ranges(2).build()?;
+    let id = EventChannel::open()?.create_id(PortSpace::Tcp)?;
+    id.bind(fabric.v4(0))?;
+    id.prepare(&qp)?;
+    let header = Region::new(pd, 8, Access::NONE)?;
+    for sink in [region.slice(..)?, Local::list([header.slice(..)?, region.slice(..)?])] {
+        let error = ucma::Error::from(qp.post_receive(0, sink).unwrap_err());
+        assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+    }
     Ok(())
 }
 
-/// As above, a file stands in for a GPU's memory.
+fn no_work_is_longer_than_the_port_carries(fabric: Fabric) -> Result<()> {
+    const LEN: u32 = (1 << 30) + 1;
+    if under(&["mlx5"]).is_none() {
+        return Ok(());
+    }
+    let (client, _server) = connect(fabric, &Config::new(), &Config::new())?;
+    // SAFETY: no registration has that key, so the device would touch nothing.
+    let local = || unsafe { Local::from_raw_parts(4096, LEN, 1) };
+    let remote = RemoteRegion::new(4096, LEN.into(), 1);
+    for work in [Work::write(local(), remote), Work::read(local(), remote)] {
+        let error = ucma::Error::from(client.start(work).unwrap_err());
+        assert_eq!(error.kind(), ErrorKind::TooLarge, "{error}");
+        assert!(error.to_string().contains("1073741824 of one message"), "{error}");
+    }
+    Ok(())
+}
+
+/// The imitation aborts if one is polled. A pool and a shared queue each poll after a destroy.
+fn completions_never_outlive_their_queue_pair(fabric: Fabric) -> Result<()> {
+    if under(&[if fabric.transport == Transport::Roce { "qedr_roce" } else { "qedr_iwarp" }]).is_none() {
+        return Ok(());
+    }
+    for config in [Config::new().shared_queues(true), Config::new().pool(&Pool::new(2))] {
+        let (client, server) = connect(fabric, &config, &config)?;
+        let (other, _its_server) = connect(fabric, &config, &config)?;
+        client.send(b"set aside")?;
+        client.flush()?;
+        other.abort();
+        assert_eq!(&*server.recv()?, b"set aside");
+        client.close()?;
+    }
+
+    // Two queue pairs flush a receive each into one queue, and the completion of the one that lives on is kept.
+    let (builder, id) = (builder(fabric)?, EventChannel::open()?.create_id(PortSpace::Tcp)?);
+    id.bind(fabric.v4(0))?;
+    let (gone, kept) = (builder.build()?, builder.build()?);
+    for (token, qp) in [(1, &gone), (2, &kept)] {
+        id.prepare(qp)?;
+        qp.post_receive(token, Region::new(qp.protection_domain(), 8, Access::NONE)?.slice(..)?)?;
+        qp.modify(&QpAttributes::state_only(QpState::Error))?;
+    }
+    drop(gone);
+    let mut completions = Vec::new();
+    eventually("a receive is flushed", || kept.receive_cq().poll_into(&mut completions, 8).unwrap() > 0);
+    assert_eq!(completions.iter().map(|completion| completion.token()).collect::<Vec<_>>(), [2]);
+    Ok(())
+}
+
+/// A file stands in for a GPU's memory.
 fn a_transfer_moves_a_dma_buf(fabric: Fabric) -> Result<()> {
     use ucma_transfer::{Config, Endpoint, Listener, Memory, Session};
     const OFFSET: u64 = 4096 + 100;

@@ -4,48 +4,34 @@ use std::process::Command;
 
 use testkit::{Child, Fabric, build_dir, free_port, on_iwarp, on_roce, run};
 
-use crate::imitating;
 use crate::support::{Records, ucma};
+use crate::{imitating, row};
 
 macro_rules! profiles {
-    ($on:ident: $($name:ident is $driver:expr),+) => {
+    ($on:ident: $($name:ident),+) => {
         $on!(guest: $($name),+);
         $(fn $name(fabric: Fabric) {
-            passes_selftest(stringify!($name), $driver, fabric);
+            passes_selftest(stringify!($name), fabric);
             runs_c_programs(stringify!($name), fabric);
         })+
     };
 }
 
-profiles!(on_roce:
-    mlx5 is Some("mlx5"),
-    mlx5_without_ece is Some("mlx5"),
-    mlx4 is Some("mlx4"),
-    bnxt_re is Some("bnxt_re"),
-    irdma_e810_roce is Some("irdma"),
-    qedr_roce is Some("qedr"),
-    hns is Some("hns"),
-    mana is Some("mana"),
-    ionic is Some("ionic"),
-    unknown is None
-);
-profiles!(on_iwarp:
-    irdma_e810_iwarp is Some("irdma"),
-    irdma_x722 is Some("irdma"),
-    cxgb4 is Some("cxgb4"),
-    qedr_iwarp is Some("qedr"),
-    erdma is Some("erdma")
-);
+profiles!(on_roce: mlx5, mlx5_without_ece, mlx4, bnxt_re, irdma_e810_roce, qedr_roce, hns, mana, ionic, unknown);
+profiles!(on_iwarp: irdma_e810_iwarp, irdma_x722, cxgb4, qedr_iwarp, erdma);
 on_roce!(guest: selftest_catches_corruption, selftest_catches_a_device_without_queue_pairs);
 
 fn selftest(adapter: &str, fabric: Fabric) -> Records {
     run(imitating(adapter, &mut ucma(&format!("selftest --json --device {}", fabric.device)))).into()
 }
 
-fn passes_selftest(adapter: &str, driver: Option<&str>, fabric: Fabric) {
+fn passes_selftest(adapter: &str, fabric: Fabric) {
     let records = selftest(adapter, fabric).exits(0);
     assert_eq!(records.one("adapter")["firmware"], format!("imitated {adapter}"));
-    assert_eq!(records.one("adapter")["driver"].as_str(), driver);
+    assert_eq!(
+        records.one("adapter")["driver"].as_str().or(Some("-")),
+        row(adapter).split_whitespace().nth(1)
+    );
     assert_eq!(records.one("selftest_summary")["ok"], 8);
 }
 
@@ -78,12 +64,12 @@ fn statuses(records: &Records) -> Vec<&str> {
 
 fn selftest_catches_corruption(fabric: Fabric) {
     let records =
-        selftest("corrupting", fabric).fails(5, "messages on rxe0/1: the data came back wrong: byte");
+        selftest("rxe corrupts_data", fabric).fails(5, "messages on rxe0/1: the data came back wrong: byte");
     assert_eq!(statuses(&records), ["ok", "ok", "failed", "failed", "failed", "failed", "ok", "ok"]);
 }
 
 fn selftest_catches_a_device_without_queue_pairs(fabric: Fabric) {
-    let records = selftest("refusing", fabric).fails(3, "cannot create a queue pair");
+    let records = selftest("rxe refuses_queue_pairs", fabric).fails(3, "cannot create a queue pair");
     assert_eq!(
         statuses(&records),
         ["failed", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped"]

@@ -8,7 +8,7 @@ use testkit::{
     Fabric, Hidden, Interface, ScratchDevice, Transport, eventually, hiding, in_guest, run, shell,
 };
 
-use crate::support::{PROGRAM, Records, json, text, ucma};
+use crate::support::{PROGRAM, Records, json, seemingly_contained, text, ucma};
 
 in_guest!(
     a_healthy_machine_passes,
@@ -21,6 +21,7 @@ in_guest!(
     link_down,
     no_address,
     low_memory_limit,
+    the_root_of_a_user_namespace_is_limited,
     no_route,
     without_the_modules_it_asks_for_none,
 );
@@ -193,6 +194,12 @@ fn low_memory_limit() {
         text(&check["fix"]).starts_with("ulimit -l") && text(&check["container_fix"]).contains("memlock")
     );
     assert_eq!(checks(&limited("+ipc_lock").exits(0), "memlock", "warning").len(), 1);
+}
+
+fn the_root_of_a_user_namespace_is_limited() {
+    let line = format!("ulimit -S -l 64; exec $0 {DOCTOR}");
+    let output = run(&mut seemingly_contained(Command::new("sh").args(["-c", &line, PROGRAM])));
+    diagnosis(output, "memlock", "which is too little");
 }
 
 fn no_route() {

@@ -24,6 +24,17 @@ pub fn ucma(arguments: &str) -> Command {
     command
 }
 
+/// `command`, which takes itself for the root of a user namespace: it has every capability, and the file that names
+/// its namespace is another. The kernel makes no real one under a `chroot`, in which the guest runs its tests.
+pub fn seemingly_contained(command: &Command) -> Command {
+    testkit::require_guest();
+    let script = r#"mount -t tmpfs none /proc/$$/ns; : >/proc/$$/ns/user; exec "$@""#;
+    let mut outer = Command::new("unshare");
+    outer.args(["--mount", "sh", "-ec", script, "sh"]).arg(command.get_program()).args(command.get_args());
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer
+}
+
 /// Runs it with `--json`.
 #[track_caller]
 pub fn json(arguments: &str) -> Records {

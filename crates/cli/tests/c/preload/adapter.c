@@ -1,4 +1,4 @@
-/* Makes a soft device answer as the adapter that UCMA_ADAPTER names: LD_PRELOAD=adapter.so.
+/* Makes a soft device answer as the adapter that UCMA_ADAPTER describes: LD_PRELOAD=adapter.so.
  *
  * RoCE adapters take over Soft-RoCE devices, and iWARP ones Soft-iWARP. Where the adapter would refuse a
  * call, so does this. Where it would silently misbehave, this says so and aborts. Calls that are not here
@@ -26,7 +26,8 @@
 
 enum { PATH_PKEY_INDEX = 3, MELLANOX = 0x15b3, SOFT_IWARP_INLINE = 80, SOFT_ROCE_INLINE = 512 };
 
-static const struct adapter *adapter = &(struct adapter){ 0 };
+static struct adapter chosen;
+static const struct adapter *const adapter = &chosen;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* An open device that is being disguised. */
@@ -34,6 +35,8 @@ static struct context {
     struct ibv_context *raw;
     struct ibv_context_ops soft;
     struct ibv_cq *cover;
+    /* For the memory of queues. */
+    struct ibv_pd *pinning;
 } contexts[8];
 
 static struct queue_pair {
@@ -41,6 +44,7 @@ static struct queue_pair {
     struct ibv_qp_cap granted;
     uint32_t ece;
     uint16_t pkey_index;
+    unsigned receives_posted;
     bool is_broken, was_just_accepted;
 } queue_pairs[1024];
 
@@ -52,12 +56,9 @@ static void misbehave(const char *how)
 
 __attribute__((constructor)) static void choose_adapter(void)
 {
-    const char *name = getenv("UCMA_ADAPTER");
-    for (size_t at = 0; name && at < COUNT(ADAPTERS); at++)
-        if (!strcmp(ADAPTERS[at].name, name))
-            adapter = &ADAPTERS[at];
-    if (!adapter->name) {
-        fprintf(stderr, "UCMA_ADAPTER names no adapter\n");
+    const char *row = getenv("UCMA_ADAPTER");
+    if (!row || !parse_adapter(&chosen, row)) {
+        fprintf(stderr, "UCMA_ADAPTER describes no adapter\n");
         abort();
     }
 }
@@ -114,7 +115,14 @@ static void lower(int *value, int limit)
         *value = limit;
 }
 
+static uint32_t power_of_two_from(uint32_t value)
+{
+    return value < 2 ? value : 1u << (32 - __builtin_clz(value - 1));
+}
+
 #include "kernel.h"
+#include "leftovers.h"
+#include "pinning.h"
 #include "posting.h"
 
 /* Hides a fault of Soft-iWARP's provider, which no adapter has: a queue must lie across offset 0x90000. */
@@ -134,8 +142,9 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
         return raw;
 
     struct ibv_cq *cover = adapter->is_iwarp ? cover_bad_offset(raw) : NULL;
+    struct ibv_pd *pinning = adapter->pins_queues ? ibv_alloc_pd(raw) : NULL;
     pthread_mutex_lock(&lock);
-    *context_of(NULL) = (struct context){ raw, raw->ops, cover };
+    *context_of(NULL) = (struct context){ raw, raw->ops, cover, pinning };
     pthread_mutex_unlock(&lock);
     raw->ops.post_send = post_send;
     raw->ops.post_recv = post_recv;
@@ -150,6 +159,8 @@ int ibv_close_device(struct ibv_context *raw)
     if (context) {
         if (context->cover)
             ibv_destroy_cq(context->cover);
+        if (context->pinning)
+            ibv_dealloc_pd(context->pinning);
         context->raw = NULL;
     }
     return NEXT(ibv_close_device)(raw);
@@ -179,17 +190,36 @@ int ibv_query_device(struct ibv_context *raw, struct ibv_device_attr *limits)
     return 0;
 }
 
+int(ibv_query_port)(struct ibv_context *raw, uint8_t number, struct _compat_ibv_port_attr *port)
+{
+    int code = NEXT(ibv_query_port)(raw, number, port);
+    /* Soft-RoCE may claim less than it carries. */
+    if (!code && context_of(raw))
+        ((struct ibv_port_attr *)port)->max_msg_sz = longest_message();
+    return code;
+}
+
 struct ibv_cq *ibv_create_cq(struct ibv_context *raw, int size, void *own, struct ibv_comp_channel *channel,
                              int vector)
 {
     bool is_disguised = context_of(raw);
-    if (is_disguised && size < adapter->least_completions)
-        size = adapter->least_completions;
+    if (is_disguised && adapter->makes_64_completions && size < 64)
+        size = 64;
     /* An adapter's queue is locked memory, of at least 32 bytes an entry. */
     struct rlimit locked;
     if (is_disguised && !getrlimit(RLIMIT_MEMLOCK, &locked) && (rlim_t)size * 32 > locked.rlim_cur)
-        return refuse(adapter->completion_queue_errno ? adapter->completion_queue_errno : ENOMEM);
-    return NEXT(ibv_create_cq)(raw, size, own, channel, vector);
+        return refuse(adapter->says_eio ? EIO : ENOMEM);
+    struct ibv_cq *cq = NEXT(ibv_create_cq)(raw, size, own, channel, vector);
+    if (cq && !pin(raw, cq, completion_queue_len(size)))
+        return ibv_destroy_cq(cq), refuse(ENOMEM);
+    return cq;
+}
+
+int ibv_destroy_cq(struct ibv_cq *cq)
+{
+    unpin(cq);
+    forget_leftovers(cq);
+    return NEXT(ibv_destroy_cq)(cq);
 }
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init)
@@ -229,12 +259,10 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len,
     if ((offset ^ iova) % getpagesize())
         return refuse(EINVAL);
     char *memory = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    return memory == MAP_FAILED ? NULL : ibv_reg_mr_iova2(pd, memory + offset, len, iova, access);
-}
-
-static uint32_t power_of_two_from(uint32_t value)
-{
-    return value < 2 ? value : 1u << (32 - __builtin_clz(value - 1));
+    struct ibv_mr *mr = memory == MAP_FAILED ? NULL : ibv_reg_mr_iova2(pd, memory + offset, len, iova, access);
+    if (mr)
+        last_dmabuf_key = mr->lkey;
+    return mr;
 }
 
 /* Fills in what the adapter grants, or gives the errno with which it refuses. */
@@ -244,12 +272,13 @@ static int grant(struct ibv_qp_cap *cap)
         exceeds(cap->max_send_sge, adapter->send_ranges) || exceeds(cap->max_recv_sge, adapter->receive_ranges))
         return EINVAL;
     if (exceeds(cap->max_inline_data, adapter->inline_limit)) {
-        if (adapter->inlining == REFUSES_MORE)
+        if (!adapter->grants_less_inline)
             return EINVAL;
         cap->max_inline_data = adapter->inline_limit;
     }
-    if (cap->max_inline_data < adapter->least_inline_grant)
-        cap->max_inline_data = adapter->least_inline_grant;
+    uint32_t least_inline = adapter->grants_all_inline ? adapter->inline_limit : adapter->grants_28_inline ? 28 : 0;
+    if (cap->max_inline_data < least_inline)
+        cap->max_inline_data = least_inline;
     if (adapter->rounds_depths) {
         cap->max_send_wr = power_of_two_from(cap->max_send_wr);
         cap->max_recv_wr = power_of_two_from(cap->max_recv_wr);
@@ -276,10 +305,13 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 
     struct ibv_qp_cap granted = soft.cap;
     struct ibv_qp *raw = NEXT(ibv_create_qp)(pd, &soft);
+    if (raw && !pin(pd->context, raw, queue_pair_len(&init->cap)))
+        return ibv_destroy_qp(raw), refuse(ENOMEM);
     if (raw) {
         init->cap = granted;
+        note_creation(raw);
         pthread_mutex_lock(&lock);
-        *queue_pair_of(NULL) = (struct queue_pair){ .raw = raw, .granted = granted, .ece = adapter->ece == FULL_ECE };
+        *queue_pair_of(NULL) = (struct queue_pair){ .raw = raw, .granted = granted, .ece = adapter->sets_ece };
         pthread_mutex_unlock(&lock);
     }
     return raw;
@@ -287,21 +319,23 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 
 int ibv_destroy_qp(struct ibv_qp *raw)
 {
+    if (queue_pair_of(raw) && adapter->leaves_completions)
+        note_destroy(raw);
+    unpin(raw);
     pthread_mutex_lock(&lock);
     struct queue_pair *qp = queue_pair_of(raw);
     if (qp)
         qp->raw = NULL;
     pthread_mutex_unlock(&lock);
-    return NEXT(ibv_destroy_qp)(raw);
+    return adapter->outlives_destroy ? 0 : NEXT(ibv_destroy_qp)(raw);
 }
 
 static int check_reset(struct queue_pair *qp)
 {
     enum ibv_qp_state from = qp->raw->state;
-    if (adapter->resetting == NOT_AT_ALL ||
-        (adapter->resetting == FROM_ERROR_ONLY && from != IBV_QPS_ERR && from != IBV_QPS_RESET))
+    if (adapter->refuses_reset || (adapter->resets_from_error_only && from != IBV_QPS_ERR && from != IBV_QPS_RESET))
         return EINVAL;
-    qp->is_broken = adapter->resetting == LEAVES_BROKEN;
+    qp->is_broken = adapter->breaks_in_reset;
     return 0;
 }
 
@@ -327,18 +361,20 @@ int ibv_modify_qp(struct ibv_qp *raw, struct ibv_qp_attr *attributes, int mask)
     if (state == IBV_QPS_RTR && raw->qp_type == IBV_QPT_RC && adapter->has_partitions &&
         qp->pkey_index != PATH_PKEY_INDEX)
         misbehave("a queue pair is connected in the wrong partition");
+    if ((state == IBV_QPS_ERR && adapter->ignores_error_state) || (mask == IBV_QP_ACCESS_FLAGS && adapter->keeps_rights))
+        return 0;
     return NEXT(ibv_modify_qp)(raw, &soft, mask);
 }
 
 int ibv_query_qp(struct ibv_qp *raw, struct ibv_qp_attr *attributes, int mask, struct ibv_qp_init_attr *init)
 {
     struct queue_pair *qp = queue_pair_of(raw);
-    if (qp && adapter->querying == UNSUPPORTED)
+    if (qp && adapter->lacks_query)
         return EOPNOTSUPP;
     int code = NEXT(ibv_query_qp)(raw, attributes, mask, init);
     if (!code && qp) {
         attributes->cap = init->cap = qp->granted;
-        if (adapter->querying == ANSWERS_ZEROS)
+        if (adapter->queries_zeros)
             *attributes = (struct ibv_qp_attr){ .qp_state = attributes->qp_state };
     }
     return code;
@@ -347,7 +383,7 @@ int ibv_query_qp(struct ibv_qp *raw, struct ibv_qp_attr *attributes, int mask, s
 int ibv_query_ece(struct ibv_qp *raw, struct ibv_ece *ece)
 {
     struct queue_pair *qp = queue_pair_of(raw);
-    if (!qp || adapter->ece == NO_ECE)
+    if (!qp || !adapter->queries_ece)
         return EOPNOTSUPP;
     *ece = (struct ibv_ece){ .vendor_id = MELLANOX, .options = qp->ece };
     return 0;
@@ -356,9 +392,9 @@ int ibv_query_ece(struct ibv_qp *raw, struct ibv_ece *ece)
 int ibv_set_ece(struct ibv_qp *raw, struct ibv_ece *ece)
 {
     struct queue_pair *qp = queue_pair_of(raw);
-    if (qp && adapter->ece != NO_ECE && (ece->comp_mask || ece->vendor_id != MELLANOX))
+    if (qp && adapter->queries_ece && (ece->comp_mask || ece->vendor_id != MELLANOX))
         return errno = EINVAL;
-    if (!qp || adapter->ece != FULL_ECE)
+    if (!qp || !adapter->sets_ece)
         return errno = EOPNOTSUPP;
     qp->ece = ece->options;
     return 0;

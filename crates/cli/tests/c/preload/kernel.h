@@ -8,7 +8,7 @@
 #include <sys/uio.h>
 
 enum { DRIVER_RXE = 14, DRIVER_SIW = 18 };
-enum { EVENT_CONNECT_REQUEST = 4, EVENT_ESTABLISHED = 9 };
+enum { EVENT_CONNECT_REQUEST = 4, EVENT_REJECTED = 8, EVENT_ESTABLISHED = 9, EVENT_DISCONNECTED = 10 };
 
 /* libibverbs reads netlink with recvmsg, and so still finds the soft device's provider. */
 ssize_t recv(int fd, void *buffer, size_t room, int flags)
@@ -46,11 +46,11 @@ static void report_depths(struct rdma_ucm_event_resp *event)
     uint8_t inbound = conn->initiator_depth, outbound = conn->responder_resources;
     bool is_request = event->event == EVENT_CONNECT_REQUEST, is_reply = event->event == EVENT_ESTABLISHED;
 
-    if (adapter->depths == REPLY_SWAPPED && is_reply)
+    if (adapter->swaps_reply_depths && is_reply)
         conn->initiator_depth = outbound, conn->responder_resources = inbound;
-    if (adapter->depths == REQUEST_OWN_IRD && is_request)
+    if (adapter->requests_own_depth && is_request)
         conn->initiator_depth = adapter->read_depth, conn->responder_resources = 0;
-    if (adapter->depths == NEVER_NEGOTIATED && (is_request || is_reply))
+    if (adapter->negotiates_no_depths && (is_request || is_reply))
         conn->initiator_depth = conn->responder_resources = is_request ? adapter->read_depth : 0;
 }
 
@@ -61,7 +61,13 @@ static void after_command(const void *message)
     const void *body = header + 1;
 
     if (header->cmd == RDMA_USER_CM_CMD_GET_EVENT) {
-        report_depths((void *)(uintptr_t)((const struct rdma_ucm_get_event *)body)->response);
+        struct rdma_ucm_event_resp *event = (void *)(uintptr_t)((const struct rdma_ucm_get_event *)body)->response;
+        report_depths(event);
+        if (adapter->loses_rejection_data && event->event == EVENT_REJECTED)
+            event->param.conn.private_data_len = 0;
+        /* No id has that cookie. */
+        if (adapter->loses_disconnects && event->event >= EVENT_DISCONNECTED)
+            event->uid = UINT64_MAX;
     } else if (header->cmd == RDMA_USER_CM_CMD_INIT_QP_ATTR && adapter->has_partitions) {
         struct ib_uverbs_qp_attr *answer = (void *)(uintptr_t)((const struct rdma_ucm_init_qp_attr *)body)->response;
         /* Only the answer that knows the path grants any access. */

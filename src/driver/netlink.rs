@@ -1,7 +1,4 @@
-//! Which kernel driver stands behind a device, and how its handshakes differ.
-//!
-//! The kernel tells over netlink only. It is the number by which libibverbs picks a provider. What a driver's
-//! data path can do is in `verbs::provider`.
+//! Asking the kernel for a device's driver, which it tells over netlink only.
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,87 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The drivers whose source we have read. The numbers are those of `enum rdma_driver_id`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Driver {
-    Mlx5,
-    Mlx4,
-    Cxgb4,
-    BnxtRe,
-    Irdma,
-    Qedr,
-    Hns,
-    Rxe,
-    Siw,
-    Erdma,
-    Mana,
-    Ionic,
-    /// Any other, or the kernel would not say.
-    Unknown,
-}
-
-const KNOWN: [(u32, Driver, &str); 12] = [
-    (1, Driver::Mlx5, "mlx5"),
-    (2, Driver::Mlx4, "mlx4"),
-    (4, Driver::Cxgb4, "cxgb4"),
-    (6, Driver::BnxtRe, "bnxt_re"),
-    (9, Driver::Irdma, "irdma"),
-    (11, Driver::Qedr, "qedr"),
-    (12, Driver::Hns, "hns"),
-    (14, Driver::Rxe, "rxe"),
-    (18, Driver::Siw, "siw"),
-    (19, Driver::Erdma, "erdma"),
-    (20, Driver::Mana, "mana"),
-    (21, Driver::Ionic, "ionic"),
-];
-
-impl Driver {
-    /// Asks the kernel about the device with that index.
-    pub fn of(index: Option<u32>) -> Self {
-        let id = index.and_then(driver_id);
-        KNOWN.iter().find(|known| Some(known.0) == id).map_or(Self::Unknown, |known| known.1)
-    }
-
-    /// The name of its provider in rdma-core.
-    #[cfg(feature = "verbs")]
-    pub fn name(self) -> Option<&'static str> {
-        KNOWN.iter().find(|known| known.1 == self).map(|known| known.2)
-    }
-
-    /// What the read depths in an iWARP request mean.
-    pub fn depths_in_request(self) -> DepthReport {
-        match self {
-            // `irdma_send_cm_event` and `erdma_cm_upcall` give the device's own limits.
-            Self::Irdma | Self::Erdma => DepthReport::Absent,
-            _ => DepthReport::Peers,
-        }
-    }
-
-    /// What the read depths in an iWARP response mean.
-    pub fn depths_in_response(self) -> DepthReport {
-        match self {
-            // `siw_cm_upcall`, `irdma_get_cmevent_info` and `qed_iwarp_parse_private_data`.
-            Self::Siw | Self::Irdma | Self::Qedr => DepthReport::Ours,
-            // `connect_reply_upcall`.
-            Self::Cxgb4 => DepthReport::Peers,
-            // It negotiates none, and reports zeros.
-            Self::Erdma => DepthReport::Absent,
-            _ => DepthReport::Either,
-        }
-    }
-}
-
-/// Whose inbound and outbound read depths an iWARP driver puts in an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DepthReport {
-    Peers,
-    Ours,
-    Either,
-    Absent,
-}
-
 /// Remembers the last answer, which stays true because the kernel does not reuse a device's index.
-fn driver_id(index: u32) -> Option<u32> {
+pub fn driver_id(index: u32) -> Option<u32> {
     static LAST: AtomicU64 = AtomicU64::new(u64::MAX);
     if_simulated!(host => host.driver_id(index));
     let last = LAST.load(Ordering::Relaxed);
