@@ -68,7 +68,7 @@ fn main() -> Result {
         ("copying-write", &[size, count]) => messages::copies(local, size, count, false),
         ("copying-read", &[size, count]) => messages::copies(local, size, count, true),
         ("connection-write", &[size, count]) => messages::writes(local, size, count),
-        ("connection-scatter", &[size, count]) => messages::scattered_blocks(local, size, count),
+
         ("rails-blocks", &[size, count]) => rails::blocks(ip, size, count),
         ("rails-small", &[size, count]) => rails::small(ip, size, count),
         ("rails-peers", &[count]) => rails::peers(ip, count),

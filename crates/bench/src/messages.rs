@@ -78,18 +78,3 @@ pub fn writes(local: Address, size: usize, count: usize) -> Result<Figures> {
         Ok(())
     })
 }
-
-/// The blocks of `transfer::scattered_blocks`, in one call.
-pub fn scattered_blocks(local: Address, size: usize, count: usize) -> Result<Figures> {
-    let (client, server) = connect(local)?;
-    let source = Region::new(client.protection_domain(), size * count, Access::NONE)?;
-    let target = Region::new(server.protection_domain(), size * count, Access::REMOTE_WRITE)?;
-    let place = |block| {
-        let (from, to) = (block * 7 % count * size, block * 13 % count * size);
-        Ok((from..from + size, target.remote().slice(to..)?))
-    };
-    Figures::of_rounds(count, || {
-        let ranges = (0..count).map(place).collect::<Result<Vec<_>>>()?;
-        Ok(client.write_ranges(&source, &ranges, TIMEOUT)?)
-    })
-}

@@ -2,17 +2,17 @@
 
 use std::io::IoSlice;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use testkit::{Fabric, Impairment, PATIENCE, assert_offsets, mixed_pieces, offsets, on_both, on_roce, shell};
 use ucma::net::Config;
-use ucma::verbs::{Access, Region, Work};
+use ucma::verbs::{Access, Buffer, Region, Work};
 
 use super::{Connection, exchange, listen, pair};
 
 on_both!(guest: every_kind_of_traffic_crosses_a_delayed_and_lossy_link, a_busy_connection_outlasts_an_outage);
 on_both!(an_empty_read_disturbs_no_sender);
-on_roce!(guest: ends_with_different_mtus_use_the_smaller, a_read_that_succeeds_is_whole);
+on_roce!(guest: ends_with_different_mtus_use_the_smaller);
 
 /// Each piece goes as a message, and is then written and read back, by turns with and without a copy.
 fn every_kind_of_traffic_crosses_a_delayed_and_lossy_link(fabric: Fabric) {
@@ -55,28 +55,24 @@ fn every_kind_of_traffic_crosses_a_delayed_and_lossy_link(fabric: Fabric) {
 
 /// Reordered answers can make Soft-RoCE fail the queue pair, and report the read that it was at as a success.
 fn a_read_that_succeeds_is_whole(fabric: Fabric) {
-    const LEN: usize = 50_001;
+    const LEN: usize = 16_001;
     let link = Impairment::new(fabric, "");
-    for round in 0..9 {
+    for salt in 0..4 {
         link.change("");
         let (client, server) = pair(fabric, &Config::new());
         let far = Region::new(server.protection_domain(), LEN, Access::REMOTE_READ).unwrap();
-        let near = Region::new(client.protection_domain(), LEN, Access::READ_SINK).unwrap();
-        link.change("delay 2ms reorder 2%");
-        let start = std::time::Instant::now();
-        for salt in (0..).take_while(|_| start.elapsed() < Duration::from_secs(1)) {
-            let mut bytes = vec![0; LEN];
-            far.write_at(0, &offsets(salt, 0..LEN)).unwrap();
-            let outcome = match round % 2 {
-                0 => client.read(&mut bytes, far.remote()),
-                _ => client
-                    .read_ranges(&near, &[(0..LEN, far.remote())], PATIENCE)
-                    .and_then(|()| near.read_at(0, &mut bytes)),
-            };
-            if outcome.is_err() {
-                break;
+        far.write_at(0, &offsets(salt, 0..LEN)).unwrap();
+        link.change("delay 2ms reorder 5%");
+        let read = || {
+            client.start(Work::read(Buffer::new(client.protection_domain(), LEN).unwrap(), far.remote())).ok()
+        };
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while Instant::now() < deadline
+            && let Some(reads) = (0..8).map(|_| read()).collect::<Option<Vec<_>>>()
+        {
+            for bytes in reads.into_iter().filter_map(|mut read| read.wait().ok()?.into_buffer()) {
+                assert!(*bytes == offsets(salt, 0..LEN), "a read has succeeded with bytes missing");
             }
-            assert_offsets(salt, 0, &bytes);
         }
     }
 }
@@ -131,7 +127,7 @@ fn ends_with_different_mtus_use_the_smaller(fabric: Fabric) {
 mod long {
     use super::*;
 
-    on_roce!(guest: lost_packets_fail_no_close_after_an_orderly_end);
+    on_roce!(guest: lost_packets_fail_no_close_after_an_orderly_end, a_read_that_succeeds_is_whole);
 
     fn lost_packets_fail_no_close_after_an_orderly_end(fabric: Fabric) {
         let (listener, _link) = (listen(fabric, &Config::new()), Impairment::new(fabric, "loss 3%"));

@@ -67,7 +67,7 @@ pub const SECTIONS: &[Section] = &[
     ),
     Section::new("peers", "a server with many connections", peers::on_shared_queues),
     Section {
-        prepare: || packages::install(&["rdmacm-utils"]),
+        prepare: || packages::install(&["rdmacm-utils"]).and_then(|()| dist::build().map(drop)),
         ..Section::new("stream", "a byte stream between two processes", stream::against_rstream)
     },
     Section::new("rails", "`ucma-transfer`, both ends", rails::of_transfers),

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::bench::report::Row;
 use crate::bench::workloads::{Workloads, time};
+use crate::paths;
 
 pub fn against_rstream(workloads: &Workloads) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
@@ -19,6 +20,14 @@ pub fn against_rstream(workloads: &Workloads) -> Result<Vec<Row>> {
             rows.push(
                 Row::new(format!("{what}, {label}"), ours, "µs").against("rstream", theirs).gain_of(1.0),
             );
+            if size == 64 {
+                let mut on_ours = workloads.rust("rstream", &arguments);
+                on_ours.env("LD_LIBRARY_PATH", paths::build()?.with_file_name("dist/lib"));
+                rows.push(
+                    Row::new("The same by `rstream` on our C library", pieces * time(on_ours)?, "µs")
+                        .against("rstream", theirs),
+                );
+            }
         }
     }
     Ok(rows)

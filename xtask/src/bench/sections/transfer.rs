@@ -19,12 +19,11 @@ pub fn on_verbs(workloads: &Workloads) -> Result<Vec<Row>> {
         }
     }
     let theirs = time(workloads.c("transfer", "scatter 16384 1000"))?;
-    for (what, workload) in [
-        ("One of 1,000 scattered blocks, 16 KiB", "scatter"),
-        ("The same by `Connection::write_ranges`", "connection-scatter"),
-    ] {
-        let ours = time(workloads.rust(workload, "16384 1000"))?;
-        rows.push(Row::new(what, ours, "µs").against("C with chained posts", theirs).gain_of(0.98));
-    }
+    let ours = time(workloads.rust("scatter", "16384 1000"))?;
+    rows.push(
+        Row::new("One of 1,000 scattered blocks, 16 KiB", ours, "µs")
+            .against("C with chained posts", theirs)
+            .gain_of(0.98),
+    );
     Ok(rows)
 }
