@@ -8,6 +8,8 @@ pub use crate::cm::device::{DeviceName, local_addresses, read_depths_of_device};
 use crate::cm::event::Delivery;
 pub use crate::cm::table::Table;
 use crate::cm::{Event, EventChannel, Identifier, Params, QueuePair, Request};
+#[cfg(feature = "verbs")]
+pub use crate::net::blocking::inspection::{completed_probes, fence, revoke_access};
 #[cfg(all(fuzzing, feature = "verbs"))]
 pub use crate::net::proto::{messages::fuzz as fuzz_messages, rsocket::fuzz as fuzz_stream};
 #[cfg(feature = "verbs")]

@@ -22,7 +22,7 @@
 //! and receives for a connection that the program is not calling. A forked child can make listeners and connections of its own, but not use
 //! its parent's.
 
-mod blocking;
+pub(crate) mod blocking;
 pub(crate) mod bound;
 pub(crate) mod config;
 pub(crate) mod conn;

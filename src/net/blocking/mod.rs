@@ -1,6 +1,7 @@
 //! The front end for threads.
 
 mod connection;
+pub(crate) mod inspection;
 mod listener;
 mod stream;
 mod stream_listener;

@@ -189,6 +189,7 @@ impl<T: Traffic> Batch<'_, T> {
                 is_success && !matches!(completion.opcode(), Opcode::Send | Opcode::Write);
             self.summary.changed |= self.traffic.on_work(completion);
         } else {
+            self.prober.completed += u64::from(is_success);
             self.prober
                 .liveness
                 .complete(is_success)

@@ -7,6 +7,7 @@ mod close;
 mod completions;
 mod endpoint;
 mod handshake;
+mod inspection;
 mod probe;
 mod shared;
 mod state;

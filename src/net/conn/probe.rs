@@ -45,6 +45,8 @@ enum Method {
 #[derive(Debug)]
 pub struct Prober {
     pub liveness: Liveness,
+    /// How many probes have succeeded.
+    pub completed: u64,
     method: Method,
     /// What a probe that the device acknowledges proves.
     acknowledgement: Proof,
@@ -65,7 +67,7 @@ impl Prober {
             if config.outlasts_retries(plan.is_expected) { Proof::Answered } else { Proof::Acknowledged };
         let mut liveness = Liveness::default();
         liveness.set_keep_alive(config.keep_alive.or(plan.is_expected.then_some(DEFAULT_KEEP_ALIVE)), now);
-        Self { liveness, method, acknowledgement, sink: plan.sink }
+        Self { liveness, completed: 0, method, acknowledgement, sink: plan.sink }
     }
 
     /// Whether any completion shows that the peer's device has the work.

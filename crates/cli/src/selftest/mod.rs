@@ -1,8 +1,15 @@
 //! `ucma selftest`.
 
+mod dialogue;
+mod exclusion;
+mod intruder;
+mod lifetime;
+mod memory;
+mod messages;
 mod rails;
 mod report;
 mod scenarios;
+mod stream;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
@@ -13,7 +20,6 @@ use serde_json::json;
 use ucma::cm::{self, Interface};
 use ucma::net::{Config, Incoming, Listener};
 use ucma::verbs::Device;
-use ucma_transfer::RailStats;
 
 use crate::endpoint::{Endpoint, is_link_local};
 use crate::failure::{Exit, Failure, Result};
@@ -21,7 +27,7 @@ use crate::output::Output;
 use crate::server::{self, Server};
 use crate::{client, interrupt, inventory, units};
 use report::Report;
-use scenarios::{Route, Scenario};
+use scenarios::{Finding, Route, Scenario};
 
 const PORT: u16 = 7176;
 
@@ -44,6 +50,9 @@ pub struct Args {
     /// This end's addresses to try as rails to the other host; the default is all that have an RDMA device
     #[arg(long, value_name = "IP,IP", value_parser = ucma_transfer::parse_rails, conflicts_with = "device")]
     rails: Option<std::vec::Vec<IpAddr>>,
+    /// Run only these scenarios
+    #[arg(long, value_name = "NAME,NAME", value_parser = Scenario::parse, value_delimiter = ',', conflicts_with = "listen")]
+    only: Vec<Scenario>,
     #[command(flatten)]
     options: client::Options,
 }
@@ -74,14 +83,14 @@ pub fn run(args: &Args, output: Output) -> Result {
     for name in &names {
         let opened = Device::open_by_name(name).map_err(Failure::from);
         match (opened.and_then(|device| report.describe(&device).map(|()| device)), &args.peer) {
-            (Ok(device), None) => test_ports(&device, &interfaces, &args.options, &mut report)?,
+            (Ok(device), None) => test_ports(&device, &interfaces, args, &mut report)?,
             (Err(failure), None) => report.verdict(name, Scenario::Connect, Err(failure), Duration::ZERO),
             // The way to the peer may lead through another.
             (_, Some(_)) => {}
         }
     }
     if let Some(peer) = &args.peer {
-        test_peer(peer, &args.options, &rails, &mut report)?;
+        test_peer(peer, args, &rails, &mut report)?;
     }
     report.finish()
 }
@@ -104,7 +113,8 @@ fn answer(incoming: Incoming, config: &Config, timeout: Duration, rails: &[IpAdd
     }
 }
 
-fn test_peer(peer: &Endpoint, options: &client::Options, rails: &[IpAddr], report: &mut Report) -> Result {
+fn test_peer(peer: &Endpoint, args: &Args, rails: &[IpAddr], report: &mut Report) -> Result {
+    let options = &args.options;
     let route = |listener| Route {
         listener,
         config: options.config(),
@@ -118,7 +128,7 @@ fn test_peer(peer: &Endpoint, options: &client::Options, rails: &[IpAddr], repor
         let best = routes.iter().position(answers).unwrap_or(0);
         routes.swap_remove(best)
     })?;
-    run_all(&route.listener.to_string(), report, move |scenario| {
+    run_all(&route.listener.to_string(), &args.only, report, move |scenario| {
         scenario.run(&route).map_err(|failure| match (scenario, failure.exit) {
             (Scenario::Connect, Exit::Peer) => failure.hint("run `ucma selftest --listen` on the peer"),
             _ => failure,
@@ -126,7 +136,7 @@ fn test_peer(peer: &Endpoint, options: &client::Options, rails: &[IpAddr], repor
     })
 }
 
-fn test_ports(device: &Device, all: &[Interface], options: &client::Options, report: &mut Report) -> Result {
+fn test_ports(device: &Device, all: &[Interface], args: &Args, report: &mut Report) -> Result {
     let served = inventory::served_by(device, all);
     for port in inventory::ports(device)? {
         let subject = format!("{}/{}", device.name(), port.number);
@@ -136,8 +146,10 @@ fn test_ports(device: &Device, all: &[Interface], options: &client::Options, rep
             _ if !port.is_active() => report.skip(&subject, Scenario::Connect, "the port is not active"),
             None => report.skip(&subject, Scenario::Connect, "the port has no IP address"),
             Some(address) => {
-                let (config, timeout) = (options.config(), options.timeout);
-                run_all(&subject, report, move |scenario| run_alone(scenario, address, &config, timeout))?;
+                let (config, timeout) = (args.options.config(), args.options.timeout);
+                run_all(&subject, &args.only, report, move |scenario| {
+                    run_alone(scenario, address, &config, timeout)
+                })?;
             }
         }
     }
@@ -147,12 +159,13 @@ fn test_ports(device: &Device, all: &[Interface], options: &client::Options, rep
 /// Fails only when interrupted.
 fn run_all(
     subject: &str,
+    only: &[Scenario],
     report: &mut Report,
-    run: impl Fn(Scenario) -> Result<Vec<RailStats>> + Send + Sync + 'static,
+    run: impl Fn(Scenario) -> Result<Finding> + Send + Sync + 'static,
 ) -> Result {
     let run = Arc::new(run);
     let mut connects = true;
-    for scenario in Scenario::ALL {
+    for scenario in Scenario::all().filter(|scenario| only.is_empty() || only.contains(scenario)) {
         if !connects {
             report.skip(subject, scenario, "no connection was made");
             continue;
@@ -163,20 +176,20 @@ fn run_all(
             return Err(Failure::interrupted());
         }
         connects = scenario != Scenario::Connect || outcome.is_ok();
-        let tried = outcome.clone().unwrap_or_default();
-        report.verdict(subject, scenario, outcome.and_then(|_| rails::judge(&tried)), started.elapsed());
-        report.list_rails(&tried);
+        match outcome {
+            Ok(Finding::Skipped(reason)) => report.excuse(subject, scenario, reason),
+            Ok(Finding::Rails(tried)) => {
+                report.verdict(subject, scenario, rails::judge(&tried), started.elapsed());
+                report.list_rails(&tried);
+            }
+            outcome => report.verdict(subject, scenario, outcome.map(drop), started.elapsed()),
+        }
     }
     Ok(())
 }
 
 /// Plays both ends, from and to one address, so that nothing leaves this host.
-fn run_alone(
-    scenario: Scenario,
-    address: SocketAddr,
-    config: &Config,
-    timeout: Duration,
-) -> Result<Vec<RailStats>> {
+fn run_alone(scenario: Scenario, address: SocketAddr, config: &Config, timeout: Duration) -> Result<Finding> {
     let listener = Listener::bind_with(address, config)?;
     let mut route =
         Route { listener: address, config: config.clone().local_addr(address), timeout, rails: Vec::new() };

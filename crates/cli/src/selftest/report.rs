@@ -18,6 +18,8 @@ pub struct Report {
     output: Output,
     passed: u64,
     skipped: u64,
+    /// Whether a scenario has run and found nothing to judge.
+    has_run: bool,
     /// With what each says where it happened.
     failures: Vec<Failure>,
 }
@@ -35,7 +37,7 @@ impl Report {
         let fields =
             json!({ "ucma": ucma, "kernel": kernel, "architecture": architecture, "libibverbs": libibverbs });
         output.record("host", fields, text);
-        Self { output, passed: 0, skipped: 0, failures: Vec::new() }
+        Self { output, passed: 0, skipped: 0, has_run: false, failures: Vec::new() }
     }
 
     pub fn describe(&self, device: &Device) -> Result {
@@ -102,6 +104,12 @@ impl Report {
         }
     }
 
+    /// For a scenario that has run, and does not apply to the device.
+    pub fn excuse(&mut self, subject: &str, scenario: Scenario, reason: &str) {
+        self.has_run = true;
+        self.skip(subject, scenario, reason);
+    }
+
     pub fn skip(&mut self, subject: &str, scenario: Scenario, reason: &str) {
         self.skipped += 1;
         self.print(subject, scenario, "skipped", Some(reason), None);
@@ -141,8 +149,10 @@ impl Report {
         self.output.record("selftest_summary", fields, text);
         match self.failures.into_iter().next() {
             Some(first) => Err(first),
-            None if passed == 0 => Err(Failure::new(Exit::Host, "no port is active and has an address")
-                .hint("`ucma doctor` says what to do")),
+            None if passed == 0 && !self.has_run => {
+                Err(Failure::new(Exit::Host, "no port is active and has an address")
+                    .hint("`ucma doctor` says what to do"))
+            }
             None => Ok(()),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! `crates/sim/src/adapters.txt` has what is imitated of each. None of this shows what hardware does.
 
+mod broken;
 mod faults;
 mod locked_memory;
 mod profiles;

@@ -111,6 +111,11 @@ static int receive_one(struct queue_pair *qp, struct ibv_recv_wr request)
     if (adapter->holds_12_receives && ++qp->receives_posted > 12 && qp->receives_posted <= qp->granted.max_recv_wr)
         return 0;
 
+    /* This hides a fault of Soft-iWARP, as for sends. */
+    struct ibv_sge nothing = { 0 };
+    if (adapter->is_iwarp && !request.num_sge)
+        request.sg_list = &nothing, request.num_sge = 1;
+
     struct ibv_recv_wr *refused;
     request.next = NULL;
     return context_of(qp->raw->context)->soft.post_recv(qp->raw, &request, &refused);
