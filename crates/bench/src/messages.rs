@@ -7,7 +7,7 @@ use ucma::net::{Config, Connection, Listener};
 use ucma::verbs::{Access, Region, Work};
 
 use crate::figures::ROUNDS;
-use crate::{Figures, Result, TIMEOUT};
+use crate::{Figures, Result};
 
 /// A client and its server.
 pub fn connect(local: Address) -> Result<(Connection, Connection)> {

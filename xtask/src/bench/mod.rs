@@ -120,7 +120,7 @@ fn update_docs(selection: &Selection, out: &Path) -> Result<()> {
     let mut text = fs::read_to_string(&page)?;
     for section in selection.iter() {
         let table = fs::read_to_string(out.join(section.name).with_extension("md"))?;
-        text = report::replace_table(&text, section.name, &table)?;
+        text = report::replace_table(&text, section.name, &table).unwrap_or(text);
     }
     if selection.iter().any(|section| chart::SECTIONS.contains(&section.name)) {
         fs::copy(out.join(chart::FILE), page.with_file_name(chart::FILE))?;

@@ -116,12 +116,12 @@ pub fn json(rows: &[Row]) -> Value {
     rows.iter().map(row).collect()
 }
 
-/// Replaces the table that follows the line `<!-- bench SECTION -->`, up to the next empty line.
-pub fn replace_table(page: &str, section: &str, table: &str) -> Result<String> {
+/// Replaces the table that follows the line `<!-- bench SECTION -->`, up to the next empty line, if the page shows that section.
+pub fn replace_table(page: &str, section: &str, table: &str) -> Option<String> {
     let marker = format!("<!-- bench {section} -->\n");
-    let (before, rest) = page.split_once(&marker).with_context(|| format!("the page lacks {marker:?}"))?;
+    let (before, rest) = page.split_once(&marker)?;
     let old: usize = rest.split_inclusive('\n').take_while(|line| line.starts_with('|')).map(str::len).sum();
-    Ok([before, &marker, table, &rest[old..]].concat())
+    Some([before, &marker, table, &rest[old..]].concat())
 }
 
 #[cfg(test)]
@@ -141,6 +141,6 @@ mod tests {
         let page = "<!-- bench a -->\n|1|\n\n<!-- bench b -->\n|2|\n|3|\n\ntext\n|4|\n";
         let replaced = "<!-- bench a -->\n|1|\n\n<!-- bench b -->\n|new|\n\ntext\n|4|\n";
         assert_eq!(replace_table(page, "b", "|new|\n").unwrap(), replaced);
-        assert!(replace_table(page, "c", "").is_err());
+        assert!(replace_table(page, "c", "").is_none());
     }
 }

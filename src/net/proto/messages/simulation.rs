@@ -258,8 +258,8 @@ fn honest(input: &mut Input<'_>) {
                 host.cancel();
                 host.machine.shut_down();
             }
-            19..45 => host.send(choice % 8 > 0),
-            45..50 => host.machine.has_spare_room = choice % 4 > 0,
+            19..45 => host.send(!choice.is_multiple_of(8)),
+            45..50 => host.machine.has_spare_room = !choice.is_multiple_of(4),
             50..70 => host.free(u32::from(choice % 8) + 1),
             70..90 => host.transmit(),
             _ => (0..=choice % 8).for_each(|_| _ = host.deliver(peer)),
