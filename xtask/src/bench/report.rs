@@ -1,6 +1,5 @@
 //! Results, as Markdown and as JSON.
 
-use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 /// One measurement. Every figure is a cost, so less is better.
