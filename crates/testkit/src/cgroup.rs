@@ -8,6 +8,9 @@ use crate::{require_guest, shell};
 const ROOT: &str = "/run/cgroup";
 
 /// A control group in the guest.
+///
+/// It is never removed. Linux would leave the record of its `rdma.max` linked to freed memory (`rdmacg_css_offline`),
+/// and crash when a later test removes that device.
 #[derive(Debug)]
 pub struct Cgroup(PathBuf);
 
@@ -30,11 +33,5 @@ impl Cgroup {
     #[track_caller]
     pub fn add(&self, pid: u32) {
         fs::write(self.0.join("cgroup.procs"), pid.to_string()).unwrap();
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
     }
 }
