@@ -52,7 +52,7 @@ pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
     loop {
         let held = pool.total.load(Relaxed);
         let error = match open() {
-            Err(error) if held > 0 && may_be_relieved(&error) => error,
+            Err(error) if held > 0 && is_memory_shortage(&error) => error,
             outcome => return outcome,
         };
         let (now, mut shortage) = (Instant::now(), pool.shortage.lock());
@@ -70,7 +70,7 @@ pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
 }
 
 /// Giving memory up also frees the device's objects, but no descriptors.
-fn may_be_relieved(error: &Error) -> bool {
+fn is_memory_shortage(error: &Error) -> bool {
     error.kind() == ErrorKind::ResourceExhausted
         && !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }

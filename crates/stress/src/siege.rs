@@ -10,7 +10,7 @@ use testkit::{Cgroup, Child, Fabric, Resources, eventually_eq, offsets};
 use ucma::net::{self, Connection, Listener};
 use ucma::{ErrorKind, Result};
 
-/// Long enough for wide receives.
+/// Long enough for large receives.
 const FLOOD_LEN: usize = 250_000;
 const NOBODY: u32 = 65534;
 
@@ -65,7 +65,7 @@ pub fn lay(fabric: Fabric, clients: usize, visitors: usize) {
         1,
     ));
     let stallers: Vec<_> = stallers.into_iter().map(Result::unwrap).collect();
-    // Each send gets far enough to be given wide receives, and is then never polled again.
+    // Each send gets far enough to be given large receives, and is then never polled again.
     let mut stalled: Vec<_> = stallers.iter().map(|client| Box::pin(client.send(&endless))).collect();
     for send in &mut stalled {
         assert!(

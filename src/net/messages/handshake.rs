@@ -10,7 +10,8 @@ use crate::net::conn::{Handshake, Info, PROBE_SLOTS, ProbePlan, open_queues, sha
 use crate::net::locked_memory::Budget;
 use crate::net::pool::Pool;
 use crate::net::proto::messages::{
-    FEWEST_RECEIVES, Machine, Padding, Role, SMALLEST_BUFFER, TRAILER, Terms, UNCREDITED, VERSION, WIDE,
+    FEWEST_RECEIVES, LARGE_BUFFER, Machine, Padding, Role, SMALLEST_BUFFER, TRAILER, Terms, UNCREDITED,
+    VERSION,
 };
 use crate::net::queues::{Queues, Shape};
 use crate::net::stats::Stats;
@@ -31,7 +32,7 @@ impl Messages {
         let mut rings = Layout { send_slots, send_len: 0, receive_slots, receive_len };
         if count > 0 {
             let buffers = count.saturating_add(2).saturating_sub(receive_slots).min(2) as usize;
-            rings.send_len = (buffers * rings.stride().min(WIDE)).max(256);
+            rings.send_len = (buffers * rings.stride().min(LARGE_BUFFER)).max(256);
         }
         Shape {
             send_depth: depth.saturating_add(send_slots + PROBE_SLOTS),

@@ -12,7 +12,7 @@ use super::message::{Message, Origin};
 use crate::net::config::Config;
 use crate::net::locked_memory::Budget;
 use crate::net::proto::messages::{
-    Arrival, HEADER, LONGEST_RECORD, MOST_QUEUED, Machine, PeerEnd, Records, WIDE,
+    Arrival, HEADER, LARGE_BUFFER, LONGEST_RECORD, MOST_QUEUED, Machine, PeerEnd, Records,
 };
 use crate::net::proto::unsent::Unsent;
 use crate::verbs::ProtectionDomain;
@@ -233,21 +233,22 @@ impl Inbox {
         let is_within = self.promised > 0 || (unread <= self.max_unread && !is_crowded);
         let mut count = if is_within { vacant } else { self.room_beyond_bound(vacant, is_crowded) };
 
-        let mut wide = 0;
+        let mut large = 0;
         if let Some(machine) = machine {
             count = count.max(machine.owed_receives());
-            let mut room = self.posted as usize * self.slot_len + rings.wide_receives() as usize * WIDE;
+            let mut room =
+                self.posted as usize * self.slot_len + rings.large_receives() as usize * LARGE_BUFFER;
             if machine.is_mid_message() {
-                wide = provide_wide(machine.wide_wanted(room).min(count), rings, budget);
+                large = provide_large(machine.large_wanted(room).min(count), rings, budget);
             }
-            machine.posted(count, wide);
-            room += count as usize * self.slot_len + wide as usize * WIDE + MOST_QUEUED;
+            machine.posted(count, large);
+            room += count as usize * self.slot_len + large as usize * LARGE_BUFFER + MOST_QUEUED;
             machine.has_spare_room = unread + room <= self.max_unread && !is_exhausted;
             self.promised = if machine.has_spare_room { room } else { self.promised };
         }
         self.posted += count;
         self.is_near_bound = count < vacant || unread >= GRANULE;
-        rings.post_receives(count, wide)
+        rings.post_receives(count, large)
     }
 
     #[cold]
@@ -306,13 +307,16 @@ impl Inbox {
     }
 }
 
-/// Has up to `wanted` wide buffers ready, and says how many. Without them, a long message is only slower.
-fn provide_wide(wanted: u32, rings: &mut Rings, budget: &mut Budget) -> u32 {
+/// Has up to `wanted` large buffers ready, and says how many. Without them, a long message is only slower.
+fn provide_large(wanted: u32, rings: &mut Rings, budget: &mut Budget) -> u32 {
     if wanted > 0 && budget.is_over() {
         rings.free_spare_receives();
     }
     while rings.spare_receives() < wanted {
-        if budget.charge_receive(WIDE).is_none_or(|charge| rings.add_spare_receive(WIDE, charge).is_err()) {
+        if budget
+            .charge_receive(LARGE_BUFFER)
+            .is_none_or(|charge| rings.add_spare_receive(LARGE_BUFFER, charge).is_err())
+        {
             budget.refuse();
             break;
         }

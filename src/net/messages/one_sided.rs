@@ -10,7 +10,7 @@ use super::state::Messages;
 use crate::cm::Transport;
 use crate::net::conn::{Conn, State, Wait};
 use crate::net::locked_memory::Charge;
-use crate::net::proto::messages::{Outgoing, WIDE};
+use crate::net::proto::messages::{LARGE_BUFFER, Outgoing};
 use crate::net::proto::unsent::Unsent;
 use crate::net::reactor::Interest;
 use crate::verbs::ring::{Rings, Verb};
@@ -39,7 +39,8 @@ impl Conn<Messages> {
                 let (left, may_go) = (rest.len(), messages.has_posted(&mut mark));
                 let mut wire = messages.on(rings).1;
                 for _ in (0..LONGEST_CHAIN).take_while(|_| may_go) {
-                    let Some(len) = wire.room_for(rest.len().min(WIDE), rest.len().min(SMALLEST_BLOCK))?
+                    let Some(len) =
+                        wire.room_for(rest.len().min(LARGE_BUFFER), rest.len().min(SMALLEST_BLOCK))?
                     else {
                         break;
                     };

@@ -125,14 +125,14 @@ impl Traffic for Messages {
     }
 
     fn tick(&mut self, rings: &mut Rings) -> Result<()> {
-        if rings.needs_wide_sends() {
+        if rings.needs_grown_sends() {
             self.budget.note_use();
         }
         if self.budget.must_yield() {
             self.read_sink = None;
             rings.free_spare_receives();
             // A write of nothing brings the completion that frees the bytes of unsignalled sends.
-            if rings.narrow_sends() && !rings.awaits_completion() && self.machine.is_some() {
+            if rings.shrink_sends() && !rings.awaits_completion() && self.machine.is_some() {
                 let nothing = Verb::Write { address: NOWHERE.address(), key: NOWHERE.key(), immediate: None };
                 self.on(rings).1.stage(nothing, 0, 0, true, |_| {})?;
             }

@@ -71,22 +71,22 @@ impl Wire<'_> {
         let best = (wanted * WINDOW).next_power_of_two().clamp(PAGE, LARGEST_FOR_FRAMES.max(wanted * 2));
         if best > capacity {
             let affordable = self.budget.allowance().checked_ilog2().map_or(0, |bits| best.min(1 << bits));
-            if affordable <= capacity.max(PAGE - 1) || self.widen(affordable).is_err() {
+            if affordable <= capacity.max(PAGE - 1) || self.grow(affordable).is_err() {
                 self.budget.refuse();
             }
         }
         if self.rings.send_room() < Some(least) && !self.rings.awaits_completion() {
-            self.rings.narrow_sends();
+            self.rings.shrink_sends();
             // No smaller than its own bytes, by which the longest queued message was chosen.
-            self.widen(least.max(3 * self.rings.least_room()))?;
+            self.grow(least.max(3 * self.rings.least_room()))?;
         }
         let room = self.rings.send_room().map(|room| room.min(wanted));
         Ok(room.filter(|&room| room == wanted || !self.rings.awaits_completion()))
     }
 
-    fn widen(&mut self, len: usize) -> Result<()> {
+    fn grow(&mut self, len: usize) -> Result<()> {
         let len = len.next_multiple_of(PAGE);
-        self.rings.widen_sends(len, self.budget.charge(len))
+        self.rings.grow_sends(len, self.budget.charge(len))
     }
 
     /// Stages a post that has room, moves the position on by `weight`, and gives that.

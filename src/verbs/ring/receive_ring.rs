@@ -21,15 +21,15 @@ pub(super) struct ReceiveRing {
     /// How many are posted, and the slot of the oldest of those, or else of the next.
     pub posted: u32,
     pub oldest: u32,
-    /// The posted receives that have a wide buffer in place of their slot, with that slot.
-    pub wide: VecDeque<(u32, Extra)>,
+    /// The posted receives that have a large buffer in place of their slot, with that slot.
+    pub large: VecDeque<(u32, Extra)>,
     pub spare: Vec<Extra>,
 }
 
 impl ReceiveRing {
     pub fn new(layout: Layout, span: Span) -> Self {
         let (slots, len, stride) = (layout.receive_slots, layout.receive_len, layout.stride());
-        Self { slots, len, stride, span, posted: 0, oldest: 0, wide: VecDeque::new(), spare: Vec::new() }
+        Self { slots, len, stride, span, posted: 0, oldest: 0, large: VecDeque::new(), spare: Vec::new() }
     }
 
     #[inline]
@@ -42,21 +42,21 @@ impl ReceiveRing {
         Span { start: self.span.start.wrapping_add(slot as usize * self.stride), len: self.len, ..self.span }
     }
 
-    /// Gives the receive in `slot` a spare wide buffer, if there is one, and counts that off `wanted`.
+    /// Gives the receive in `slot` a spare large buffer, if there is one, and counts that off `wanted`.
     #[cold]
-    pub fn widen(&mut self, slot: u32, wanted: &mut u32) -> Span {
+    pub fn enlarge(&mut self, slot: u32, wanted: &mut u32) -> Span {
         *wanted -= 1;
         let Some(extra) = self.spare.pop() else { return self.slot(slot) };
         let span = Span::of(&extra.registration, 0);
-        self.wide.push_back((slot, extra));
+        self.large.push_back((slot, extra));
         span
     }
 
-    /// The wide buffer that the receive in `slot` has, which becomes a spare one.
+    /// The large buffer that the receive in `slot` has, which becomes a spare one.
     #[cold]
-    fn take_wide(&mut self, slot: u32) -> Option<Span> {
-        self.wide.front().filter(|&&(wide, _)| wide == slot)?;
-        self.spare.extend(self.wide.pop_front().map(|(_, extra)| extra));
+    fn take_large(&mut self, slot: u32) -> Option<Span> {
+        self.large.front().filter(|&&(large, _)| large == slot)?;
+        self.spare.extend(self.large.pop_front().map(|(_, extra)| extra));
         self.spare.last().map(|extra| Span::of(&extra.registration, 0))
     }
 
@@ -64,7 +64,8 @@ impl ReceiveRing {
     pub fn complete(&mut self, raw: &sys::ibv_wc) -> Option<Received<'_>> {
         let slot = self.oldest;
         (self.posted, self.oldest) = (self.posted.checked_sub(1)?, self.after(slot));
-        let span = if self.wide.is_empty() { None } else { self.take_wide(slot) }.unwrap_or(self.slot(slot));
+        let span =
+            if self.large.is_empty() { None } else { self.take_large(slot) }.unwrap_or(self.slot(slot));
         // SAFETY: the device has finished with the span, whose length bounds its count. Posting or freeing it takes
         // `&mut self`.
         let bytes = unsafe { slice::from_raw_parts(span.start, span.len.min(raw.byte_len as usize)) };

@@ -19,10 +19,10 @@ impl Rings {
         self.receives.slots
     }
 
-    /// Posts up to `count` vacant slots. The first `wide` get a [spare](Self::spare_receives) buffer, if there is one.
+    /// Posts up to `count` vacant slots. The first `large` get a [spare](Self::spare_receives) buffer, if there is one.
     ///
     /// After an error the queue pair takes no more receives, and they count as posted.
-    pub fn post_receives(&mut self, count: u32, mut wide: u32) -> Result<()> {
+    pub fn post_receives(&mut self, count: u32, mut large: u32) -> Result<()> {
         let ring = &mut self.receives;
         let mut left = count.min(ring.slots - ring.posted) as usize;
         // On InfiniBand an element of length 0 can mean 2 GiB.
@@ -33,7 +33,7 @@ impl Rings {
             let mut chain = MaybeUninit::<[(sys::ibv_recv_wr, sys::ibv_sge); LONGEST_CHAIN]>::uninit();
             let first = chain.as_mut_ptr().cast::<(sys::ibv_recv_wr, sys::ibv_sge)>();
             for index in 0..len {
-                let span = if wide == 0 { ring.slot(slot) } else { ring.widen(slot, &mut wide) };
+                let span = if large == 0 { ring.slot(slot) } else { ring.enlarge(slot, &mut large) };
                 slot = ring.after(slot);
                 // SAFETY: the index is within the chain. No reference to a link is made.
                 unsafe {
@@ -52,10 +52,10 @@ impl Rings {
         Ok(())
     }
 
-    /// How many wide buffers are posted.
+    /// How many large buffers are posted.
     #[inline]
-    pub fn wide_receives(&self) -> u32 {
-        self.receives.wide.len() as u32
+    pub fn large_receives(&self) -> u32 {
+        self.receives.large.len() as u32
     }
 
     /// How many are not.
@@ -63,7 +63,7 @@ impl Rings {
         self.receives.spare.len() as u32
     }
 
-    /// Adds a spare wide buffer of `len` bytes. `charge` is dropped with it.
+    /// Adds a spare large buffer of `len` bytes. `charge` is dropped with it.
     pub fn add_spare_receive(&mut self, len: usize, charge: impl Any + Send) -> Result<()> {
         self.receives.spare.push(Extra::new(self.qp.protection_domain(), len, charge)?);
         Ok(())

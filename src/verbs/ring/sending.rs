@@ -144,19 +144,19 @@ impl Rings {
     }
 
     /// Goes on in `len` new bytes. `charge` is dropped with them.
-    pub fn widen_sends(&mut self, len: usize, charge: impl Any + Send) -> Result<()> {
+    pub fn grow_sends(&mut self, len: usize, charge: impl Any + Send) -> Result<()> {
         let extra = Extra::new(self.qp.protection_domain(), len.next_multiple_of(ALIGNMENT), charge)?;
         self.sends.switch(Some(extra));
         Ok(())
     }
 
-    /// Whether it has had good use for what it was widened by, since the last call.
-    pub fn needs_wide_sends(&mut self) -> bool {
+    /// Whether it has had good use for what it has grown by, since the last call.
+    pub fn needs_grown_sends(&mut self) -> bool {
         mem::take(&mut self.sends.peak) > self.sends.own.len.max(self.sends.span.len / 32)
     }
 
     /// Goes back to its own bytes if those are free. Tells whether it takes another completion to be rid of all others.
-    pub fn narrow_sends(&mut self) -> bool {
+    pub fn shrink_sends(&mut self) -> bool {
         let sends = &mut self.sends;
         if sends.extra.is_some() && sends.retired.iter().all(|(_, extra)| extra.is_some()) {
             sends.switch(None);

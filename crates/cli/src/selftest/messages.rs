@@ -11,7 +11,7 @@ use crate::{pattern, server};
 
 /// Sent before any answer is read.
 const BURST: u64 = 8;
-/// Long enough for the receiver to post wide buffers, with a rest that fills none.
+/// Long enough for the receiver to post large buffers, with a rest that fills none.
 const LONG_LEN: usize = (300 << 10) + 1;
 /// Many times what a window and a send queue hold, so that most have to share a send.
 const MANY: usize = 2000;
@@ -36,7 +36,7 @@ pub fn exchange(connection: &Connection) -> Result {
 
 pub fn send_long(connection: &Connection) -> Result {
     round_trip(connection, 0, LONG_LEN)?;
-    // It lands in a wide buffer, if one is left.
+    // It lands in a large buffer, if one is left.
     round_trip(connection, 1, 100)?;
     Ok(connection.close()?)
 }

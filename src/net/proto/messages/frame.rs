@@ -24,10 +24,10 @@ pub enum Frame {
     },
     /// No more messages will come.
     Shutdown,
-    /// It only carries credits, and says which receives are wide.
+    /// It only carries credits, and says which receives are large.
     Credit {
-        wide_start: u32,
-        wide_end: u32,
+        large_start: u32,
+        large_end: u32,
     },
     /// Nothing more will come, and nothing more is read. So many receives had completed, wrapping.
     Close {
@@ -70,7 +70,7 @@ impl Frame {
             Self::More => (3, [0, 0], 0),
             Self::RawFollows { len } => (4, [0, len], 1),
             Self::Shutdown => (5, [0, 0], 0),
-            Self::Credit { wide_start, wide_end } => (6, [wide_start, wide_end], 2),
+            Self::Credit { large_start, large_end } => (6, [large_start, large_end], 2),
             Self::Close { received } => (7, [0, received], 1),
             Self::Packed => (8, [0, 0], 0),
         };
@@ -98,7 +98,7 @@ impl Frame {
             3 => Self::More,
             4 => Self::RawFollows { len: field()? },
             5 => Self::Shutdown,
-            6 => Self::Credit { wide_end: field()?, wide_start: field()? },
+            6 => Self::Credit { large_end: field()?, large_start: field()? },
             7 => Self::Close { received: field()? },
             8 => Self::Packed,
             _ => return Err(violation(format_args!("sent a frame of the unknown kind {kind}"))),
@@ -130,7 +130,7 @@ mod tests {
             (Frame::More, &[1, 2, 0, 3]),
             (Frame::RawFollows { len: 5 }, &[0, 0, 0, 5, 1, 2, 0, 4]),
             (Frame::Shutdown, &[1, 2, 0, 5]),
-            (Frame::Credit { wide_start: 8, wide_end: 9 }, &[0, 0, 0, 8, 0, 0, 0, 9, 1, 2, 0, 6]),
+            (Frame::Credit { large_start: 8, large_end: 9 }, &[0, 0, 0, 8, 0, 0, 0, 9, 1, 2, 0, 6]),
             (Frame::Close { received: 3 }, &[0, 0, 0, 3, 1, 2, 0, 7]),
             (Frame::Packed, &[1, 2, 0, 8]),
         ];

@@ -17,7 +17,7 @@ pub const FEWEST_RECEIVES: u32 = SMALLEST_WINDOW as u32 + UNCREDITED;
 pub const SMALLEST_BUFFER: usize = 64;
 const _: () = assert!(SMALLEST_BUFFER > LONGEST_TRAILER);
 /// The size of the buffers that a receiver posts while a long message is arriving. No frame is longer.
-pub const WIDE: usize = 64 << 10;
+pub const LARGE_BUFFER: usize = 64 << 10;
 /// The most bytes of short messages that wait to be sent, with their lengths.
 pub const MOST_QUEUED: usize = 64 << 10;
 
@@ -80,8 +80,8 @@ pub struct Machine {
     pub(super) unacknowledged: VecDeque<(u32, u64)>,
     /// The position up to which the peer has said that it has everything.
     pub(super) delivered: u64,
-    /// The numbers of the peer's wide receives.
-    pub(super) their_wide: Range<u32>,
+    /// The numbers of the peer's large receives.
+    pub(super) their_large: Range<u32>,
     pub(super) queue: Records,
     pub(super) may_queue: bool,
     pub(super) turn: Turn,
@@ -100,8 +100,8 @@ pub struct Machine {
     pub(super) received: u32,
     /// The receives of frames that took no credit, until they are replaced.
     pub(super) uncredited: u32,
-    pub(super) our_wide: Range<u32>,
-    pub(super) is_wide_untold: bool,
+    pub(super) our_large: Range<u32>,
+    pub(super) is_large_untold: bool,
     pub(super) expect: Expect,
     pub(super) peer_end: PeerEnd,
 }
@@ -117,13 +117,13 @@ impl Machine {
         Ok(Self {
             ours,
             theirs,
-            longest_whole: payload(WIDE).min(max_message as usize),
+            longest_whole: payload(LARGE_BUFFER).min(max_message as usize),
             longest_queued: (payload(least_room) - HEADER).min(LONGEST_RECORD).min(max_message as usize),
             credits: window,
             sends: 0,
             unacknowledged: VecDeque::new(),
             delivered: 0,
-            their_wide: 0..0,
+            their_large: 0..0,
             queue: Records::default(),
             may_queue: false,
             turn: Turn::Anyone,
@@ -135,8 +135,8 @@ impl Machine {
             receives: u32::from(ours.window) + UNCREDITED,
             received: 0,
             uncredited: 0,
-            our_wide: 0..0,
-            is_wide_untold: false,
+            our_large: 0..0,
+            is_large_untold: false,
             expect: Expect::Frame,
             peer_end: PeerEnd::Nothing,
         })

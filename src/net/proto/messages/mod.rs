@@ -14,7 +14,9 @@ mod sending;
 mod simulation;
 
 pub use frame::TRAILER;
-pub use machine::{FEWEST_RECEIVES, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED, WIDE};
+pub use machine::{
+    FEWEST_RECEIVES, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED,
+};
 pub use offer::{Padding, Role, Terms, VERSION};
 pub use receiving::Arrival;
 pub use records::{HEADER, LONGEST_RECORD, Records};

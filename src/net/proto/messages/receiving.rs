@@ -1,7 +1,7 @@
 //! What the peer's frames mean, and the receives that are posted for them.
 
 use super::frame::{Frame, Grant, TRAILER, violation};
-use super::machine::{Expect, Machine, PeerEnd, UNCREDITED, WIDE};
+use super::machine::{Expect, LARGE_BUFFER, Machine, PeerEnd, UNCREDITED};
 use super::records::{LONGEST_RECORD, count_records};
 use crate::Result;
 
@@ -72,9 +72,9 @@ impl Machine {
             Frame::Shutdown => self
                 .take_credit(Expect::Frame, Arrival::Nothing)
                 .inspect(|_| self.peer_end = PeerEnd::Sending),
-            Frame::Credit { wide_start, wide_end } => {
-                let is_ahead = wide_end.wrapping_sub(self.sends).cast_signed() > 0;
-                self.their_wide = if is_ahead { wide_start..wide_end } else { 0..0 };
+            Frame::Credit { large_start, large_end } => {
+                let is_ahead = large_end.wrapping_sub(self.sends).cast_signed() > 0;
+                self.their_large = if is_ahead { large_start..large_end } else { 0..0 };
                 self.uncredited += 1;
                 Ok(Arrival::Nothing)
             }
@@ -151,32 +151,34 @@ impl Machine {
         self.uncredited
     }
 
-    /// How many of the next receives should be wide, given the bytes that the posted ones have room for.
+    /// How many of the next receives should be large, given the bytes that the posted ones have room for.
     ///
     /// It takes bytes that have really come, so an announcement costs nothing. And no more are posted than the
     /// message will fill, so none stays behind.
     #[inline]
-    pub fn wide_wanted(&self, room: usize) -> u32 {
+    pub fn large_wanted(&self, room: usize) -> u32 {
         let Expect::More { received, remaining } = self.expect else { return 0 };
         let size = self.ours.buffer_size as usize;
-        let worthwhile = (8 * size).min(WIDE / 2);
-        let rest = remaining.checked_sub(room + worthwhile).filter(|_| size < WIDE && received >= worthwhile);
-        rest.map_or(0, |rest| (rest / WIDE) as u32 + 1)
+        let worthwhile = (8 * size).min(LARGE_BUFFER / 2);
+        let rest = remaining
+            .checked_sub(room + worthwhile)
+            .filter(|_| size < LARGE_BUFFER && received >= worthwhile);
+        rest.map_or(0, |rest| (rest / LARGE_BUFFER) as u32 + 1)
     }
 
-    /// So many receives were posted, [those owed](Self::owed_receives) among them. The first `wide` were.
+    /// So many receives were posted, [those owed](Self::owed_receives) among them. The first `large` were.
     #[inline]
-    pub fn posted(&mut self, count: u32, wide: u32) {
+    pub fn posted(&mut self, count: u32, large: u32) {
         let number = self.receives;
         self.receives = number.wrapping_add(count);
         self.freed += (count - std::mem::take(&mut self.uncredited)) as u16;
-        if wide > 0 {
-            let start = if self.our_wide.end == number { self.our_wide.start } else { number };
-            self.our_wide = start..number.wrapping_add(wide);
-            self.is_wide_untold = true;
-        } else if number.wrapping_sub(self.our_wide.end) > u32::from(u16::MAX) + UNCREDITED {
+        if large > 0 {
+            let start = if self.our_large.end == number { self.our_large.start } else { number };
+            self.our_large = start..number.wrapping_add(large);
+            self.is_large_untold = true;
+        } else if number.wrapping_sub(self.our_large.end) > u32::from(u16::MAX) + UNCREDITED {
             // Forgotten long before the numbers wrap.
-            self.our_wide = number..number;
+            self.our_large = number..number;
         }
     }
 }

@@ -7,13 +7,13 @@ use std::mem;
 use std::ops::Range;
 
 use super::frame::{Frame, Grant, LONGEST_TRAILER, TRAILER};
-use super::machine::{Ending, MOST_QUEUED, Machine, PeerEnd, Turn, WIDE};
+use super::machine::{Ending, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, Turn};
 use super::records::HEADER;
 use crate::Result;
 use crate::net::proto::unsent::Unsent;
 
 /// The most bytes of a long message that one call sends, since its driver holds a lock that others need.
-const MOST_COPIED: usize = 4 * WIDE;
+const MOST_COPIED: usize = 4 * LARGE_BUFFER;
 
 /// What a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,9 +143,9 @@ impl Machine {
 
     /// The most bytes that the next frame may have.
     fn next_buffer_size(&self) -> usize {
-        let Range { start, end } = self.their_wide;
-        let is_wide = self.sends.wrapping_sub(start) < end.wrapping_sub(start);
-        if is_wide { WIDE } else { WIDE.min(self.theirs.buffer_size as usize) }
+        let Range { start, end } = self.their_large;
+        let is_large = self.sends.wrapping_sub(start) < end.wrapping_sub(start);
+        if is_large { LARGE_BUFFER } else { LARGE_BUFFER.min(self.theirs.buffer_size as usize) }
     }
 
     /// Announces a send of `len` bytes with no trailer, which must come next. Tells whether there was room for both.
@@ -166,7 +166,7 @@ impl Machine {
         self.count_send();
     }
 
-    /// Any frame carries the freed credits, unless they are of wide receives, which only a grant can describe.
+    /// Any frame carries the freed credits, unless they are of large receives, which only a grant can describe.
     #[inline(always)]
     fn post(
         &mut self,
@@ -175,7 +175,7 @@ impl Machine {
         payload: &mut Unsent<'_>,
         len: usize,
     ) -> Result<()> {
-        let credits = if self.is_wide_untold { 0 } else { mem::take(&mut self.freed) };
+        let credits = if self.is_large_untold { 0 } else { mem::take(&mut self.freed) };
         self.granted += credits;
         let trailer = frame.encode(Grant { credits, may_queue: self.has_spare_room && self.can_pack() });
         let purpose = match frame {
@@ -196,8 +196,8 @@ impl Machine {
     fn count_send(&mut self) {
         self.sends = self.sends.wrapping_add(1);
         // Else the range would match again after the numbers have wrapped.
-        if self.sends == self.their_wide.end {
-            self.their_wide = 0..0;
+        if self.sends == self.their_large.end {
+            self.their_large = 0..0;
         }
     }
 }
@@ -228,9 +228,9 @@ impl Machine {
     pub fn transmit(&mut self, link: &mut impl Link) -> Result<()> {
         let nothing = &mut Unsent::of(&[]);
         if self.owes_grant() && link.room(LONGEST_TRAILER).is_some() {
-            self.is_wide_untold = false;
-            let Range { start: wide_start, end: wide_end } = self.our_wide;
-            self.post(link, Frame::Credit { wide_start, wide_end }, nothing, 0)?;
+            self.is_large_untold = false;
+            let Range { start: large_start, end: large_end } = self.our_large;
+            self.post(link, Frame::Credit { large_start, large_end }, nothing, 0)?;
         }
 
         while (!self.queue.is_empty() || self.owes_void())

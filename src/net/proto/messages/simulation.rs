@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::machine::{FEWEST_RECEIVES, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED, WIDE};
+use super::machine::{
+    FEWEST_RECEIVES, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED,
+};
 use super::offer::{Padding, Role, Terms};
 use super::{Arrival, Link, Outgoing, Purpose, Records};
 use crate::net::proto::unsent::Unsent;
@@ -26,7 +28,8 @@ impl Input<'_> {
     }
 
     fn terms(&mut self) -> Terms {
-        let buffer_size = [SMALLEST_BUFFER, 1000, 4100, WIDE + 4][usize::from(self.byte() % 4)] as u32;
+        let buffer_size =
+            [SMALLEST_BUFFER, 1000, 4100, LARGE_BUFFER + 4][usize::from(self.byte() % 4)] as u32;
         let window = (FEWEST_RECEIVES - UNCREDITED) as u16 + u16::from(self.byte() % 16);
         Terms {
             max_message: MAX_MESSAGE,
@@ -120,9 +123,10 @@ impl Host {
     /// Posts the receives that are owed, and up to `more`.
     fn free(&mut self, more: u32) {
         let count = self.withheld.min(self.machine.owed_receives().saturating_add(more));
-        let wide = self.machine.wide_wanted(self.receives.iter().sum()).min(count);
-        self.receives.extend((0..count).map(|index| if index < wide { WIDE } else { self.buffer_size }));
-        self.machine.posted(count, wide);
+        let large = self.machine.large_wanted(self.receives.iter().sum()).min(count);
+        self.receives
+            .extend((0..count).map(|index| if index < large { LARGE_BUFFER } else { self.buffer_size }));
+        self.machine.posted(count, large);
         self.withheld -= count;
     }
 
