@@ -138,7 +138,7 @@ impl QueueSet {
     }
 
     /// Hands `take` all completions of its queue pair, and gives their number.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&self, mut take: impl FnMut(&mut RawCompletion)) -> Result<usize> {
         let (mut room, mut count) = (RawCompletion::room(), 0);
         loop {

@@ -45,7 +45,7 @@ impl<T> FastLock<T> {
     }
 
     /// Waits until it is free, and takes it.
-    #[inline(always)]
+    #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
         if !try_take(&self.state) {
             wait_and_take(&self.state);
@@ -58,7 +58,7 @@ impl<T> FastLock<T> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn try_take(state: &AtomicU32) -> bool {
     state.compare_exchange(FREE, HELD, Ordering::Acquire, Ordering::Relaxed).is_ok()
 }
@@ -86,7 +86,7 @@ fn futex(state: &AtomicU32, operation: i32, value: u32) {
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this guard holds the lock.
         unsafe { &*self.lock.value.get() }
@@ -94,7 +94,7 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this guard holds the lock.
         unsafe { &mut *self.lock.value.get() }
@@ -102,7 +102,7 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if self.lock.state.swap(FREE, Ordering::Release) == CONTENDED {
             futex(&self.lock.state, libc::FUTEX_WAKE, 1);

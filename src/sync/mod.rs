@@ -39,7 +39,7 @@ impl<T> Mutex<T> {
         Self(FastLock::new(value))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
         if cfg!(debug_assertions)
             && let Some(hook) = LOCK_HOOK.get()

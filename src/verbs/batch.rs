@@ -106,7 +106,7 @@ impl Batch {
     /// Checks `work` as a post would, and adds it. Borrowed bytes are copied.
     ///
     /// Fails with [`ErrorKind::QueueFull`] if the batch [is full](Self::is_full).
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, work: Work<'_>) -> Result<(), WorkError> {
         // Either way its memory is taken, and nothing is left to drop. A destructor would keep it out of registers.
         let mut work = ManuallyDrop::new(work.signalled());
@@ -218,7 +218,7 @@ impl Batch {
 
 impl Contents {
     /// After an error, `work` still has its memory.
-    #[inline(always)]
+    #[inline]
     fn push(&mut self, work: &mut Work<'_>) -> Result<()> {
         let index = self.entries.len();
         if index >= self.limit {
@@ -353,7 +353,7 @@ impl WorkError {
 
 impl Outcome {
     /// What the device would have reported of one entry.
-    #[inline(always)]
+    #[inline]
     fn of(&self, index: usize) -> sys::ibv_wc {
         let (status, vendor_err) = match self.cause {
             _ if index < self.succeeded => (sys::IBV_WC_SUCCESS, 0),

@@ -109,7 +109,7 @@ impl Claims {
     }
 
     /// Notes that work on `queue` reads the region. Its page of the ledger must be locked.
-    #[inline(always)]
+    #[inline]
     pub fn add_sender(&self, queue: u32) {
         #[cold]
         fn add(claims: &Claims, queue: u32) {

@@ -40,7 +40,7 @@ struct Arrival {
 
 impl Completion {
     /// For work that was posted with `token`, `opcode` and `len`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(raw: &sys::ibv_wc, token: u64, opcode: Opcode, len: u32, returned: Returned) -> Self {
         let (status, vendor_code, qp_number) = (raw.status, raw.vendor_err, raw.qp_num);
         let (mut opcode, mut len, mut arrival) = (opcode, len, Arrival::default());
@@ -64,7 +64,7 @@ impl Completion {
     }
 
     /// How much the device wrote for work that fills its memory.
-    #[inline(always)]
+    #[inline]
     pub(super) fn filled_len(raw: &sys::ibv_wc, opcode: Opcode, posted_len: u32) -> u32 {
         match opcode {
             _ if raw.status != sys::IBV_WC_SUCCESS => 0,

@@ -168,7 +168,7 @@ impl CompletionQueue {
     }
 
     /// Fills the start of `room`, and gives its length.
-    #[inline(always)]
+    #[inline]
     fn ask_provider(&self, room: &mut [RawCompletion]) -> Result<usize> {
         let broken =
             || Error::new(ErrorKind::Other, POLL, "it is broken: it overflowed, or its device failed");

@@ -75,7 +75,7 @@ impl Region {
     }
 
     /// The range and the address of `len` bytes at `offset`, for a copy.
-    #[inline(always)]
+    #[inline]
     fn locate(&self, operation: &'static str, offset: usize, len: usize) -> Result<(Range<usize>, *mut u8)> {
         let range = within(operation, offset..offset.saturating_add(len), self.len())?;
         if !self.registration().is_mapped() {

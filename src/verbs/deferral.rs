@@ -21,12 +21,12 @@ thread_local! {
 pub struct Postponed(#[expect(dead_code, reason = "only kept alive")] Vec<Box<dyn Send>>);
 
 /// From now until [`end`], this thread keeps the registrations that it drops. Such sections do not nest.
-#[inline(always)]
+#[inline]
 pub fn begin() {
     STAGE.set(Stage::On);
 }
 
-#[inline(always)]
+#[inline]
 pub fn end() -> Option<Postponed> {
     #[cold]
     fn take() -> Option<Postponed> {

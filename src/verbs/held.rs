@@ -93,13 +93,13 @@ impl Entry {
 }
 
 impl Held {
-    #[inline(always)]
+    #[inline]
     pub fn compound(&mut self) -> Option<&mut dyn Compound> {
         if let Some(Extra::Compound(compound)) = &mut self.extra { Some(&mut **compound) } else { None }
     }
 
     /// Records how much the device wrote.
-    #[inline(always)]
+    #[inline]
     pub fn set_filled(&mut self, len: u32) {
         if let Some(buffer) = &mut self.buffer {
             buffer.set_filled(len);
@@ -117,12 +117,12 @@ impl Held {
     }
 
     /// Whether dropping it is no more than letting go of a region.
-    #[inline(always)]
+    #[inline]
     pub fn is_region_at_most(&self) -> bool {
         self.buffer.is_none() && self.extra.is_none()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn give_back(self) -> Returned {
         let Self { buffer, region, extra } = self;
         drop(region);
@@ -139,17 +139,17 @@ impl Extra {
 }
 
 impl Returned {
-    #[inline(always)]
+    #[inline]
     pub fn new(buffer: Option<Buffer>, compound: Option<Box<dyn Compound>>) -> Self {
         Self { buffer: ManuallyDrop::new(buffer), compound: ManuallyDrop::new(compound) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
         self.buffer.as_ref()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
         self.buffer.take()
     }
@@ -170,7 +170,7 @@ impl Returned {
 
 /// The fields' own destructors would take their addresses, and so keep every completion out of registers.
 impl Drop for Returned {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         #[inline(never)]
         fn discard(_: Option<Arc<Registration>>, _: Option<Box<dyn Compound>>) {}
@@ -186,7 +186,7 @@ impl Drop for Returned {
 }
 
 /// Assigns to a place that is empty, which the compiler cannot know.
-#[inline(always)]
+#[inline]
 pub fn fill<T>(empty: &mut Option<T>, value: Option<T>) {
     if let Some(value) = value {
         mem::forget(empty.replace(value));

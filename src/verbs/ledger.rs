@@ -31,7 +31,7 @@ const fn ones(bits: u32) -> u64 {
 
 /// The id of the work before the one with `id` in a batch. The last has the id of the slot, and the others borrow
 /// those of its earlier uses.
-#[inline(always)]
+#[inline]
 pub fn previous_id(id: u64) -> u64 {
     id.wrapping_sub(1 << USE_SHIFT)
 }
@@ -168,13 +168,13 @@ impl Lease {
         SPARE.lock_shared().give_back(self, slots);
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn page(self) -> Guard<'static, Page> {
         self.page.0.lock()
     }
 
     /// A number that no other queue has while this lease lasts.
-    #[inline(always)]
+    #[inline]
     pub fn number(self) -> u32 {
         page_number(self.bits) as u32
     }
@@ -186,23 +186,23 @@ impl PartialEq for Lease {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn page_number(id: u64) -> usize {
     ((id >> PAGE_SHIFT) & ones(PAGE_BITS)) as usize
 }
 
 /// Whether the id is of work that went through the ledger.
-#[inline(always)]
+#[inline]
 pub fn knows(id: u64) -> bool {
     page_number(id) != 0
 }
 
-#[inline(always)]
+#[inline]
 fn slot_index(id: u64) -> usize {
     (id & ones(SLOT_BITS)) as usize
 }
 
-#[inline(always)]
+#[inline]
 fn find_page(number: usize) -> Option<&'static PageLock> {
     // SAFETY: a published pointer is from a box that is never freed.
     let volume = unsafe { VOLUMES[number / VOLUME_LEN].load(Ordering::Acquire).as_ref() }?;
@@ -301,7 +301,7 @@ impl Spare {
 }
 
 impl Slot {
-    #[inline(always)]
+    #[inline]
     pub fn fill(&mut self, Entry { token, opcode, len, held }: Entry) {
         (self.entry.token, self.entry.opcode, self.entry.len) = (token, opcode, len);
         self.is_plain &= held.extra.is_none();
@@ -311,7 +311,7 @@ impl Slot {
     }
 
     /// Puts it at the head of the vacant slots, under a new id. The caller takes what its entry holds.
-    #[inline(always)]
+    #[inline]
     fn vacate(&mut self, next_id: &mut u64) {
         self.link = mem::replace(next_id, self.id.wrapping_add(1 << USE_SHIFT));
         self.id = 0;
@@ -338,7 +338,7 @@ impl Page {
     }
 
     /// Checks that the queue takes new work that needs `places`.
-    #[inline(always)]
+    #[inline]
     pub fn admit(&self, operation: &'static str, places: usize) -> Result<()> {
         if self.failed || self.space < places as isize {
             Err(self.refusal(operation, places))
@@ -366,13 +366,13 @@ impl Page {
     }
 
     /// The id that the next [`record`](Self::record) will use.
-    #[inline(always)]
+    #[inline]
     pub fn next_id(&self) -> u64 {
         self.next_id
     }
 
     /// The signal for the next work. Some must have one unasked, lest the queue fill with work that nothing frees.
-    #[inline(always)]
+    #[inline]
     pub fn signal(&self, is_wanted: bool) -> Signal {
         match is_wanted {
             true => Signal::Reported,
@@ -382,7 +382,7 @@ impl Page {
     }
 
     /// Enters work that was admitted, and posted under [`next_id`](Self::next_id). The caller fills the slot.
-    #[inline(always)]
+    #[inline]
     pub(super) fn record(&mut self, places: u16, signal: Signal) -> &mut Slot {
         let (id, follows) = (self.next_id, self.last_unsignalled);
         let index = slot_index(id);
@@ -398,7 +398,7 @@ impl Page {
     }
 
     /// Like [`Self::record`], for work that sends from `address` in a region, or a batch that may.
-    #[inline(always)]
+    #[inline]
     pub(super) fn record_unclaimed(&mut self, places: u16, signal: Signal, address: u64) -> &mut Slot {
         let earlier = mem::replace(&mut self.last_unclaimed, self.next_id);
         let slot = self.record(places, signal);

@@ -109,7 +109,7 @@ impl Local<'static> {
 
 impl Memory<'_> {
     /// What the device reads or, if it `fills`, may write.
-    #[inline(always)]
+    #[inline]
     pub fn extent(&self, fills: bool) -> Extent<'_> {
         let unregistered = |address, len, key| Extent { address, len, key, registration: None };
         let (start, len, registration) = match self {
@@ -131,7 +131,7 @@ impl Memory<'_> {
         Extent { address: start.expose_provenance() as u64, len, key, registration }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_buffer(&self) -> bool {
         match self {
             Self::List(list) => list.parts.iter().any(|part| matches!(part, Memory::Buffer(_))),
@@ -140,7 +140,7 @@ impl Memory<'_> {
     }
 
     /// Moves what has to stay alive out of it, and adds `extra`, which a list has no need of.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, extra: Option<Extra>) -> Held {
         match std::mem::replace(self, Self::None) {
             Self::Buffer(buffer) => Held { buffer: Some(buffer), region: None, extra },

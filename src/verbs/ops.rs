@@ -32,12 +32,12 @@ impl Ops {
     }
 
     /// Whether this is a forked child, which must neither call them nor touch a lock.
-    #[inline(always)]
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.epoch.is_inherited()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn check(&self, operation: &'static str) -> Result<()> {
         if self.is_inherited() { Err(Error::inherited(operation)) } else { Ok(()) }
     }

@@ -95,7 +95,7 @@ impl QueuePair {
     }
 
     /// The locked page, if the send queue takes work that needs `places`.
-    #[inline(always)]
+    #[inline]
     fn admit_send(&self, opcode: Opcode, places: usize) -> Result<Guard<'static, Page>> {
         let operation = opcode.operation();
         self.rules.ops.check(operation)?;
@@ -115,7 +115,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// The chain must suit the queue pair. Unless the outer error is given, `page` must come to hold its memory.
-    #[inline(always)]
+    #[inline]
     unsafe fn submit(
         &self,
         page: &mut Page,
@@ -138,7 +138,7 @@ impl QueuePair {
     ///
     /// `()` takes an empty message, or a write with immediate data. Borrowed bytes are refused.
     #[doc(alias = "ibv_post_recv", alias = "rdma_post_recv")]
-    #[inline(always)]
+    #[inline]
     pub fn post_receive(&self, token: u64, memory: impl Into<Local<'static>>) -> Result<(), WorkError> {
         self.post_one_receive(token, memory.into().0)
     }
@@ -181,17 +181,17 @@ impl Batch {
 }
 
 impl ReceiveQueue for QueuePair {
-    #[inline(always)]
+    #[inline]
     fn rules(&self) -> &Rules {
         &self.rules
     }
 
-    #[inline(always)]
+    #[inline]
     fn lease(&self) -> Lease {
         self.receive_lease
     }
 
-    #[inline(always)]
+    #[inline]
     fn objection(&self) -> Option<&'static str> {
         if self.shared_receive_queue().is_some() {
             Some("the queue pair uses a shared receive queue; post there")
@@ -202,7 +202,7 @@ impl ReceiveQueue for QueuePair {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn call(&self, first: *mut sys::ibv_recv_wr, refused: &mut *mut sys::ibv_recv_wr) -> c_int {
         // SAFETY: the queue pair is alive, and the caller answers for the chain.
         unsafe { (self.rules.ops.post_recv)(self.raw(), first, refused) }

@@ -33,7 +33,7 @@ pub(super) trait ReceiveQueue {
     unsafe fn call(&self, first: *mut sys::ibv_recv_wr, refused: &mut *mut sys::ibv_recv_wr) -> c_int;
 
     /// The locked page, if the queue takes a receive.
-    #[inline(always)]
+    #[inline]
     fn admit_receive(&self) -> Result<Guard<'static, Page>> {
         self.rules().ops.check(RECEIVE)?;
         if let Some(cause) = self.objection() {
@@ -44,7 +44,7 @@ pub(super) trait ReceiveQueue {
         Ok(page)
     }
 
-    #[inline(always)]
+    #[inline]
     fn post_one_receive(&self, token: u64, memory: Memory<'_>) -> Result<(), WorkError> {
         // Either way they are taken, and nothing is left to drop. A destructor would keep them out of registers.
         let (mut memory, mut claim) = (ManuallyDrop::new(memory), ManuallyDrop::new(None));
@@ -54,7 +54,7 @@ pub(super) trait ReceiveQueue {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn try_post_receive(&self, token: u64, memory: &mut Memory<'_>, claim: &mut Option<Extra>) -> Result<()> {
         let (opcode, len, mut single) = (Opcode::Receive, memory.extent(true).len, Zeroed::zeroed());
         let Place { elements, count, .. } =

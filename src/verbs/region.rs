@@ -253,7 +253,7 @@ impl Region {
     }
 
     /// See [`Claims::add_sender`].
-    #[inline(always)]
+    #[inline]
     pub(super) fn add_sender(&self, queue: u32) {
         self.0.claims.add_sender(queue);
     }

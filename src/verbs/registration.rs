@@ -206,7 +206,7 @@ impl Registration {
     }
 
     /// Checks that queues of the domain with this id can use it.
-    #[inline(always)]
+    #[inline]
     pub fn check_domain(&self, operation: &'static str, domain: usize) -> Result<()> {
         if self.domain == domain { Ok(()) } else { Err(self.explain_domain(operation)) }
     }

@@ -138,7 +138,7 @@ impl Rules {
         if self.ops.is_inherited() { 0 } else { queue.page().space() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn needs_check(&self, work: &Work<'_>, len: usize) -> bool {
         work.is_checked && self.feigns_long_reads && len > SMALLEST_MTU
     }
@@ -288,7 +288,7 @@ impl Rules {
     }
 
     /// Why the queue pair cannot do `work`.
-    #[inline(always)]
+    #[inline]
     fn objection(&self, work: &Work<'_>) -> Option<(ErrorKind, &'static str)> {
         use ErrorKind::{InvalidInput, Unsupported};
         let opcode = work.action.opcode();
@@ -317,7 +317,7 @@ impl Rules {
     }
 
     /// Checks `len` bytes of any work's local side, or of one part of a list.
-    #[inline(always)]
+    #[inline]
     fn check_memory(
         &self,
         opcode: Opcode,
@@ -428,7 +428,7 @@ fn describe_atomic(
     Ok(ATOMIC_LEN)
 }
 
-#[inline(always)]
+#[inline]
 fn fits(operation: &'static str, len: u64, room: u64, place: &str) -> Result<()> {
     #[cold]
     fn too_large(operation: &'static str, len: u64, room: u64, place: &str) -> Error {

@@ -196,7 +196,7 @@ impl<'a> Work<'a> {
     }
 
     /// Leaves nothing to drop.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_held(&mut self) -> Held {
         self.local.take(self.extra.take())
     }

@@ -153,7 +153,7 @@ struct Summary {
 }
 
 impl<T: Traffic> Batch<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn take_received(&mut self, received: Received<'_>) {
         (self.summary.has_success, self.summary.has_answer) = (true, true);
         match self.traffic.on_received(received) {

@@ -101,7 +101,7 @@ impl<T: Traffic> Conn<T> {
 
     /// The state of an open connection that is in use, for a call's usual case. That must change nothing that a waiter
     /// or the reactor could care about, and free no memory, since unlocking this tells nobody.
-    #[inline(always)]
+    #[inline]
     pub fn enter_quietly(&self) -> Option<Guard<'_, State<T>>> {
         (!self.reactor.is_inherited())
             .then(|| self.state.lock())
@@ -254,7 +254,7 @@ fn trace_failure(peer: Address, failure: &Error) {
 }
 
 impl<T: Traffic> Drop for Locked<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         let is_releasing = matches!(self.phase(), lifecycle::State::Releasing { .. });
         let is_untraced = cfg!(feature = "tracing") && self.is_end_untraced;

@@ -140,7 +140,7 @@ impl<T: Traffic> State<T> {
     }
 
     /// The same, whatever its state.
-    #[inline(always)]
+    #[inline]
     pub fn parts_unchecked(&mut self) -> Option<(&mut T, &mut Rings)> {
         Some((&mut self.traffic, &mut self.endpoint.as_mut()?.queues.rings))
     }

@@ -233,7 +233,7 @@ impl Drop for Turn<'_> {
 /// Receiving. `take` is one of the inbox's ways to give the oldest message.
 impl Conn<Messages> {
     /// The usual case of [`Self::recv`] on a busy connection: a message that is there.
-    #[inline(always)]
+    #[inline]
     pub fn recv_now<V>(&self, take: impl FnOnce(&mut Inbox) -> Option<V>) -> Option<V> {
         let inbox = &mut self.enter_quietly()?.traffic.inbox;
         if inbox.unread_count() > 0 && !inbox.is_near_bound() { take(inbox) } else { None }

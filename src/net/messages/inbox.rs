@@ -97,7 +97,7 @@ impl Inbox {
     }
 
     /// The usual case of [`Self::receive`]: a message with no immediate data, while no other has begun.
-    #[inline(always)]
+    #[inline]
     pub fn receive_short(&mut self, message: &[u8]) {
         self.records.push(Unsent::of(message));
         (self.posted, self.count) = (self.posted - 1, self.count + 1);
@@ -184,7 +184,7 @@ impl Inbox {
         Some(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn next(&mut self) -> Option<Option<&[u8]>> {
         self.is_awaited = self.count == 0;
         self.count = self.count.checked_sub(1)?;

@@ -55,7 +55,7 @@ impl Traffic for Messages {
         self.may_post = true;
     }
 
-    #[inline(always)]
+    #[inline]
     fn on_received(&mut self, received: Received<'_>) -> Result<Interest> {
         if self.is_deaf {
             return Ok(Interest::NONE);

@@ -109,7 +109,7 @@ impl Wire<'_> {
     }
 
     /// It must follow staging, before the lock is released or other work is posted.
-    #[inline(always)]
+    #[inline]
     pub fn submit(&mut self) -> Result<()> {
         self.rings.submit().map_err(|error| self.positions.fail(error))
     }

@@ -43,7 +43,7 @@ impl<'a> Unsent<'a> {
     }
 
     /// Moves the next bytes to all of `into`.
-    #[inline(always)]
+    #[inline]
     pub fn fill(&mut self, into: &mut [u8]) {
         let mut start = 0;
         self.take(
@@ -57,7 +57,7 @@ impl<'a> Unsent<'a> {
     }
 
     /// Moves all the rest to the end of `into`.
-    #[inline(always)]
+    #[inline]
     pub fn append_to(&mut self, into: &mut Vec<u8>) {
         self.take(self.len, |piece| into.extend_from_slice(piece));
     }

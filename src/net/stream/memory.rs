@@ -79,7 +79,7 @@ impl rsocket::Io for Wire<'_> {
         outcome.expect("the machine stays within its plan, whatever the peer does");
     }
 
-    #[inline(always)]
+    #[inline]
     fn send_queue(&self) -> (u32, usize) {
         self.rings.as_ref().map_or((0, 0), |rings| (rings.sends_in_flight(), rings.send_room().unwrap_or(0)))
     }

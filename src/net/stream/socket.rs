@@ -38,12 +38,12 @@ impl Socket {
     }
 
     /// The usual case of a read, if it applies.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read_now(&self, into: &mut [u8]) -> Option<usize> {
         self.0.enter_quietly()?.traffic.read_at_once(into)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write_now(&self, bytes: &[u8]) -> Option<usize> {
         let mut state = self.0.enter_quietly()?;
         let (stream, rings) = state.parts_unchecked()?;

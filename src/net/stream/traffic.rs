@@ -65,13 +65,13 @@ impl Rsocket {
     }
 
     /// The usual case of a read, which concerns nobody else.
-    #[inline(always)]
+    #[inline]
     pub fn read_at_once(&mut self, into: &mut [u8]) -> Option<usize> {
         self.machine.as_mut()?.read_at_once(&self.memory.on(None), into)
     }
 
     /// The same for a write of all the bytes. If a post fails, the call that is made instead says so.
-    #[inline(always)]
+    #[inline]
     pub fn write_at_once(&mut self, rings: &mut Rings, bytes: &[u8]) -> Option<usize> {
         let mut session = self.session(Some(rings));
         session
@@ -157,7 +157,7 @@ impl Traffic for Rsocket {
         session.machine.start(&mut session.wire);
     }
 
-    #[inline(always)]
+    #[inline]
     fn on_received(&mut self, Received { bytes, immediate }: Received<'_>) -> Result<Interest> {
         let session = self.session(None);
         session.machine.on_received(&session.wire, immediate, bytes.unwrap_or_default());

@@ -60,7 +60,7 @@ impl ReceiveRing {
         self.spare.last().map(|extra| Span::of(&extra.registration, 0))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn complete(&mut self, raw: &sys::ibv_wc) -> Option<Received<'_>> {
         let slot = self.oldest;
         (self.posted, self.oldest) = (self.posted.checked_sub(1)?, self.after(slot));

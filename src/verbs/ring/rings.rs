@@ -52,7 +52,7 @@ impl Rings {
     }
 
     /// Takes the next completion of its queue pair, if that is of a receive that has succeeded.
-    #[inline(always)]
+    #[inline]
     pub fn receive(&mut self, RawCompletion(raw): &RawCompletion) -> Option<Received<'_>> {
         (raw.wr_id >> u32::BITS == IS_RECEIVE >> u32::BITS && raw.status == sys::IBV_WC_SUCCESS)
             .then_some(())?;

@@ -58,7 +58,7 @@ impl Rings {
     }
 
     /// Whether a post of `len` bytes has room.
-    #[inline(always)]
+    #[inline]
     pub fn can_send(&self, len: usize) -> bool {
         let fits = || {
             let (ahead, at_start) = self.sends.gaps();

@@ -62,7 +62,7 @@ impl Deref for Trailer {
 }
 
 impl Frame {
-    #[inline(always)]
+    #[inline]
     pub fn encode(self, Grant { credits, may_queue }: Grant) -> Trailer {
         let (kind, fields, field_count) = match self {
             Self::Whole => (1, [0, 0], 0),
@@ -83,7 +83,7 @@ impl Frame {
     }
 
     /// The frame, its grant, and the length of the payload in front of it.
-    #[inline(always)]
+    #[inline]
     pub fn decode(bytes: &[u8]) -> Result<(Self, Grant, usize)> {
         let too_short = || violation(format_args!("sent a frame of only {} bytes", bytes.len()));
         let (mut payload, &[high, low, flags, kind]) = bytes.split_last_chunk().ok_or_else(too_short)?;

@@ -22,7 +22,7 @@ pub enum Arrival<'a> {
 
 impl Machine {
     /// The usual case of [`Self::receive`]: a whole message that grants no credits and breaks no rule.
-    #[inline(always)]
+    #[inline]
     pub fn receive_whole<'a>(&mut self, bytes: &'a [u8]) -> Option<&'a [u8]> {
         let (message, trailer) = bytes.split_last_chunk::<TRAILER>()?;
         let is_usual = trailer[..] == *Frame::Whole.encode(Grant { credits: 0, may_queue: self.may_queue })

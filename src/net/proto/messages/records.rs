@@ -65,7 +65,7 @@ impl Records {
         self.bytes.extend_from_slice(records);
     }
 
-    #[inline(always)]
+    #[inline]
     fn make_room(&mut self, len: usize) {
         if self.bytes.capacity() - self.bytes.len() < len {
             self.compact(len);
@@ -82,7 +82,7 @@ impl Records {
     }
 
     /// The first message, which is `None` for a placeholder.
-    #[inline(always)]
+    #[inline]
     pub fn pop(&mut self) -> Option<Option<&[u8]>> {
         let (&header, rest) = self.bytes[self.start..].split_first_chunk()?;
         let len = Some(u16::from_be_bytes(header)).filter(|&len| len != ELSEWHERE).map(usize::from);

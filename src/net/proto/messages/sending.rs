@@ -56,12 +56,12 @@ impl<'a> Outgoing<'a> {
 /// The callers' messages. An error ends the connection.
 impl Machine {
     /// Whether a message of `len` bytes can go now as one frame, if the link has room.
-    #[inline(always)]
+    #[inline]
     pub fn can_send_whole(&self, len: usize) -> bool {
         self.queue.is_empty() && self.credits > 0 && len <= self.longest_whole && self.takes_messages()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn send_whole(&mut self, link: &mut impl Link, mut message: Unsent<'_>) -> Result<()> {
         let len = message.len();
         self.post(link, Frame::Whole, &mut message, len)
@@ -79,7 +79,7 @@ impl Machine {
         may_queue
     }
 
-    #[inline(always)]
+    #[inline]
     fn takes_messages(&self) -> bool {
         matches!(self.turn, Turn::Anyone) && !self.is_shut_down() && self.peer_end != PeerEnd::Everything
     }

@@ -139,7 +139,7 @@ impl Inbound {
     }
 
     /// Fills `into` with bytes that have arrived, unless that would finish a half of the ring.
-    #[inline(always)]
+    #[inline]
     pub fn read_within_half(&mut self, io: &impl Io, into: &mut [u8]) -> Option<usize> {
         let (half, start) = (
             self.plan.half_len() as usize,

@@ -87,7 +87,7 @@ impl Outbound {
 
     /// Takes `len` bytes of [`Self::room`]. Call it before posting: the write that fills a buffer
     /// lets the peer reuse its entry, which must be blank by then.
-    #[inline(always)]
+    #[inline]
     pub fn claim(&mut self, io: &mut impl Io, len: usize) -> Remote {
         let buffer = &mut self.buffers[self.current];
         let start = buffer.start;

@@ -113,7 +113,7 @@ impl Machine {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) -> Result<()> {
         match self.inbound.message(immediate, bytes)? {
             Word::Data(_) if self.peer_ended != Ended::Nothing => {

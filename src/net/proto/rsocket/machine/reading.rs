@@ -22,7 +22,7 @@ impl Machine {
     }
 
     /// The usual case of [`Self::read`]: bytes are there, and taking them frees nothing that the peer must be told of.
-    #[inline(always)]
+    #[inline]
     pub fn read_at_once(&mut self, io: &impl Io, into: &mut [u8]) -> Option<usize> {
         let len = into.len().min(self.available());
         (len > 0 && len <= MOST_COPIED).then(|| self.inbound.read_within_half(io, &mut into[..len]))?

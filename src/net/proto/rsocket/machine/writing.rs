@@ -11,7 +11,7 @@ const LONGEST_PACKED: usize = 2048;
 
 impl Machine {
     /// The usual cases of [`Self::write`]: all the bytes join the backlog, or go as one post. Tells whether they did.
-    #[inline(always)]
+    #[inline]
     pub fn write_at_once(&mut self, io: &mut impl Io, bytes: &[u8]) -> bool {
         let (len, mut unsent) = (bytes.len(), Unsent::of(bytes));
         if len == 0 || self.write_closed() || self.backlog.len() + len >= self.room(io) {
@@ -48,7 +48,7 @@ impl Machine {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn post_data(&mut self, io: &mut impl Io, bytes: &mut Unsent<'_>, len: usize) -> Result<()> {
         let to = self.outbound.claim(io, len);
         self.outbound.spend_credit();
@@ -144,7 +144,7 @@ impl Machine {
     }
 
     /// The most that one post of data may carry now.
-    #[inline(always)]
+    #[inline]
     pub(super) fn room(&self, io: &impl Io) -> usize {
         let may_post = self.outbound.has_credit() && !self.is_held && !self.owes_announcements();
         if may_post { self.outbound.room().min(self.queue.room_for_data(io)) } else { 0 }
