@@ -45,7 +45,7 @@ static struct queue_pair {
     uint32_t ece;
     uint16_t pkey_index;
     unsigned receives_posted;
-    bool is_broken, was_just_accepted;
+    bool is_broken, was_just_accepted, has_late_work;
 } queue_pairs[1024];
 
 static void misbehave(const char *how)
@@ -320,7 +320,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 int ibv_destroy_qp(struct ibv_qp *raw)
 {
     if (queue_pair_of(raw) && adapter->leaves_completions)
-        note_destroy(raw);
+        note_destroy(raw, queue_pair_of(raw)->has_late_work);
     unpin(raw);
     pthread_mutex_lock(&lock);
     struct queue_pair *qp = queue_pair_of(raw);

@@ -15,6 +15,7 @@ static struct late {
 static struct destroyed {
     struct ibv_cq *cq;
     uint32_t number;
+    bool had_late_work;
 } destroyed[256];
 static size_t destroyed_count;
 
@@ -25,10 +26,11 @@ static uint64_t microseconds(void)
     return now.tv_sec * 1000000ull + now.tv_nsec / 1000;
 }
 
-static int flush_later(struct ibv_qp *qp, struct ibv_cq *cq, uint64_t id)
+static int flush_later(struct queue_pair *qp, struct ibv_cq *cq, uint64_t id)
 {
-    struct ibv_wc completion = { .wr_id = id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = qp->qp_num };
+    struct ibv_wc completion = { .wr_id = id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = qp->raw->qp_num };
     pthread_mutex_lock(&lock);
+    qp->has_late_work = true;
     struct late *place = late;
     while (place < late + COUNT(late) && place->cq)
         place++;
@@ -38,11 +40,11 @@ static int flush_later(struct ibv_qp *qp, struct ibv_cq *cq, uint64_t id)
     return place < late + COUNT(late) ? 0 : -ENOMEM;
 }
 
-static void note_destroy(struct ibv_qp *qp)
+static void note_destroy(struct ibv_qp *qp, bool had_late_work)
 {
     pthread_mutex_lock(&lock);
-    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ qp->send_cq, qp->qp_num };
-    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ qp->recv_cq, qp->qp_num };
+    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ qp->send_cq, qp->qp_num, had_late_work };
+    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ qp->recv_cq, qp->qp_num, had_late_work };
     pthread_mutex_unlock(&lock);
 }
 
@@ -68,16 +70,20 @@ static void forget_leftovers(struct ibv_cq *cq)
     pthread_mutex_unlock(&lock);
 }
 
-/* Adds late completions to the `count` of the soft device, checks them all, and gives their number. */
+/* Adds late completions to the `count` of the soft device, checks them all, and gives their number.
+ *
+ * An adapter flushes in order. Here late work can overtake the soft device's flush, so only its own completion counts. */
 static int poll_leftovers(struct ibv_cq *cq, int count, int room, struct ibv_wc *completions)
 {
+    int first_late = count;
     pthread_mutex_lock(&lock);
     for (size_t at = 0; at < COUNT(late) && count < room; at++)
         if (late[at].cq == cq && late[at].due <= microseconds())
             completions[count++] = late[at].completion, late[at].cq = NULL;
     for (int each = 0; each < count; each++)
         for (size_t at = 0; at < COUNT(destroyed); at++)
-            if (destroyed[at].cq == cq && destroyed[at].number == completions[each].qp_num)
+            if (destroyed[at].cq == cq && destroyed[at].number == completions[each].qp_num &&
+                (each >= first_late || !destroyed[at].had_late_work))
                 misbehave("a completion is polled after its queue pair was destroyed");
     pthread_mutex_unlock(&lock);
     return count;

@@ -46,7 +46,7 @@ static int send_one(struct queue_pair *qp, struct ibv_send_wr request)
         return EINVAL;
 
     if (adapter->leaves_completions && qp->raw->state == IBV_QPS_ERR)
-        return flush_later(qp->raw, qp->raw->send_cq, request.wr_id);
+        return flush_later(qp, qp->raw->send_cq, request.wr_id);
     if (len > longest_message())
         misbehave("a message is longer than the port carries");
     if (adapter->ignores_inline)
@@ -104,7 +104,7 @@ static int receive_one(struct queue_pair *qp, struct ibv_recv_wr request)
     if (objection)
         return objection;
     if (adapter->leaves_completions && qp->raw->state == IBV_QPS_ERR)
-        return flush_later(qp->raw, qp->raw->recv_cq, request.wr_id);
+        return flush_later(qp, qp->raw->recv_cq, request.wr_id);
     for (int at = 0; at < request.num_sge && adapter->scatters_from_completions; at++)
         if (last_dmabuf_key && request.sg_list[at].lkey == last_dmabuf_key)
             misbehave("a short message would be copied to the made-up address of a dma-buf");
