@@ -1,7 +1,7 @@
 //! Emptying a completion queue of a queue pair's completions, for a provider that would follow them to freed memory.
 
 use std::ffi::c_int;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{ptr, thread};
 
 use super::CompletionQueue;
@@ -11,8 +11,9 @@ use super::sys::{self, Zeroed};
 /// The id of work that is posted only to be flushed, behind all other. Neither the ledger nor a ring gives it.
 const MARKER: u64 = 1 << 62;
 
-/// A device that has flushed nothing in this time is taken to have nothing to flush.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// A device that has not flushed after so many pauses is taken to have nothing to flush. A deadline would not do, since
+/// it can pass while this thread is not running, even before the marker is posted.
+const MOST_PAUSES: u32 = 2000;
 const PAUSE: Duration = Duration::from_micros(50);
 
 #[derive(Clone, Copy)]
@@ -33,14 +34,14 @@ pub fn take_present(cq: &CompletionQueue) {
 /// # Safety
 /// `qp` must be alive, in the error state, and of the device that `ops` is of.
 pub unsafe fn take_flushed(ops: &Ops, qp: *mut sys::ibv_qp, queue: WorkQueue, cq: &CompletionQueue) {
-    let (mut cq, started, mut is_posted) = (cq.set_aside(), Instant::now(), false);
-    loop {
+    let (mut cq, mut is_posted) = (cq.set_aside(), false);
+    for _ in 0..MOST_PAUSES {
         // SAFETY: the caller's promise.
         let outcome = if is_posted { 0 } else { unsafe { post_marker(ops, qp, queue) } };
         is_posted = outcome == 0;
         // Polling makes room in a queue that is full.
         let is_refused = !is_posted && outcome.unsigned_abs() != libc::ENOMEM.unsigned_abs();
-        if cq.take_all(MARKER).unwrap_or(true) || is_refused || started.elapsed() > PATIENCE {
+        if cq.take_all(MARKER).unwrap_or(true) || is_refused {
             return;
         }
         thread::sleep(PAUSE);
