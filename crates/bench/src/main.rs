@@ -5,6 +5,7 @@
 mod connect;
 mod figures;
 mod flood;
+mod grpc;
 mod ids;
 mod items;
 mod messages;
@@ -65,6 +66,7 @@ fn main() -> Result {
         (name, &[size, count]) if name.starts_with("flood-") => {
             flood::through(&name["flood-".len()..], local, size, count)
         }
+        ("grpc", &[size, count, is_rdma]) => grpc::calls(ip, size, count, is_rdma != 0),
         ("copying-write", &[size, count]) => messages::copies(local, size, count, false),
         ("copying-read", &[size, count]) => messages::copies(local, size, count, true),
         ("connection-write", &[size, count]) => messages::writes(local, size, count),

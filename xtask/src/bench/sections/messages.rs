@@ -49,6 +49,10 @@ pub fn through_each_interface(workloads: &Workloads) -> Result<Vec<Row>> {
             );
         }
     }
+    for (label, run) in [("1 B", "1 200"), ("70 kB", "70000 20")] {
+        let [ours, tcp] = [1, 0].map(|is_rdma| time(workloads.rust("grpc", &format!("{run} {is_rdma}"))));
+        rows.push(Row::new(format!("A call with tonic, {label}"), ours?, "µs").against("over TCP", tcp?));
+    }
     let large = run_of(64 << 20);
     let bare = time(workloads.rust("connection-write", &large))? / 1e3;
     for (name, workload) in
