@@ -106,7 +106,7 @@ impl Batch {
     /// Checks `work` as a post would, and adds it. Borrowed bytes are copied.
     ///
     /// Fails with [`ErrorKind::QueueFull`] if the batch [is full](Self::is_full).
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, work: Work<'_>) -> Result<(), WorkError> {
         // Either way its memory is taken, and nothing is left to drop. A destructor would keep it out of registers.
         let mut work = ManuallyDrop::new(work.signalled());
@@ -218,7 +218,7 @@ impl Batch {
 
 impl Contents {
     /// After an error, `work` still has its memory.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, work: &mut Work<'_>) -> Result<()> {
         let index = self.entries.len();
         if index >= self.limit {

@@ -95,7 +95,7 @@ impl QueuePair {
     }
 
     /// The locked page, if the send queue takes work that needs `places`.
-    #[inline]
+    #[inline(always)]
     fn admit_send(&self, opcode: Opcode, places: usize) -> Result<Guard<'static, Page>> {
         let operation = opcode.operation();
         self.rules.ops.check(operation)?;

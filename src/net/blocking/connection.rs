@@ -69,17 +69,18 @@ impl Connection {
     /// It waits while the peer has [too much unread](Config::max_unread). If it fails or times out, the peer gets
     /// nothing of the message. It refuses one above the peer's [`Config::max_message_size`].
     pub fn send(&self, data: &[u8]) -> Result<()> {
-        self.send_any(Unsent::of(data), true)
+        self.send_any(|| Unsent::of(data), true)
     }
 
     /// Sends the bytes of all `slices` as one message, with no copy to join them.
     pub fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
-        self.send_any(Unsent::new(slices), true)
+        self.send_any(|| Unsent::new(slices), true)
     }
 
+    /// Each way makes its own cursor, so that the usual one keeps it in registers.
     #[inline(always)]
-    fn send_any(&self, message: Unsent<'_>, may_block: bool) -> Result<()> {
-        if self.0.send_now(message) { Ok(()) } else { self.send_slowly(message, may_block) }
+    fn send_any<'a>(&self, message: impl Fn() -> Unsent<'a>, may_block: bool) -> Result<()> {
+        if self.0.send_now(message()) { Ok(()) } else { self.send_slowly(message(), may_block) }
     }
 
     #[inline(never)]
@@ -90,7 +91,7 @@ impl Connection {
     /// [`send`](Self::send), failing with [`QueueFull`](crate::ErrorKind::QueueFull) in place of waiting. If there is
     /// room for the start of a message, the connection keeps a copy of the rest.
     pub fn try_send(&self, data: &[u8]) -> Result<()> {
-        self.send_any(Unsent::of(data), false)
+        self.send_any(|| Unsent::of(data), false)
     }
 
     /// Waits for the next message, and gives `None` after the last that the peer meant to send. If its process

@@ -231,6 +231,7 @@ impl Write for &Stream {
 }
 
 impl Read for Stream {
+    #[inline]
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         (&*self).read(into)
     }
@@ -241,6 +242,7 @@ impl Read for Stream {
 }
 
 impl Write for Stream {
+    #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         (&*self).write(bytes)
     }

@@ -21,6 +21,7 @@ use crate::net::reactor::{
     yield_to_exit,
 };
 use crate::net::stats::{Accepted, Counted, Stats};
+use crate::process::Epoch;
 use crate::sync::{Guard, Mutex};
 use crate::verbs::{ProtectionDomain, deferral};
 use crate::{Address, Error, Result};
@@ -34,6 +35,7 @@ pub struct Conn<T> {
     pub(super) descriptor: OnceLock<Descriptor>,
     pub(super) this: Weak<Self>,
     is_exiting: AtomicBool,
+    pub(super) epoch: Epoch,
     pub reactor: Reactor,
     pub runtime: Runtime,
     pub config: Arc<Config>,
@@ -71,6 +73,7 @@ impl<T: Traffic> Conn<T> {
                 descriptor,
                 this: this.clone(),
                 is_exiting,
+                epoch: Epoch::current(),
                 reactor,
                 runtime,
                 config,
@@ -89,7 +92,7 @@ impl<T: Traffic> Conn<T> {
     /// The state, unless this came through a fork.
     #[inline]
     pub fn enter(&self, operation: &'static str) -> Result<Locked<'_, T>> {
-        if self.reactor.is_inherited() { Err(Error::inherited(operation)) } else { Ok(self.lock()) }
+        if self.epoch.is_inherited() { Err(Error::inherited(operation)) } else { Ok(self.lock()) }
     }
 
     #[inline]
@@ -103,7 +106,7 @@ impl<T: Traffic> Conn<T> {
     /// or the reactor could care about, and free no memory, since unlocking this tells nobody.
     #[inline]
     pub fn enter_quietly(&self) -> Option<Guard<'_, State<T>>> {
-        (!self.reactor.is_inherited())
+        (!self.epoch.is_inherited())
             .then(|| self.state.lock())
             .filter(|state| state.was_called && state.lifecycle.is_open())
     }

@@ -62,7 +62,7 @@ impl<T: Traffic> Conn<T> {
         interest: Interest,
         mut check: impl FnMut(&mut State<T>) -> Option<V>,
     ) -> Result<Option<V>> {
-        let Some(descriptor) = self.descriptor.get().filter(|_| !self.reactor.is_inherited()) else {
+        let Some(descriptor) = self.descriptor.get().filter(|_| !self.epoch.is_inherited()) else {
             return Ok(look(&mut *self.enter(operation)?, &mut check));
         };
         Ok(descriptor.attempt(interest, |waiter, interest, waker| {

@@ -96,7 +96,6 @@ impl Handshake for Messages {
             machine: None,
             terms,
             padding: Padding::of(device.transport()),
-            least_room: queues.rings.least_room(),
             max_inline: queues.qp().max_inline(),
             inbox,
             positions: Positions::default(),
@@ -136,7 +135,7 @@ impl Handshake for Messages {
             is_expected.then(|| Terms::extract(&mut info.peer_private_data, sender, self.padding)).flatten();
         if let (Some(ours), Some(theirs)) = (&mut self.terms, theirs) {
             ours.version = theirs.version;
-            self.machine = Some(Machine::new(*ours, theirs, self.least_room)?);
+            self.machine = Some(Machine::new(*ours, theirs)?);
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::message::{Message, Origin};
 use crate::net::config::Config;
 use crate::net::locked_memory::Budget;
 use crate::net::proto::messages::{
-    Arrival, HEADER, LARGE_BUFFER, LONGEST_RECORD, MOST_QUEUED, Machine, PeerEnd, Records,
+    Arrival, HEADER, LARGE_BUFFER, LONGEST_RECORD, MOST_QUEUED, Machine, Packed, PeerEnd, Records,
 };
 use crate::net::proto::unsent::Unsent;
 use crate::verbs::ProtectionDomain;
@@ -120,10 +120,7 @@ impl Inbox {
                 (1, bytes.len())
             }
             Arrival::Message(bytes) => (1, self.append(bytes, 0, immediate)?),
-            Arrival::Packed(records, count) => {
-                self.records.extend(records);
-                (count, records.len() - count * HEADER)
-            }
+            Arrival::Packed(packed) => self.records.extend(packed)?,
             Arrival::Part { bytes, remaining, .. } => {
                 (usize::from(remaining == 0), self.append(bytes, remaining, None)?)
             }
@@ -131,7 +128,7 @@ impl Inbox {
         };
         // Even an empty message uses some of the promise up.
         let used = match arrival {
-            Arrival::Part { bytes, .. } => bytes.len(),
+            Arrival::Part { bytes, .. } | Arrival::Packed(Packed { bytes, .. }) => bytes.len(),
             _ if immediate.is_some() => self.slot_len,
             _ => len + count * HEADER,
         };
@@ -238,8 +235,9 @@ impl Inbox {
             count = count.max(machine.owed_receives());
             let mut room =
                 self.posted as usize * self.slot_len + rings.large_receives() as usize * LARGE_BUFFER;
-            if machine.is_mid_message() {
-                large = provide_large(machine.large_wanted(room).min(count), rings, budget);
+            let wanted = machine.large_wanted(room).min(count);
+            if wanted > 0 || machine.is_mid_message() {
+                large = provide_large(wanted, rings, budget);
             }
             machine.posted(count, large);
             room += count as usize * self.slot_len + large as usize * LARGE_BUFFER + MOST_QUEUED;
@@ -307,7 +305,7 @@ impl Inbox {
     }
 }
 
-/// Has up to `wanted` large buffers ready, and says how many. Without them, a long message is only slower.
+/// Has up to `wanted` large buffers ready, and says how many. Without them, it is only slower.
 fn provide_large(wanted: u32, rings: &mut Rings, budget: &mut Budget) -> u32 {
     if wanted > 0 && budget.is_over() {
         rings.free_spare_receives();

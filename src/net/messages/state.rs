@@ -16,8 +16,7 @@ pub struct Messages {
     /// What this end offers, if it negotiates.
     pub(super) terms: Option<Terms>,
     pub(super) padding: Padding,
-    /// What the send ring is sure to take at once, and what goes inside a request.
-    pub(super) least_room: usize,
+    /// What goes inside a request.
     pub(super) max_inline: usize,
 
     pub(super) inbox: Inbox,

@@ -77,8 +77,7 @@ impl Wire<'_> {
         }
         if self.rings.send_room() < Some(least) && !self.rings.awaits_completion() {
             self.rings.shrink_sends();
-            // No smaller than its own bytes, by which the longest queued message was chosen.
-            self.grow(least.max(3 * self.rings.least_room()))?;
+            self.grow(least)?;
         }
         let room = self.rings.send_room().map(|room| room.min(wanted));
         Ok(room.filter(|&room| room == wanted || !self.rings.awaits_completion()))
@@ -109,7 +108,7 @@ impl Wire<'_> {
     }
 
     /// It must follow staging, before the lock is released or other work is posted.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) -> Result<()> {
         self.rings.submit().map_err(|error| self.positions.fail(error))
     }

@@ -41,16 +41,12 @@ impl Rings {
 
     /// The most bytes that the next post may have, if there is a place for one.
     ///
-    /// Unless it [awaits a completion](Self::awaits_completion), that is at least [`Self::least_room`].
+    /// Unless it [awaits a completion](Self::awaits_completion), less than a quarter of the ring is in use, which
+    /// leaves at least three eighths on one side of that.
     #[inline]
     pub fn send_room(&self) -> Option<usize> {
         let (ahead, at_start) = self.sends.gaps();
         (self.sends_in_flight() < self.sends.slots).then(|| ahead.max(at_start).max(self.sends.scratch.len()))
-    }
-
-    /// Less than a quarter of the ring is ever unsignalled, which leaves at least three eighths on one side of it.
-    pub fn least_room(&self) -> usize {
-        (self.sends.own.len * 3 / 8 / ALIGNMENT * ALIGNMENT).max(self.sends.scratch.len())
     }
 
     pub fn awaits_completion(&self) -> bool {

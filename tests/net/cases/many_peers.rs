@@ -1,8 +1,11 @@
 //! Connections that share completion queues.
 
+use std::thread;
 use std::time::Duration;
 
-use testkit::{Fabric, eventually, on_both, on_roce, open_descriptors};
+use testkit::{
+    Fabric, Impairment, assert_offsets, eventually, mixed_pieces, offsets, on_both, on_roce, open_descriptors,
+};
 use ucma::ErrorKind;
 use ucma::net::{Config, Pool, Protocol};
 use ucma::verbs::{Access, Buffer, Region, Work};
@@ -15,6 +18,7 @@ on_both!(
     a_peer_that_floods_or_stalls_starves_no_other,
     each_keeps_its_own_domain_and_ends_alone,
 );
+on_both!(guest: a_flood_crosses_a_delayed_and_lossy_link_and_leaves_nothing_locked);
 on_roce!(a_pool_keeps_shared_queues_apart);
 
 fn shared() -> Config {
@@ -42,6 +46,24 @@ fn an_idle_connection_locks_a_page_and_has_no_descriptor(fabric: Fabric) {
     assert!(open_descriptors() <= descriptors + 1);
     drop((listener, first, pairs));
     assert_nothing_is_left();
+}
+
+/// Most of these messages are queued, and are cut wherever a frame ends.
+fn a_flood_crosses_a_delayed_and_lossy_link_and_leaves_nothing_locked(fabric: Fabric) {
+    let link = Impairment::new(fabric, "");
+    let (client, server) = connect(&listen(fabric, &shared()), &shared().protocol(Protocol::Ucma));
+    let (pieces, idle) = (mixed_pieces(&mut testkit::rng(), 512 << 10, 8300), locked_bytes());
+    link.change("delay 2ms loss 0.1%");
+    thread::scope(|scope| {
+        scope.spawn(|| pieces.iter().for_each(|piece| client.send(&offsets(1, piece.clone())).unwrap()));
+        for piece in &pieces {
+            let message = server.recv().unwrap();
+            assert_eq!(message.len(), piece.len());
+            assert_offsets(1, piece.start, &message);
+        }
+    });
+    assert_eq!(server.stats().bytes_received, 512 << 10);
+    eventually("the large buffers are freed", || locked_bytes() == idle);
 }
 
 fn a_peer_that_floods_or_stalls_starves_no_other(fabric: Fabric) {
@@ -91,6 +113,6 @@ fn a_pool_keeps_shared_queues_apart(fabric: Fabric) {
         assert!(unused.wait().unwrap_err().into_parts().1.is_some());
         assert_eq!(pool.len(), 2);
         // Timewait.
-        std::thread::sleep(Duration::from_secs(if round == 0 { 4 } else { 0 }));
+        thread::sleep(Duration::from_secs(if round == 0 { 4 } else { 0 }));
     }
 }

@@ -25,7 +25,11 @@ fn number_of(message: &[u8]) -> usize {
 }
 
 fn random_len(fabric: &Fabric) -> usize {
-    let bits = if fabric.random(0..100) == 0 { 18 } else { 8 };
+    let bits = match fabric.random(0..100) {
+        0 => 18,
+        1..6 => 14,
+        _ => 8,
+    };
     fabric.random(0..1 << fabric.random(1..bits)) as usize
 }
 
@@ -94,6 +98,29 @@ fn so_does_that_of_a_stream() {
         };
         let (arrived, left) = between(fabric, server, client);
         assert!(arrived - left < 50 * DELAY, "{:?}", arrived - left);
+    });
+}
+
+/// A window of the small buffers holds three of these messages.
+#[test]
+fn a_flood_of_messages_longer_than_the_buffers_takes_few_round_trips() {
+    on_both(0..5, |fabric| {
+        const COUNT: usize = 1500;
+        let server = |_: &Fabric| {
+            let config = Config::new().shared_queues(true);
+            let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
+            assert_eq!(number_of(&server.recv().unwrap()), 0);
+            let start = Instant::now();
+            (1..COUNT).for_each(|number| assert_eq!(number_of(&server.recv().unwrap()), number));
+            start.elapsed()
+        };
+        let client = |_: &Fabric| {
+            let client = Connection::connect(SERVER).unwrap();
+            (0..COUNT).for_each(|number| client.send(&numbered(number, 600)).unwrap());
+            client.close().unwrap();
+        };
+        let (elapsed, ()) = between(fabric, server, client);
+        assert!(elapsed < 2 * DELAY * COUNT as u32 / 10, "{elapsed:?}");
     });
 }
 

@@ -7,7 +7,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The bytes of a trailer with no fields.
 pub const TRAILER: usize = 4;
-pub const LONGEST_TRAILER: usize = TRAILER + 8;
+pub const FIELD: usize = size_of::<u32>();
+pub const LONGEST_TRAILER: usize = TRAILER + 2 * FIELD;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -33,8 +34,10 @@ pub enum Frame {
     Close {
         received: u32,
     },
-    /// Any number of whole messages, each behind its length. From version 2 on.
-    Packed,
+    /// The next bytes of the sender's queue of short messages. So many more were `queued`. From version 2 on.
+    Packed {
+        queued: u32,
+    },
 }
 
 /// What every frame tells its reader about sending.
@@ -72,7 +75,7 @@ impl Frame {
             Self::Shutdown => (5, [0, 0], 0),
             Self::Credit { large_start, large_end } => (6, [large_start, large_end], 2),
             Self::Close { received } => (7, [0, received], 1),
-            Self::Packed => (8, [0, 0], 0),
+            Self::Packed { queued } => (8, [0, queued], 1),
         };
         let mut bytes = [0; LONGEST_TRAILER];
         bytes[..4].copy_from_slice(&fields[0].to_be_bytes());
@@ -100,7 +103,7 @@ impl Frame {
             5 => Self::Shutdown,
             6 => Self::Credit { large_end: field()?, large_start: field()? },
             7 => Self::Close { received: field()? },
-            8 => Self::Packed,
+            8 => Self::Packed { queued: field()? },
             _ => return Err(violation(format_args!("sent a frame of the unknown kind {kind}"))),
         };
         Ok((
@@ -132,7 +135,7 @@ mod tests {
             (Frame::Shutdown, &[1, 2, 0, 5]),
             (Frame::Credit { large_start: 8, large_end: 9 }, &[0, 0, 0, 8, 0, 0, 0, 9, 1, 2, 0, 6]),
             (Frame::Close { received: 3 }, &[0, 0, 0, 3, 1, 2, 0, 7]),
-            (Frame::Packed, &[1, 2, 0, 8]),
+            (Frame::Packed { queued: 6 }, &[0, 0, 0, 6, 1, 2, 0, 8]),
         ];
         let grant = Grant { credits: 0x0102, may_queue: false };
         assert_eq!(*Frame::Whole.encode(Grant { may_queue: true, ..grant }), [1, 2, 1, 1]);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::frame::{LONGEST_TRAILER, TRAILER, violation};
 use super::offer::Terms;
-use super::records::{HEADER, LONGEST_RECORD, Records};
+use super::records::{LONGEST_RECORD, Records};
 use crate::Result;
 
 /// Receives for the frames that need no credit. One is the close. The other is a grant: each has more than half
@@ -40,6 +40,10 @@ pub(super) enum Expect {
         received: usize,
         remaining: usize,
     },
+    /// The rest of the peer's queue, which has at least so many bytes.
+    Packed {
+        queued: usize,
+    },
 }
 
 /// A frame that this end owes, or has sent.
@@ -69,9 +73,10 @@ pub(super) enum Turn {
 pub struct Machine {
     pub(super) ours: Terms,
     pub(super) theirs: Terms,
-    /// The longest message that fits one of the peer's usual buffers, and the longest that is sure to fit the link too.
+    /// The longest message that fits one of the peer's usual buffers, and the longest that may be queued.
     pub(super) longest_whole: usize,
     pub(super) longest_queued: usize,
+    pub(super) can_pack: bool,
 
     pub(super) credits: u16,
     /// How many of the peer's receives we have used, wrapping. It is the number of the next.
@@ -107,18 +112,18 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Our window and [`UNCREDITED`] receives are posted. The link is sure to take frames of `least_room` bytes.
-    pub fn new(ours: Terms, theirs: Terms, least_room: usize) -> Result<Self> {
+    /// Our window and [`UNCREDITED`] receives are posted.
+    pub fn new(ours: Terms, theirs: Terms) -> Result<Self> {
         let Terms { window, buffer_size, max_message, .. } = theirs;
         if window < SMALLEST_WINDOW || (buffer_size as usize) < SMALLEST_BUFFER {
             return Err(violation(format_args!("offers only {window} buffers of {buffer_size} bytes")));
         }
-        let payload = |frame: usize| frame.min(buffer_size as usize) - TRAILER;
         Ok(Self {
             ours,
             theirs,
-            longest_whole: payload(LARGE_BUFFER).min(max_message as usize),
-            longest_queued: (payload(least_room) - HEADER).min(LONGEST_RECORD).min(max_message as usize),
+            longest_whole: (LARGE_BUFFER.min(buffer_size as usize) - TRAILER).min(max_message as usize),
+            longest_queued: LONGEST_RECORD.min(max_message as usize),
+            can_pack: ours.version.min(theirs.version) >= 2,
             credits: window,
             sends: 0,
             unacknowledged: VecDeque::new(),
@@ -144,11 +149,6 @@ impl Machine {
 
     pub fn theirs(&self) -> &Terms {
         &self.theirs
-    }
-
-    #[inline]
-    pub(super) fn can_pack(&self) -> bool {
-        self.ours.version.min(self.theirs.version) >= 2
     }
 
     #[inline]

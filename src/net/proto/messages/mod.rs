@@ -19,7 +19,7 @@ pub use machine::{
 };
 pub use offer::{Padding, Role, Terms, VERSION};
 pub use receiving::Arrival;
-pub use records::{HEADER, LONGEST_RECORD, Records};
+pub use records::{HEADER, LONGEST_RECORD, Packed, Records};
 pub use sending::{Link, Outgoing, Purpose};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;

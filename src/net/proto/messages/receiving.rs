@@ -1,16 +1,15 @@
 //! What the peer's frames mean, and the receives that are posted for them.
 
 use super::frame::{Frame, Grant, TRAILER, violation};
-use super::machine::{Expect, LARGE_BUFFER, Machine, PeerEnd, UNCREDITED};
-use super::records::{LONGEST_RECORD, count_records};
+use super::machine::{Expect, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, UNCREDITED};
+use super::records::{LONGEST_RECORD, Packed};
 use crate::Result;
 
 /// What a receive has brought.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival<'a> {
     Message(&'a [u8]),
-    /// So many [records](super::Records).
-    Packed(&'a [u8], usize),
+    Packed(Packed<'a>),
     /// Part of a message, with `remaining` bytes to come.
     Part {
         bytes: &'a [u8],
@@ -47,17 +46,13 @@ impl Machine {
         };
         let (frame, grant, len) = Frame::decode(bytes)?;
         let payload = &bytes[..len];
-        self.may_queue = grant.may_queue && self.can_pack();
+        self.may_queue = grant.may_queue && self.can_pack;
         if grant.credits > 0 {
             self.regain(grant.credits)?;
         }
         match frame {
             Frame::Whole => self.message(payload),
-            Frame::Packed if self.can_pack() => {
-                let count = count_records(payload, LONGEST_RECORD.min(self.ours.max_message as usize))?;
-                self.take_credit(Expect::Frame, Arrival::Packed(payload, count))
-            }
-            Frame::Packed => Err(violation(format_args!("packed messages, which its version does not have"))),
+            Frame::Packed { queued } => self.packed(payload, queued as usize),
             Frame::First { total } => {
                 self.check_size(total as usize)?;
                 self.part(payload, 0, total as usize)
@@ -79,6 +74,7 @@ impl Machine {
                 Ok(Arrival::Nothing)
             }
             Frame::Close { received } => {
+                self.check_queue_has_ended()?;
                 let has_arrived =
                     |&&(number, _): &&(u32, u64)| received.wrapping_sub(number).cast_signed() > 0;
                 self.acknowledge(self.unacknowledged.iter().take_while(has_arrived).count());
@@ -109,6 +105,27 @@ impl Machine {
         self.take_credit(Expect::Frame, Arrival::Message(bytes))
     }
 
+    fn packed<'a>(&mut self, bytes: &'a [u8], queued: usize) -> Result<Arrival<'a>> {
+        if !self.can_pack {
+            return Err(violation(format_args!("packed messages, which its version does not have")));
+        } else if queued > MOST_QUEUED {
+            return Err(violation(format_args!(
+                "has queued {queued} bytes, above the limit of {MOST_QUEUED}"
+            )));
+        }
+        let (is_last, longest) = (queued == 0, LONGEST_RECORD.min(self.ours.max_message as usize));
+        let next = if is_last { Expect::Frame } else { Expect::Packed { queued } };
+        self.expect = Expect::Frame;
+        self.take_credit(next, Arrival::Packed(Packed { bytes, is_last, longest }))
+    }
+
+    fn check_queue_has_ended(&self) -> Result<()> {
+        match self.expect {
+            Expect::Packed { .. } => Err(violation(format_args!("broke off in the middle of its queue"))),
+            _ => Ok(()),
+        }
+    }
+
     fn part<'a>(&mut self, bytes: &'a [u8], received: usize, wanted: usize) -> Result<Arrival<'a>> {
         let len = bytes.len();
         if !(1..=wanted).contains(&len) {
@@ -133,6 +150,7 @@ impl Machine {
         if self.peer_end != PeerEnd::Nothing {
             return Err(violation(format_args!("sent a message after its shutdown")));
         }
+        self.check_queue_has_ended()?;
         self.granted =
             self.granted.checked_sub(1).ok_or_else(|| violation(format_args!("sent without a credit")))?;
         self.expect = next;
@@ -153,16 +171,20 @@ impl Machine {
 
     /// How many of the next receives should be large, given the bytes that the posted ones have room for.
     ///
-    /// It takes bytes that have really come, so an announcement costs nothing. And no more are posted than the
-    /// message will fill, so none stays behind.
+    /// A message must have brought some of its bytes, and a queue is short, so an announcement costs little. And no
+    /// more are posted than either will fill, so none stays behind.
     #[inline]
     pub fn large_wanted(&self, room: usize) -> u32 {
-        let Expect::More { received, remaining } = self.expect else { return 0 };
         let size = self.ours.buffer_size as usize;
-        let worthwhile = (8 * size).min(LARGE_BUFFER / 2);
-        let rest = remaining
-            .checked_sub(room + worthwhile)
-            .filter(|_| size < LARGE_BUFFER && received >= worthwhile);
+        let several_buffers = (8 * size).min(LARGE_BUFFER / 2);
+        let (remaining, worthwhile) = match self.expect {
+            Expect::More { received, remaining } if received >= several_buffers => {
+                (remaining, several_buffers)
+            }
+            Expect::Packed { queued } => (queued, LARGE_BUFFER / 2),
+            _ => return 0,
+        };
+        let rest = remaining.checked_sub(room + worthwhile).filter(|_| size < LARGE_BUFFER);
         rest.map_or(0, |rest| (rest / LARGE_BUFFER) as u32 + 1)
     }
 

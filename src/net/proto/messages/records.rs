@@ -1,4 +1,4 @@
-//! A queue of short messages in one run of bytes, each behind its length. A packed frame has the same form.
+//! A queue of short messages in one run of bytes, each behind its length. Packed frames carry pieces of it.
 
 use super::frame::violation;
 use crate::Result;
@@ -18,21 +18,18 @@ pub struct Records {
     bytes: Vec<u8>,
     /// Of the first record.
     start: usize,
+    /// How many of the last bytes are the start of a record whose rest has yet to arrive.
+    unfinished: usize,
 }
 
-/// How many records a peer's frame has. None may be longer than `longest`.
-#[inline]
-pub fn count_records(mut frame: &[u8], longest: usize) -> Result<usize> {
-    let mut count = 0;
-    while !frame.is_empty() {
-        let record =
-            frame.split_first_chunk().map(|(&header, rest)| (usize::from(u16::from_be_bytes(header)), rest));
-        let rest = record.filter(|&(len, _)| len <= longest).and_then(|(len, rest)| rest.get(len..));
-        frame =
-            rest.ok_or_else(|| violation(format_args!("packed a message that is cut off or too long")))?;
-        count += 1;
-    }
-    Ok(count)
+/// A piece of the peer's queue, which may begin and end anywhere in a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packed<'a> {
+    pub bytes: &'a [u8],
+    /// Whether the queue ends with it, and so must a record.
+    pub(super) is_last: bool,
+    /// No record may be longer.
+    pub(super) longest: usize,
 }
 
 impl Records {
@@ -56,13 +53,29 @@ impl Records {
     }
 
     pub fn push_placeholder(&mut self) {
-        self.extend(&ELSEWHERE.to_be_bytes());
+        self.make_room(HEADER);
+        self.bytes.extend_from_slice(&ELSEWHERE.to_be_bytes());
     }
 
-    /// Adds whole records.
-    pub fn extend(&mut self, records: &[u8]) {
-        self.make_room(records.len());
-        self.bytes.extend_from_slice(records);
+    /// Gives how many messages this completes, and their bytes. After an error, nothing more may be added.
+    pub fn extend(&mut self, Packed { bytes, is_last, longest }: Packed<'_>) -> Result<(usize, usize)> {
+        self.make_room(bytes.len());
+        self.bytes.extend_from_slice(bytes);
+        let unchecked = self.unfinished + bytes.len();
+        let (mut rest, mut count) = (&self.bytes[self.bytes.len() - unchecked..], 0);
+        while let Some((&header, after)) = rest.split_first_chunk() {
+            let len = usize::from(u16::from_be_bytes(header));
+            if len > longest {
+                return Err(violation(format_args!("packed a message that is too long")));
+            }
+            let Some(next) = after.get(len..) else { break };
+            (rest, count) = (next, count + 1);
+        }
+        self.unfinished = rest.len();
+        if is_last && self.unfinished > 0 {
+            return Err(violation(format_args!("packed a message that is cut off")));
+        }
+        Ok((count, unchecked - self.unfinished - count * HEADER))
     }
 
     #[inline]
@@ -81,7 +94,7 @@ impl Records {
         self.bytes.reserve(len.max(LEAST_CAPACITY));
     }
 
-    /// The first message, which is `None` for a placeholder.
+    /// The first message, which must be whole. It is `None` for a placeholder.
     #[inline]
     pub fn pop(&mut self) -> Option<Option<&[u8]>> {
         let (&header, rest) = self.bytes[self.start..].split_first_chunk()?;
@@ -90,20 +103,11 @@ impl Records {
         Some(len.map(|len| &rest[..len]))
     }
 
-    /// As many of the first records as fit `room` bytes.
-    pub fn pop_many(&mut self, room: usize) -> &[u8] {
-        let (rest, mut len) = (&self.bytes[self.start..], 0);
-        if rest.len() <= room {
-            len = rest.len();
-        }
-        while let Some(&header) = rest[len..].first_chunk()
-            && let end = len + HEADER + usize::from(u16::from_be_bytes(header))
-            && end <= room
-        {
-            len = end;
-        }
+    /// Up to `room` of the first bytes, wherever that ends.
+    pub fn pop_bytes(&mut self, room: usize) -> &[u8] {
+        let (start, len) = (self.start, self.len().min(room));
         self.start += len;
-        &rest[..len]
+        &self.bytes[start..self.start]
     }
 
     /// Whether it holds memory that only a burst has needed.

@@ -6,7 +6,7 @@
 use std::mem;
 use std::ops::Range;
 
-use super::frame::{Frame, Grant, LONGEST_TRAILER, TRAILER};
+use super::frame::{FIELD, Frame, Grant, LONGEST_TRAILER, TRAILER};
 use super::machine::{Ending, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, Turn};
 use super::records::HEADER;
 use crate::Result;
@@ -14,6 +14,9 @@ use crate::net::proto::unsent::Unsent;
 
 /// The most bytes of a long message that one call sends, since its driver holds a lock that others need.
 const MOST_COPIED: usize = 4 * LARGE_BUFFER;
+
+/// Every MTU is a multiple of it.
+const SMALLEST_MTU: usize = 256;
 
 /// What a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,9 +94,12 @@ impl Machine {
         {
             return self.send_whole(link, message.rest).map(|()| true);
         } else if self.enqueue(message.rest) {
-            return Ok(true);
+            // Behind others it waits for the same room as they do.
+            let is_first = self.queue.len() == HEADER + message.len;
+            return if is_first { self.send_queue(link).map(|()| true) } else { Ok(true) };
         }
-        if message.len <= self.longest_queued || !self.is_next(&mut message.has_turn, may_wait) {
+        let awaits_queue = self.may_queue && message.len <= self.longest_queued && !message.has_turn;
+        if awaits_queue || !self.is_next(&mut message.has_turn, may_wait) {
             return Ok(false);
         }
         let is_done = self.send_parts(link, &mut message.rest, message.len)?;
@@ -129,16 +135,16 @@ impl Machine {
         {
             let (frame, len) = match rest.len() == total {
                 true if total + TRAILER <= room => (Frame::Whole, total),
-                true => (Frame::First { total: total as u32 }, room - TRAILER - size_of::<u32>()),
+                true => (Frame::First { total: total as u32 }, room - TRAILER - FIELD),
                 false => (Frame::More, room - TRAILER),
             };
             self.post(link, frame, rest, len)?;
             self.is_mid_send = rest.len() > 0;
             if rest.len() <= pause_at {
-                break;
+                return Ok(!self.is_mid_send);
             }
         }
-        Ok(rest.len() == 0)
+        Ok(false)
     }
 
     /// The most bytes that the next frame may have.
@@ -177,11 +183,11 @@ impl Machine {
     ) -> Result<()> {
         let credits = if self.is_large_untold { 0 } else { mem::take(&mut self.freed) };
         self.granted += credits;
-        let trailer = frame.encode(Grant { credits, may_queue: self.has_spare_room && self.can_pack() });
+        let trailer = frame.encode(Grant { credits, may_queue: self.has_spare_room && self.can_pack });
         let purpose = match frame {
             Frame::Shutdown | Frame::Close { .. } => Purpose::Goodbye,
             Frame::Credit { .. } | Frame::RawFollows { .. } => Purpose::Control,
-            Frame::Packed if len == 0 => Purpose::Control,
+            Frame::Packed { .. } if len == 0 => Purpose::Control,
             _ => Purpose::Data,
         };
         let position = link.send(payload, len, &trailer, purpose)?;
@@ -233,16 +239,7 @@ impl Machine {
             self.post(link, Frame::Credit { large_start, large_end }, nothing, 0)?;
         }
 
-        while (!self.queue.is_empty() || self.owes_void())
-            && self.credits > 0
-            && let Some(room) = link.room(self.next_buffer_size().min(self.queue.len() + TRAILER))
-        {
-            let mut queue = mem::take(&mut self.queue);
-            let records = queue.pop_many(room - TRAILER);
-            let posted = self.post(link, Frame::Packed, &mut Unsent::of(records), records.len());
-            self.queue = queue;
-            posted?;
-        }
+        self.send_queue(link)?;
 
         if let Turn::Left { bytes, sent } = &mut self.turn {
             let (bytes, sent) = (mem::take(bytes), *sent);
@@ -265,6 +262,24 @@ impl Machine {
         Ok(())
     }
 
+    fn send_queue(&mut self, link: &mut impl Link) -> Result<()> {
+        // A full frame leaves no last packet that is nearly empty.
+        let in_packets = |size| if size < SMALLEST_MTU { size } else { size - size % SMALLEST_MTU };
+        while (!self.queue.is_empty() || self.owes_void())
+            && self.credits > 0
+            && let Some(room) =
+                link.room(in_packets(self.next_buffer_size()).min(self.queue.len() + TRAILER + FIELD))
+        {
+            let (mut queue, room) = (mem::take(&mut self.queue), room - TRAILER - FIELD);
+            let frame = Frame::Packed { queued: queue.len().saturating_sub(room) as u32 };
+            let bytes = queue.pop_bytes(room);
+            let posted = self.post(link, frame, &mut Unsent::of(bytes), bytes.len());
+            self.queue = queue;
+            posted?;
+        }
+        Ok(())
+    }
+
     #[inline]
     fn owes_grant(&self) -> bool {
         self.freed > self.ours.window / 2
@@ -274,7 +289,7 @@ impl Machine {
 
     /// An empty frame lets the peer free what it has of a message that was given up.
     fn owes_void(&self) -> bool {
-        self.is_mid_send && matches!(self.turn, Turn::Anyone) && self.can_pack() && !self.is_shut_down()
+        self.is_mid_send && matches!(self.turn, Turn::Anyone) && self.can_pack && !self.is_shut_down()
     }
 
     #[inline]

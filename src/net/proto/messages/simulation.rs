@@ -101,6 +101,7 @@ struct Host {
     /// The position that the wire must come to.
     promised: u64,
     partial: Vec<u8>,
+    records: Records,
 }
 
 impl Host {
@@ -108,7 +109,7 @@ impl Host {
         let (buffer_size, depth) = (ours.buffer_size as usize, u32::from(ours.window) + UNCREDITED);
         let (places, longest) = (1 + usize::from(input.byte() % 20), 64 << (input.byte() % 12));
         Ok(Self {
-            machine: Machine::new(ours, theirs, longest)?,
+            machine: Machine::new(ours, theirs)?,
             buffer_size,
             receives: std::iter::repeat_n(buffer_size, depth as usize).collect(),
             withheld: 0,
@@ -117,6 +118,7 @@ impl Host {
             sent: VecDeque::new(),
             promised: 0,
             partial: Vec::new(),
+            records: Records::default(),
         })
     }
 
@@ -189,11 +191,11 @@ impl Host {
         self.free(0);
         Ok(match arrival {
             Arrival::Message(bytes) => vec![bytes.into()],
-            Arrival::Packed(bytes, count) => {
-                let mut records = Records::default();
-                records.extend(bytes);
-                let messages: Vec<_> = std::iter::from_fn(|| records.pop()?.map(Vec::from)).collect();
-                assert!(messages.len() == count && records.is_empty());
+            Arrival::Packed(packed) => {
+                let (count, len) = self.records.extend(packed)?;
+                let messages: Vec<_> =
+                    (0..count).filter_map(|_| self.records.pop()?.map(Vec::from)).collect();
+                assert!(messages.len() == count && messages.iter().map(Vec::len).sum::<usize>() == len);
                 messages
             }
             Arrival::Part { bytes, is_first, remaining } => {
@@ -249,7 +251,7 @@ fn honest(input: &mut Input<'_>) {
         match choice % 128 {
             0..8 => host.start(pattern(choice, input.size())),
             8..12 => (0..input.byte()).for_each(|index| {
-                host.start(pattern(index, usize::from(index % 50)));
+                host.start(pattern(index, usize::from(index % 50) << (choice % 4 * 2)));
                 host.send(true);
             }),
             12 => host.cancel(),
@@ -279,6 +281,7 @@ fn honest(input: &mut Input<'_>) {
         );
         assert!(host.wire.arrived >= host.promised, "a flush would wait for ever");
         assert!(host.machine.is_shut_down() || host.machine.credits() >= 2, "credits were lost");
+        assert!(host.records.is_empty(), "a message was left unfinished");
     }
     hosts.iter_mut().for_each(|host| host.machine.close());
     settle(&mut hosts);
