@@ -88,7 +88,7 @@ impl Inbox {
 
     /// How much has come of the message that is arriving in parts.
     pub fn partial_len(&self) -> usize {
-        self.partial.len()
+        self.partial.len() + self.records.unfinished()
     }
 
     #[inline]

@@ -124,6 +124,39 @@ fn a_flood_of_messages_longer_than_the_buffers_takes_few_round_trips() {
     });
 }
 
+#[test]
+fn a_flood_of_short_messages_does_not_keep_a_longer_one_out() {
+    on_both(0..5, |fabric| {
+        const COUNT: usize = 10_000;
+        let server = |fabric: &Fabric| {
+            let server = Listener::bind_with(SERVER, &random_config(fabric)).unwrap().accept().unwrap();
+            let messages = std::iter::from_fn(|| server.next_message().unwrap());
+            messages.map(|message| number_of(&message)).collect::<Vec<_>>()
+        };
+        let send = async || {
+            let client = net::tokio::Connection::connect(SERVER).await?;
+            let (tell, told) = tokio::sync::oneshot::channel();
+            let flood = async {
+                let mut tell = Some(tell);
+                for number in 0..COUNT {
+                    tell.take_if(|_| number == 2000).map(|tell| tell.send(()));
+                    client.send(&numbered(number, 100)).await?;
+                }
+                Ok(())
+            };
+            let longer = async {
+                told.await.unwrap();
+                client.send(&numbered(COUNT, 8000)).await
+            };
+            tokio::try_join!(biased; flood, longer)?;
+            client.close().await
+        };
+        let (numbers, ()) = between(fabric, server, move |_| block_on(send()).unwrap());
+        let place = numbers.iter().position(|&number| number == COUNT).unwrap();
+        assert!(place < 5000, "{place}");
+    });
+}
+
 /// Gives the numbers of the messages that were taken. Before some it writes the number to the peer's region.
 async fn send_impatiently(fabric: &Fabric) -> Result<Vec<usize>> {
     let client = net::tokio::Connection::connect_with(SERVER, &random_config(fabric)).await?;

@@ -56,11 +56,11 @@ pub(super) enum Ending {
     CloseSent,
 }
 
-/// Who sends next, once the queue is empty. Nothing joins the queue meanwhile.
+/// Who sends next. Nobody else joins the queue meanwhile.
 #[derive(Debug)]
 pub(super) enum Turn {
     Anyone,
-    /// A caller that needs several frames in a row.
+    /// A caller that waits behind the queue, or needs several frames in a row.
     Caller,
     /// Its caller could not wait, and has left the last `bytes` of a message. `sent` of those have gone.
     Left {

@@ -16,7 +16,7 @@ const LEAST_CAPACITY: usize = 1024;
 #[derive(Debug, Default)]
 pub struct Records {
     bytes: Vec<u8>,
-    /// Of the first record.
+    /// Of the first byte that has not been taken.
     start: usize,
     /// How many of the last bytes are the start of a record whose rest has yet to arrive.
     unfinished: usize,
@@ -42,6 +42,10 @@ impl Records {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.start == self.bytes.len()
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.unfinished
     }
 
     /// Adds a message of at most [`LONGEST_RECORD`] bytes.

@@ -73,9 +73,14 @@ impl Machine {
     /// Queues a message, and tells whether it could.
     #[inline(always)]
     pub fn enqueue(&mut self, message: Unsent<'_>) -> bool {
+        self.takes_messages() && self.push(message)
+    }
+
+    #[inline(always)]
+    fn push(&mut self, message: Unsent<'_>) -> bool {
         let has_room =
             message.len() <= self.longest_queued && self.queue.len() + HEADER + message.len() <= MOST_QUEUED;
-        let may_queue = has_room && self.may_queue && self.takes_messages();
+        let may_queue = has_room && self.may_queue;
         if may_queue {
             self.queue.push(message);
         }
@@ -89,17 +94,19 @@ impl Machine {
 
     /// Sends as much of a message as there is room for, and tells whether that was the last of it.
     pub fn send(&mut self, link: &mut impl Link, message: &mut Outgoing<'_>, may_wait: bool) -> Result<bool> {
-        // Neither of these applies to a caller that has the turn.
+        let may_join = if message.has_turn { !message.has_begun() } else { self.takes_messages() };
         if self.can_send_whole(message.len) && link.room(message.len + TRAILER) == Some(message.len + TRAILER)
         {
             return self.send_whole(link, message.rest).map(|()| true);
-        } else if self.enqueue(message.rest) {
+        } else if may_join && self.push(message.rest) {
             // Behind others it waits for the same room as they do.
             let is_first = self.queue.len() == HEADER + message.len;
             return if is_first { self.send_queue(link).map(|()| true) } else { Ok(true) };
         }
-        let awaits_queue = self.may_queue && message.len <= self.longest_queued && !message.has_turn;
-        if awaits_queue || !self.is_next(&mut message.has_turn, may_wait) {
+        // Longer ones take the turn, or a flood of these would keep the queue too full for them.
+        let is_short = message.len <= self.longest_whole.min(self.longest_queued);
+        if (is_short && self.may_queue && !message.has_turn) || !self.is_next(&mut message.has_turn, may_wait)
+        {
             return Ok(false);
         }
         let is_done = self.send_parts(link, &mut message.rest, message.len)?;
@@ -109,7 +116,7 @@ impl Machine {
         Ok(is_done)
     }
 
-    /// Whether nothing is ahead of a caller whose frames cannot be queued. One that `may_wait` holds later ones back.
+    /// Whether nothing is ahead of a caller that cannot join the queue. One that `may_wait` holds later ones back.
     pub fn is_next(&mut self, has_turn: &mut bool, may_wait: bool) -> bool {
         let is_free = *has_turn || matches!(self.turn, Turn::Anyone);
         if is_free && may_wait && !self.queue.is_empty() {
