@@ -129,7 +129,8 @@ fn a_flood_of_short_messages_does_not_keep_a_longer_one_out() {
     on_both(0..5, |fabric| {
         const COUNT: usize = 10_000;
         let server = |fabric: &Fabric| {
-            let server = Listener::bind_with(SERVER, &random_config(fabric)).unwrap().accept().unwrap();
+            let config = Config::new().shared_queues(fabric.random(0..2) == 0);
+            let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
             let messages = std::iter::from_fn(|| server.next_message().unwrap());
             messages.map(|message| number_of(&message)).collect::<Vec<_>>()
         };
@@ -146,14 +147,17 @@ fn a_flood_of_short_messages_does_not_keep_a_longer_one_out() {
             };
             let longer = async {
                 told.await.unwrap();
-                client.send(&numbered(COUNT, 8000)).await
+                let ahead = client.stats().messages_sent as usize;
+                client.send(&numbered(COUNT, 8000)).await.map(|()| ahead)
             };
-            tokio::try_join!(biased; flood, longer)?;
-            client.close().await
+            let ((), ahead) = tokio::try_join!(biased; flood, longer)?;
+            client.close().await.map(|()| ahead)
         };
-        let (numbers, ()) = between(fabric, server, move |_| block_on(send()).unwrap());
+        // Else the flood would use up tokio's budget, and the other would never be polled with any left.
+        let client = move |_: &Fabric| block_on(tokio::task::unconstrained(send())).unwrap();
+        let (numbers, ahead) = between(fabric, server, client);
         let place = numbers.iter().position(|&number| number == COUNT).unwrap();
-        assert!(place < 5000, "{place}");
+        assert_eq!(place, ahead);
     });
 }
 
