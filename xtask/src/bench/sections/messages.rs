@@ -7,7 +7,7 @@ use crate::bench::workloads::{Workloads, time};
 
 /// Arguments for so many bytes at a time, and enough of them to time.
 fn run_of(size: usize) -> String {
-    format!("{size} {}", ((1 << 20) / size).clamp(1, 20_000))
+    format!("{size} {}", ((1 << 20) / size).clamp(1, 200_000))
 }
 
 pub fn against_c(workloads: &Workloads) -> Result<Vec<Row>> {
