@@ -228,11 +228,20 @@ fn tcp_has_the_pages_of_long_unsignalled_work(place: Place, link: &Link) -> Resu
     client.run(write(&signalled)?)?.result()?;
     fill(&source, NEW);
     eventually("the writes land", || last_byte(&signalled) != 0);
-    assert_eq!(
-        [&long, &short, &signalled].map(last_byte),
-        [if place.is_iwarp { NEW } else { OLD }, OLD, OLD]
-    );
+    assert_lent_on_iwarp(place, link, &long);
+    assert_eq!([&short, &signalled].map(last_byte), [OLD, OLD]);
     Ok(())
+}
+
+/// Linux 6.12 delivers the later contents, and 6.1 the earlier. The simulator does as the worse.
+#[track_caller]
+fn assert_lent_on_iwarp(place: Place, link: &Link, target: &Region) {
+    let expected: &[u8] = match link {
+        _ if !place.is_iwarp => &[OLD],
+        Link::Real(_) if testkit::kernel_version() < (6, 12) => &[OLD, NEW],
+        _ => &[NEW],
+    };
+    assert!(expected.contains(&last_byte(target)), "{} is not in {expected:?}", last_byte(target));
 }
 
 /// Goes straight to the provider, since the library may choose to signal such work.
@@ -264,7 +273,8 @@ fn tcp_has_the_pages_of_a_long_read_response(place: Place, link: &Link) -> Resul
     server.qp.modify(&QpAttributes::state_only(QpState::Error))?;
     fill(&source, NEW);
     (0..2).try_for_each(|_| client.next()?.result())?;
-    assert_eq!(sinks.each_ref().map(last_byte), [if place.is_iwarp { NEW } else { OLD }, OLD]);
+    assert_lent_on_iwarp(place, link, &sinks[0]);
+    assert_eq!(last_byte(&sinks[1]), OLD);
     Ok(())
 }
 
