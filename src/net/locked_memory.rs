@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use crate::process::{ProcessLocal, is_exempt_from_memlock};
 use crate::sync::Mutex;
+use crate::verbs::deferral;
 use crate::{Error, ErrorKind, Result};
 
 /// The budget is this part of the limit, and no more than this many bytes.
@@ -48,11 +49,16 @@ impl Pool {
 
 /// Makes a new connection's queues. If there is no memory for them, it has the others give some up, and tries again.
 pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
-    let pool = POOL.get();
+    let (pool, mut has_waited) = (POOL.get(), false);
     loop {
         let held = pool.total.load(Relaxed);
         let error = match open() {
             Err(error) if held > 0 && is_memory_shortage(&error) => error,
+            // Waiting has helped, so the next client may wait as long.
+            Ok(opened) if has_waited => {
+                *pool.shortage.lock() = Some((Instant::now(), Instant::now()));
+                return Ok(opened);
+            }
             outcome => return outcome,
         };
         let (now, mut shortage) = (Instant::now(), pool.shortage.lock());
@@ -66,6 +72,7 @@ pub fn with_priority<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
             }
             std::thread::sleep(Duration::from_millis(10));
         }
+        has_waited = true;
     }
 }
 
@@ -101,7 +108,7 @@ impl Drop for Account {
     }
 }
 
-/// Bytes that count against the budget until this is dropped.
+/// Bytes that count against the budget until this is dropped, which must follow the drop of their memory.
 pub struct Charge {
     account: Arc<Account>,
     len: usize,
@@ -110,12 +117,16 @@ pub struct Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let Account { pool, held, .. } = &*self.account;
-        held.fetch_sub(self.len, Relaxed);
-        pool.total.fetch_sub(self.len, Relaxed);
-        if self.is_receive {
-            pool.receives.fetch_sub(self.len, Relaxed);
-        }
+        let (account, len, is_receive) = (Arc::clone(&self.account), self.len, self.is_receive);
+        // Any sooner, a new connection would find the budget empty and the memory still locked.
+        deferral::after_deregistering(move || {
+            let Account { pool, held, .. } = &*account;
+            held.fetch_sub(len, Relaxed);
+            pool.total.fetch_sub(len, Relaxed);
+            if is_receive {
+                pool.receives.fetch_sub(len, Relaxed);
+            }
+        });
     }
 }
 
@@ -178,5 +189,23 @@ impl Budget {
     /// Whether it holds more than its share.
     pub fn is_over(&self) -> bool {
         self.account.as_ref().is_some_and(|account| account.held.load(Relaxed) > account.share())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_is_dropped_under_a_lock_counts_until_it_is_deregistered() {
+        let mut budget = Budget::default();
+        let charge = budget.charge(4096);
+        let held = || budget.account.as_ref().unwrap().held.load(Relaxed);
+        deferral::begin();
+        drop(charge);
+        let postponed = deferral::end();
+        assert_eq!(held(), 4096);
+        drop(postponed);
+        assert_eq!(held(), 0);
     }
 }

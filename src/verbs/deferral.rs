@@ -35,6 +35,18 @@ pub fn end() -> Option<Postponed> {
     if STAGE.replace(Stage::Off) == Stage::HasPostponed { take() } else { None }
 }
 
+/// Runs `action` once all that this thread has dropped so far is deregistered.
+pub fn after_deregistering(action: impl FnOnce() + Send + 'static) {
+    struct OnDrop<F: FnOnce()>(Option<F>);
+
+    impl<F: FnOnce()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            self.0.take().into_iter().for_each(|action| action());
+        }
+    }
+    if is_active() { postpone(Box::new(OnDrop(Some(action)))) } else { action() }
+}
+
 /// A thread that is ending has nowhere to keep them.
 pub(super) fn is_active() -> bool {
     STAGE.get() != Stage::Off && POSTPONED.try_with(|_| ()).is_ok()

@@ -83,7 +83,8 @@ impl Conn<Messages> {
     pub async fn read(self: &Arc<Self>, into: &mut [u8], source: RemoteRegion) -> Result<()> {
         self.check_read_depth()?;
         let (source, len) = (source.slice(..into.len()).map_err(|error| error.during(READ))?, into.len());
-        let (sink, charge) = self.take_sink(len).map_err(|error| self.report(error))?;
+        let charged = self.take_sink(len).map_err(|error| self.report(error))?;
+        let (sink, _) = &charged;
         let block = if len <= sink.len() { sink.len() } else { sink.len() / 2 };
         let start = async |at: usize| {
             let work = Work::read(sink.slice(at % sink.len()..)?, source.slice(at..len.min(at + block))?);
@@ -100,7 +101,7 @@ impl Conn<Messages> {
         }
         let mut state = self.enter(READ)?;
         if !state.has_ended() {
-            state.traffic.read_sink = Some((sink, charge));
+            state.traffic.read_sink = Some(charged);
         }
         Ok(())
     }
