@@ -175,9 +175,10 @@ fn explain(opcode: Opcode, len: u32, status: u32, vendor_code: u32) -> Error {
         (sys::IBV_WC_REM_INV_REQ_ERR, Opcode::Send) => {
             (TooLarge, format!("the message of {len} bytes is larger than the peer's receive buffer").into())
         }
+        // A process that ends can lose its memory before its queue pairs.
         (sys::IBV_WC_REM_OP_ERR, Opcode::Send) => (
             ConnectionReset,
-            format!("the peer could not take the message; its receive buffer may be under {len} bytes")
+            format!("the peer could not take the message; its receive buffer may be under {len} bytes, or gone with its process")
                 .into(),
         ),
         (sys::IBV_WC_LOC_LEN_ERR, _) => {

@@ -202,8 +202,14 @@ mod long {
     fn assert_host_says_why(host: Child, image: &Image, disk: &Image) {
         let output = host.wait();
         println!("{}", output.stderr);
-        let causes =
-            ["the peer closed", "disconnected", "does not answer", "the connection broke", "not connected"];
+        let causes = [
+            "the peer closed",
+            "disconnected",
+            "does not answer",
+            "the connection broke",
+            "not connected",
+            "gone with its process",
+        ];
         assert!(causes.iter().any(|cause| output.stderr.contains(cause)), "{}", output.stderr);
         assert_acknowledged_writes_arrived(&output.stdout, image, disk);
     }
