@@ -58,10 +58,7 @@ pub fn through(interface: &str, local: Address, size: usize, count: usize) -> Re
             converse(&connect(local)?, count, ask, answer)
         }
         "poll" => with_descriptors(local, &message, count),
-        "tokio" => tokio::runtime::Builder::new_current_thread()
-            .enable_io()
-            .build()?
-            .block_on(with_tokio(local, message, count)),
+        "tokio" => with_tokio(local, &message, count),
         "stream" => {
             let ask = |mut client: &net::Stream| {
                 Ok((0..count)
@@ -111,10 +108,11 @@ fn with_descriptors(local: Address, message: &[u8], count: usize) -> Result<Figu
     converse(&connect(local)?, count, ask, answer)
 }
 
-async fn with_tokio(local: Address, message: Vec<u8>, count: usize) -> Result<Figures> {
-    let listener = net::tokio::Listener::bind(local).await?;
+fn with_tokio(local: Address, message: &[u8], count: usize) -> Result<Figures> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let listener = runtime.block_on(net::tokio::Listener::bind(local))?;
     let address = listener.local_addr();
-    tokio::spawn(async move {
+    runtime.spawn(async move {
         let server = listener.accept().await?;
         for _ in 0..=ROUNDS {
             for _ in 0..count {
@@ -124,19 +122,15 @@ async fn with_tokio(local: Address, message: Vec<u8>, count: usize) -> Result<Fi
         }
         server.closed().await
     });
-    let client = net::tokio::Connection::connect_with(address, &Config::new().local_addr(local)).await?;
-    let mut figures = Figures::default();
-    for round in 0..=ROUNDS {
-        let start = Instant::now();
+    let config = Config::new().local_addr(local);
+    let client = runtime.block_on(net::tokio::Connection::connect_with(address, &config))?;
+    let round = async || {
         for _ in 0..count {
-            client.send(&message).await?;
+            client.send(message).await?;
         }
-        client.recv().await?;
-        if round > 0 {
-            figures.add("time", start.elapsed().as_secs_f64() * 1e6 / count as f64);
-        }
-    }
-    Ok(figures)
+        Ok(client.recv().await.map(drop)?)
+    };
+    Figures::of_rounds(count, || runtime.block_on(round()))
 }
 
 /// The microseconds from the return of a burst's last send to that message's arrival, while the sender sleeps.

@@ -1,7 +1,6 @@
 //! One gRPC call after another with tonic, over a `Stream` or over TCP. One thread runs both ends.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
 
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
@@ -10,26 +9,21 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 use ucma::net::tokio::{Connector, StreamListener};
 
-use crate::figures::ROUNDS;
 use crate::{Figures, Result};
 
 /// Each request has the name of a service, of `size` bytes.
 pub fn calls(ip: IpAddr, size: usize, count: usize, is_rdma: bool) -> Result<Figures> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let request = HealthCheckRequest { service: "s".repeat(size) };
-        let mut client = HealthClient::new(serve(SocketAddr::new(ip, 0), &request.service, is_rdma).await?);
-        let mut figures = Figures::default();
-        for round in 0..=ROUNDS {
-            let start = Instant::now();
-            for _ in 0..count {
-                client.check(request.clone()).await?;
-            }
-            if round > 0 {
-                figures.add("time", start.elapsed().as_secs_f64() * 1e6 / count as f64);
-            }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let request = HealthCheckRequest { service: "s".repeat(size) };
+    let mut client =
+        HealthClient::new(runtime.block_on(serve(SocketAddr::new(ip, 0), &request.service, is_rdma))?);
+    let mut round = async || {
+        for _ in 0..count {
+            client.check(request.clone()).await?;
         }
-        Ok(figures)
-    })
+        Ok(())
+    };
+    Figures::of_rounds(count, || runtime.block_on(round()))
 }
 
 async fn serve(local: SocketAddr, service: &str, is_rdma: bool) -> Result<Channel> {
