@@ -65,8 +65,8 @@ static void after_command(const void *message)
         report_depths(event);
         if (adapter->loses_rejection_data && event->event == EVENT_REJECTED)
             event->param.conn.private_data_len = 0;
-        /* No id has that cookie. */
-        if (adapter->loses_disconnects && event->event >= EVENT_DISCONNECTED)
+        /* No id has that cookie. A server that dies before it has seen the client's confirmation rejects it. */
+        if (adapter->loses_disconnects && (event->event >= EVENT_DISCONNECTED || event->event == EVENT_REJECTED))
             event->uid = UINT64_MAX;
     } else if (header->cmd == RDMA_USER_CM_CMD_INIT_QP_ATTR && adapter->has_partitions) {
         struct ib_uverbs_qp_attr *answer = (void *)(uintptr_t)((const struct rdma_ucm_init_qp_attr *)body)->response;
