@@ -44,6 +44,8 @@ pub fn count(workload: &Command) -> Result<(f64, Figures)> {
     callgrind
         .args(["--tool=callgrind", "--quiet"])
         .arg(format!("--callgrind-out-file={}", profile.display()));
+    // It counts `rep movsb`, which glibc uses for long copies, as an instruction for each byte.
+    callgrind.env("GLIBC_TUNABLES", format!("glibc.cpu.x86_rep_movsb_threshold={}", u32::MAX));
     callgrind.arg(workload.get_program()).args(workload.get_args());
     callgrind.envs(workload.get_envs().filter_map(|(name, value)| Some((name, value?))));
     let figures = Figures::of(callgrind)?;
