@@ -227,6 +227,7 @@ impl Contents {
         // SAFETY: the limit is never above the number of requests, which is the capacity of the entries.
         let request = unsafe { self.requests.get_unchecked_mut(index) };
         let Prepared { len, second_half } = self.rules.prepare(work, self.queue, request)?;
+        request.raw.send_flags |= self.rules.forced_signal(len);
         if let Memory::Inline(bytes) = work.local {
             self.copy_inline(index, bytes);
         }

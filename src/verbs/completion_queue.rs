@@ -124,7 +124,12 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
         let mut room = [RawCompletion(Zeroed::zeroed())];
-        while let [entry] = self.fetch(&mut room)? {
+        let note = |entries: &[_]| {
+            if let [entry] = entries {
+                note_if_failed(entry);
+            }
+        };
+        while let [entry] = self.fetch_with(&mut room, note)? {
             if let Some(completion) = ledger::settle(&mut entry.0) {
                 return Ok(Some(completion));
             }
@@ -138,7 +143,8 @@ impl CompletionQueue {
         let (mut room, mut count) = (RawCompletion::room(), 0);
         while count < limit {
             let wanted = room.len().min(limit - count);
-            let entries = self.fetch(&mut room[..wanted])?;
+            let entries =
+                self.fetch_with(&mut room[..wanted], |entries| entries.iter().for_each(note_if_failed))?;
             // One by one, because a collection need not exhaust an iterator, and each must be settled.
             for entry in &mut *entries {
                 if let Some(completion) = ledger::settle(&mut entry.0) {
@@ -153,17 +159,25 @@ impl CompletionQueue {
         Ok(count)
     }
 
-    /// Fills the start of `room`, and gives that.
-    #[inline(always)]
+    /// Fills the start of `room`, and gives that. A queue pair's [rings](super::ring::Rings) must get them in order.
+    #[inline]
     pub(crate) fn fetch<'a>(&self, room: &'a mut [RawCompletion]) -> Result<&'a mut [RawCompletion]> {
+        self.fetch_with(room, |_| {})
+    }
+
+    /// `inspect` sees them before another thread can fetch later ones.
+    #[inline(always)]
+    fn fetch_with<'a>(
+        &self,
+        room: &'a mut [RawCompletion],
+        inspect: impl FnOnce(&[RawCompletion]),
+    ) -> Result<&'a mut [RawCompletion]> {
         self.0.ops.check(POLL)?;
         let mut aside = self.0.fetching.lock();
         let count =
             if aside.is_empty() { self.ask_provider(room)? } else { self.fetch_aside(&mut aside, room) };
         let entries = &mut room[..count];
-        if entries.iter().any(|entry| entry.0.status != sys::IBV_WC_SUCCESS) {
-            note_failures(entries);
-        }
+        inspect(entries);
         Ok(entries)
     }
 
@@ -278,13 +292,11 @@ impl SettingAside<'_> {
     }
 }
 
-#[cold]
-fn note_failures(entries: &[RawCompletion]) {
-    entries
-        .iter()
-        .map(|entry| &entry.0)
-        .filter(|entry| entry.status != sys::IBV_WC_SUCCESS)
-        .for_each(ledger::note_failure);
+#[inline]
+pub(super) fn note_if_failed(RawCompletion(raw): &RawCompletion) {
+    if raw.status != sys::IBV_WC_SUCCESS {
+        ledger::note_failure(raw);
+    }
 }
 
 impl Drop for Queue {

@@ -64,9 +64,8 @@ impl Region {
     /// If the range is not within it.
     #[inline]
     pub(crate) fn load(&self, offset: usize, bytes: &mut [u8]) {
-        assert!(
-            offset <= self.len() && bytes.len() <= self.len() - offset && self.registration().is_allocated()
-        );
+        assert!(offset.checked_add(bytes.len()).is_some_and(|end| end <= self.len()));
+        assert!(self.registration().is_allocated());
         // SAFETY: the range is within the region, where no slice overlaps `bytes`.
         unsafe {
             copy_shared(self.registration().start.as_ptr().add(offset), bytes.as_mut_ptr(), bytes.len())

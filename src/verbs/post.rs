@@ -44,7 +44,8 @@ impl QueuePair {
         request.raw.wr_id = page.next_id();
         let (last, places) = second_half.as_mut().map_or((&mut request.raw, 1), |half| (&mut half.raw, 2));
         last.wr_id = page.next_id();
-        last.send_flags |= if signal == Signal::None { 0 } else { sys::IBV_SEND_SIGNALED };
+        last.send_flags |=
+            if signal == Signal::None { self.rules.forced_signal(len) } else { sys::IBV_SEND_SIGNALED };
 
         // SAFETY: the request suits this queue pair. Inline bytes are copied during the call, and all else that it
         // points to is recorded below.

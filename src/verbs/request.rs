@@ -138,6 +138,12 @@ impl Rules {
         if self.ops.is_inherited() { 0 } else { queue.page().space() }
     }
 
+    /// The flag for work of `len` bytes whose completion is not wanted.
+    #[inline]
+    pub fn forced_signal(&self, len: u32) -> u32 {
+        if len as usize >= self.always_signalled { sys::IBV_SEND_SIGNALED } else { 0 }
+    }
+
     #[inline]
     fn needs_check(&self, work: &Work<'_>, len: usize) -> bool {
         work.is_checked && self.feigns_long_reads && len > SMALLEST_MTU
@@ -279,8 +285,7 @@ impl Rules {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         request.send_flags = flag(is_inline, sys::IBV_SEND_INLINE)
             | flag(work.solicited, sys::IBV_SEND_SOLICITED)
-            | flag(work.fenced, sys::IBV_SEND_FENCE)
-            | flag(len >= self.always_signalled, sys::IBV_SEND_SIGNALED);
+            | flag(work.fenced, sys::IBV_SEND_FENCE);
         if let Some(immediate) = work.immediate {
             request.__bindgen_anon_1.imm_data = immediate.to_be();
         }

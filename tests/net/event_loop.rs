@@ -8,15 +8,27 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use testkit::{Child, Fabric, PATIENCE, example, on_both};
 use ucma::ErrorKind;
 use ucma::net::{Config, Connection, Listener, Stream, StreamListener};
-use ucma::verbs::{Access, Region, Work};
+use ucma::verbs::{Access, Buffer, Region, Work};
 
 use crate::support::{assert_fails, pattern};
 
 on_both!(
     a_connection_is_driven_by_its_descriptor,
     a_stream_is_driven_by_its_descriptor,
+    a_repeated_send_leaves_the_descriptor_quiet,
+    so_does_a_repeated_write,
+    each_operation_keeps_the_descriptor_readable_until_it_is_asked,
     one_thread_serves_many_clients
 );
+
+fn pair_with(fabric: Fabric, config: &Config) -> (Connection, Connection) {
+    let listener = Listener::bind_with(fabric.v4(0), config).unwrap();
+    thread::scope(|scope| {
+        let client = scope.spawn(|| Connection::connect_with(listener.local_addr(), config).unwrap());
+        let server = listener.next_timeout(PATIENCE).unwrap().accept().unwrap();
+        (client.join().unwrap(), server)
+    })
+}
 
 fn is_readable(fd: BorrowedFd<'_>, timeout: PollTimeout) -> bool {
     poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], timeout).unwrap() == 1
@@ -31,6 +43,16 @@ fn drive<T>(fd: BorrowedFd<'_>, mut call: impl FnMut() -> Option<T>) -> T {
         }
         assert!(is_readable(fd, PATIENCE.try_into().unwrap()), "the descriptor stayed silent");
     }
+}
+
+/// A level-triggered loop that only has `round` left to do must come to sleep.
+#[track_caller]
+fn assert_settles(fd: BorrowedFd<'_>, mut round: impl FnMut()) {
+    let is_quiet = |_| {
+        round();
+        !is_readable(fd, 50_u8.into())
+    };
+    assert!((0..100).any(is_quiet), "the descriptor stayed readable");
 }
 
 fn a_connection_is_driven_by_its_descriptor(fabric: Fabric) {
@@ -95,6 +117,71 @@ fn a_stream_is_driven_by_its_descriptor(fabric: Fabric) {
     });
     drop(server);
     assert!(echo == bytes && client.join().unwrap() == 400_000);
+}
+
+fn a_repeated_send_leaves_the_descriptor_quiet(fabric: Fabric) {
+    let (client, server) = pair_with(fabric, &Config::new().max_unread(0));
+    let (fd, receive) = (client.poll_fd().unwrap(), || assert!(client.try_recv().unwrap().is_none()));
+    for receives_first in [true, false] {
+        let mut count = 0;
+        while client.try_send(b"short").inspect(|()| count += 1).is_ok() || {
+            receive();
+            is_readable(fd, 200_u8.into())
+        } {}
+        (0..count).for_each(|_| drop(server.recv().unwrap()));
+        drive(fd, || {
+            receives_first.then(receive);
+            client.try_send(b"short").ok()
+        });
+        server.recv().unwrap();
+        assert_settles(fd, receive);
+    }
+
+    // Its start has room, so it needs no repetition.
+    client.try_send(&pattern(1, 500_000)).unwrap();
+    assert!(*server.recv().unwrap() == *pattern(1, 500_000));
+    assert_settles(fd, receive);
+}
+
+fn so_does_a_repeated_write(fabric: Fabric) {
+    let listener = StreamListener::bind(fabric.v4(0)).unwrap();
+    let (client, mut server) = (Stream::connect(listener.local_addr()).unwrap(), listener.accept().unwrap());
+    client.set_nonblocking(true).unwrap();
+    let (fd, read) = (client.poll_fd().unwrap(), || assert!((&client).read(&mut [0]).is_err()));
+    let mut count = 0;
+    while (&client).write(&[1; 5000]).inspect(|len| count += len).is_ok() || {
+        read();
+        is_readable(fd, 200_u8.into())
+    } {}
+    server.read_exact(&mut vec![0; count]).unwrap();
+    drive(fd, || {
+        read();
+        (&client).write(b"last").ok()
+    });
+    assert_settles(fd, read);
+}
+
+fn each_operation_keeps_the_descriptor_readable_until_it_is_asked(fabric: Fabric) {
+    let (client, server) = pair_with(fabric, &Config::new().receive_buffers(0, 0));
+    let start = || client.start_recv(Buffer::new(client.protection_domain(), 8).unwrap()).unwrap();
+    let (fd, [mut first, mut second, mut third]) = (client.poll_fd().unwrap(), [(); 3].map(|()| start()));
+    assert_settles(fd, || assert!(first.try_wait().unwrap().is_none()));
+
+    // The question for a later one takes the completion.
+    server.send(b"first").unwrap();
+    assert!(is_readable(fd, PATIENCE.try_into().unwrap()));
+    assert!(second.try_wait().unwrap().is_none() && third.try_wait().unwrap().is_none());
+    assert!(is_readable(fd, PollTimeout::ZERO) && first.try_wait().unwrap().is_some());
+    assert_settles(fd, || {});
+
+    server.send(b"second").unwrap();
+    assert!(is_readable(fd, PATIENCE.try_into().unwrap()) && second.try_wait().unwrap().is_some());
+    assert_settles(fd, || {});
+
+    server.send(b"third").unwrap();
+    assert!(is_readable(fd, PATIENCE.try_into().unwrap()) && start().try_wait().unwrap().is_none());
+    drop(third);
+    assert_settles(fd, || {});
 }
 
 fn one_thread_serves_many_clients(fabric: Fabric) {

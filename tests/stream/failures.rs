@@ -7,7 +7,7 @@ use std::{env, thread};
 use testkit::{
     Child, Fabric, Impairment, PATIENCE, ScratchDevice, on_both, on_iwarp, on_roce, rerun, rng, role,
 };
-use ucma::net::{Stream, StreamListener};
+use ucma::net::{Config, Stream, StreamListener};
 
 use crate::pair::{assert_delivers, config, pair, pair_with, random_bytes, read_out};
 use crate::seeded::exchange;
@@ -122,5 +122,19 @@ fn an_exit_delivers_across_an_outage(fabric: Fabric) {
         link.change("");
         assert_delivers(stream, &bytes);
         client.wait().assert_success();
+    }
+}
+
+mod long {
+    use super::*;
+
+    on_roce!(guest: a_write_finds_a_dead_network_though_keep_alive_was_turned_off);
+
+    /// Soft-RoCE would resend for ever.
+    fn a_write_finds_a_dead_network_though_keep_alive_was_turned_off(fabric: Fabric) {
+        let (mut client, _server) = pair_with(fabric, &Config::new().io_timeout(Duration::from_secs(100)));
+        client.set_keep_alive(None).unwrap();
+        let _cut = Impairment::new(fabric, "loss 100%");
+        assert_eq!(client.write_all(&[1; 1 << 20]).unwrap_err().kind(), ErrorKind::ConnectionReset);
     }
 }

@@ -69,29 +69,29 @@ impl Connection {
     /// It waits while the peer has [too much unread](Config::max_unread). If it fails or times out, the peer gets
     /// nothing of the message. It refuses one above the peer's [`Config::max_message_size`].
     pub fn send(&self, data: &[u8]) -> Result<()> {
-        self.send_any(|| Unsent::of(data), true)
+        self.send_any(|| Unsent::of(data))
     }
 
     /// Sends the bytes of all `slices` as one message, with no copy to join them.
     pub fn send_vectored(&self, slices: &[IoSlice<'_>]) -> Result<()> {
-        self.send_any(|| Unsent::new(slices), true)
+        self.send_any(|| Unsent::new(slices))
     }
 
     /// Each way makes its own cursor, so that the usual one keeps it in registers.
     #[inline(always)]
-    fn send_any<'a>(&self, message: impl Fn() -> Unsent<'a>, may_block: bool) -> Result<()> {
-        if self.0.send_now(message()) { Ok(()) } else { self.send_slowly(message(), may_block) }
+    fn send_any<'a>(&self, message: impl Fn() -> Unsent<'a>) -> Result<()> {
+        if self.0.send_now(message()) { Ok(()) } else { self.send_slowly(message()) }
     }
 
     #[inline(never)]
-    fn send_slowly(&self, message: Unsent<'_>, may_block: bool) -> Result<()> {
-        block_on(self.0.send(message, may_block))
+    fn send_slowly(&self, message: Unsent<'_>) -> Result<()> {
+        block_on(self.0.send(message, true))
     }
 
     /// [`send`](Self::send), failing with [`QueueFull`](crate::ErrorKind::QueueFull) in place of waiting. If there is
     /// room for the start of a message, the connection keeps a copy of the rest.
     pub fn try_send(&self, data: &[u8]) -> Result<()> {
-        self.send_any(|| Unsent::of(data), false)
+        self.0.try_send(data)
     }
 
     /// Waits for the next message, and gives `None` after the last that the peer meant to send. If its process
@@ -238,7 +238,8 @@ impl Connection {
     /// A descriptor for your event loop, which turns readable when a `try_` call may have an outcome.
     ///
     /// When it does, call [`try_recv`](Self::try_recv) until that gives `None`, and repeat each other `try_` call
-    /// that had to wait. It works with edge and with level triggering, and costs two descriptors from the first call.
+    /// that had to wait. Repeat a send after any new ones, since one that succeeds may use up its wake-up. It works
+    /// with edge and with level triggering, and costs two descriptors from the first call.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
         self.0.poll_fd()
     }

@@ -156,7 +156,7 @@ impl Stream {
         self.0.socket.abort();
     }
 
-    /// Replaces [`Config::keep_alive`]. `None` stops the probes.
+    /// Replaces [`Config::keep_alive`]. With `None` an idle stream is not probed.
     pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
         self.0.socket.set_keep_alive(interval)
     }
@@ -203,6 +203,7 @@ impl Stream {
 }
 
 impl Read for &Stream {
+    #[inline]
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.0
             .socket
@@ -216,9 +217,12 @@ impl Read for &Stream {
 }
 
 impl Write for &Stream {
+    #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let slowly = || self.transfer("write", Interest::WRITE, |session| session.write(Unsent::of(bytes)));
-        self.0.socket.write_now(bytes).map_or_else(slowly, Ok)
+        if self.0.socket.write_now(bytes) {
+            return Ok(bytes.len());
+        }
+        self.transfer("write", Interest::WRITE, |session| session.write(Unsent::of(bytes)))
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
@@ -236,6 +240,12 @@ impl Read for Stream {
         (&*self).read(into)
     }
 
+    #[inline]
+    fn read_exact(&mut self, into: &mut [u8]) -> io::Result<()> {
+        let len = self.0.socket.read_now(into).unwrap_or(0);
+        if len == into.len() { Ok(()) } else { (&*self).read_exact(&mut into[len..]) }
+    }
+
     fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         (&*self).read_vectored(into)
     }
@@ -245,6 +255,11 @@ impl Write for Stream {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         (&*self).write(bytes)
+    }
+
+    #[inline]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if bytes.is_empty() || self.0.socket.write_now(bytes) { Ok(()) } else { (&*self).write_all(bytes) }
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {

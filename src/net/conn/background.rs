@@ -34,10 +34,9 @@ impl<T: Traffic> State<T> {
         }
     }
 
-    /// `None` stops the probes.
     pub fn set_keep_alive(&mut self, interval: Option<Duration>) {
         let now = Instant::now();
-        self.prober.liveness.set_keep_alive(interval, now);
+        self.prober.set_keep_alive(interval, now);
         self.settle(now);
     }
 
@@ -70,11 +69,12 @@ impl<T: Traffic> State<T> {
     }
 
     fn check_liveness(&mut self, now: Instant) {
-        let Progress { sent, settled, .. } = self.traffic.progress();
+        let Progress { sent, settled, delivered, .. } = self.traffic.progress();
         let verdict = self.prober.liveness.poll(now, sent > 0, sent - settled);
         let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.may_post()) else { return };
         match verdict {
             Verdict::Wait => {}
+            Verdict::Probe if self.prober.spares_idle && delivered >= sent => {}
             // A failure to post is no sign of a dead peer.
             Verdict::Probe => drop(self.prober.probe(endpoint.queues.qp(), settled)),
             Verdict::FollowUp => drop(self.prober.post(endpoint.queues.qp(), None, settled)),
@@ -123,6 +123,13 @@ impl<T: Traffic> State<T> {
     #[inline]
     pub(super) fn needs_watching(&self) -> bool {
         !self.is_watched && self.traffic.has_backlog() && !self.has_ended()
+    }
+
+    pub(super) fn unwatch(&mut self) {
+        if let Some(channel) = self.channel().filter(|_| self.is_watched).cloned() {
+            self.registration.unwatch(channel.as_fd());
+            self.is_watched = false;
+        }
     }
 
     pub(super) fn watch(&mut self) {

@@ -101,7 +101,7 @@ fn is_released<T: Traffic>(state: &State<T>) -> bool {
 
 /// The lifecycle has a deadline of its own.
 fn closing(timeout: Option<Duration>) -> Wait {
-    Wait { operation: CLOSE, interest: Interest::CLOSE | Interest::FLUSH, timeout, may_block: true }
+    Wait { operation: CLOSE, interest: Interest::CLOSE | Interest::FLUSH, timeout, attempt: None }
 }
 
 impl<T: Traffic> Deref for Owner<T> {

@@ -47,6 +47,8 @@ pub struct Prober {
     pub liveness: Liveness,
     /// How many probes have succeeded.
     pub completed: u64,
+    /// Whether a connection that has delivered everything gets none.
+    pub spares_idle: bool,
     method: Method,
     /// What a probe that the device acknowledges proves.
     acknowledgement: Proof,
@@ -67,7 +69,14 @@ impl Prober {
             if config.outlasts_retries(plan.is_expected) { Proof::Answered } else { Proof::Acknowledged };
         let mut liveness = Liveness::default();
         liveness.set_keep_alive(config.keep_alive.or(plan.is_expected.then_some(DEFAULT_KEEP_ALIVE)), now);
-        Self { liveness, completed: 0, method, acknowledgement, sink: plan.sink }
+        Self { liveness, completed: 0, spares_idle: false, method, acknowledgement, sink: plan.sink }
+    }
+
+    /// A device that resends without end needs probes all the same, while something is undelivered.
+    pub fn set_keep_alive(&mut self, interval: Option<Duration>, now: Instant) {
+        let is_endless = self.is_acknowledged() && self.acknowledgement == Proof::Answered;
+        self.liveness.set_keep_alive(interval.or(is_endless.then_some(DEFAULT_KEEP_ALIVE)), now);
+        self.spares_idle = interval.is_none();
     }
 
     /// Whether any completion shows that the peer's device has the work.

@@ -99,7 +99,7 @@ impl<T: Traffic> Conn<T> {
     pub(super) fn lock(&self) -> Locked<'_, T> {
         let guard = Some(self.state.lock());
         deferral::begin();
-        Locked { guard, conn: self, own_waiter: None }
+        Locked { guard, conn: self, own_waiter: None, will_sleep: false }
     }
 
     /// The state of an open connection that is in use, for a call's usual case. That must change nothing that a waiter
@@ -217,6 +217,8 @@ pub struct Locked<'a, T: Traffic> {
     conn: &'a Conn<T>,
     /// A waiter that has registered after the last change, and so has seen it.
     pub(super) own_waiter: Option<usize>,
+    /// Whether this thread goes on to sleep on the channel, and so stands in for the reactor until it locks again.
+    pub(super) will_sleep: bool,
 }
 
 impl<T: Traffic> Locked<'_, T> {
@@ -225,7 +227,9 @@ impl<T: Traffic> Locked<'_, T> {
         let Some(mut state) = self.guard.take() else { return };
         let waiters = &self.conn.waiters;
         loop {
-            if state.needs_watching() {
+            if self.will_sleep && state.traffic.has_backlog() && state.orphan.is_none() {
+                state.unwatch();
+            } else if state.needs_watching() {
                 state.watch();
             }
             // Whoever has used up the notification must ask for the next, on behalf of those who sleep on.

@@ -16,7 +16,7 @@ use super::shared::{Conn, Locked};
 use super::state::State;
 use super::traffic::Traffic;
 use crate::deadline::Deadline;
-use crate::net::reactor::{Interest, Parker, Runtime, Waiter, Waiters};
+use crate::net::reactor::{Call, Descriptor, Interest, Parker, Runtime, Waiter, Waiters};
 use crate::verbs::CompletionChannel;
 use crate::{Error, ErrorKind, Result};
 
@@ -26,15 +26,15 @@ pub struct Wait {
     pub operation: &'static str,
     pub interest: Interest,
     pub timeout: Option<Duration>,
-    /// If not, it fails with `QueueFull` in place of waiting.
-    pub may_block: bool,
+    /// With one, it fails with `QueueFull` in place of waiting.
+    pub attempt: Option<Call>,
 }
 
 impl<T: Traffic> Conn<T> {
     /// A wait for the configured time.
     #[inline]
     pub fn wait(&self, operation: &'static str, interest: Interest) -> Wait {
-        Wait { operation, interest, timeout: self.config.io_timeout, may_block: true }
+        Wait { operation, interest, timeout: self.config.io_timeout, attempt: None }
     }
 
     /// Runs `check` under the lock until it gives a value. It may first run with completions not yet taken.
@@ -43,9 +43,9 @@ impl<T: Traffic> Conn<T> {
     /// to cancelling. `check` has to give a value once the connection is released.
     #[inline]
     pub async fn until<V>(&self, wait: Wait, mut check: impl FnMut(&mut State<T>) -> Option<V>) -> Result<V> {
-        if !wait.may_block {
+        if let Some(call) = wait.attempt {
             let full = || Error::new(ErrorKind::QueueFull, wait.operation, "there is no room now");
-            return self.try_now(wait.operation, wait.interest, check)?.ok_or_else(full);
+            return self.try_now(wait.operation, call, check)?.ok_or_else(full);
         }
         match self.runtime {
             Runtime::Blocking => self.block_until(wait, &mut check),
@@ -59,19 +59,34 @@ impl<T: Traffic> Conn<T> {
     pub fn try_now<V>(
         &self,
         operation: &'static str,
-        interest: Interest,
+        call: Call,
         mut check: impl FnMut(&mut State<T>) -> Option<V>,
     ) -> Result<Option<V>> {
-        let Some(descriptor) = self.descriptor.get().filter(|_| !self.epoch.is_inherited()) else {
+        let Some(descriptor) = self.descriptor() else {
             return Ok(look(&mut *self.enter(operation)?, &mut check));
         };
-        Ok(descriptor.attempt(interest, |waiter, interest, waker| {
+        Ok(descriptor.attempt(call, |waiter, waker| {
             let mut state = self.lock();
-            look(&mut state, &mut check).or_else(|| {
+            // A program that only has operations makes no further call that would take the notification.
+            let early = if let Call::Finish(_) = call { None } else { look(&mut state, &mut check) };
+            early.or_else(|| {
+                state.touch();
                 state.on_notified();
-                check(&mut state).or_else(|| self.poll(&mut state, waiter, interest, waker, &mut check))
+                check(&mut state)
+                    .or_else(|| self.poll(&mut state, waiter, call.interest(), waker, &mut check))
             })
         }))
+    }
+
+    /// Tells the descriptor that a call is not going through [`Self::try_now`].
+    #[inline]
+    pub fn withdraw(&self, call: Call) {
+        self.descriptor().into_iter().for_each(|descriptor| descriptor.withdraw(call));
+    }
+
+    #[inline]
+    fn descriptor(&self) -> Option<&Descriptor> {
+        self.descriptor.get().filter(|_| !self.epoch.is_inherited())
     }
 
     /// For a caller who sleeps by itself. The watch is ready if `check` gives a value.
@@ -136,6 +151,7 @@ impl<T: Traffic> Conn<T> {
                     return Ok(value);
                 }
                 let channel = state.channel().cloned();
+                state.will_sleep = channel.is_some();
                 drop(state);
                 is_readable = parker.park(channel.as_ref().map(AsFd::as_fd), deadline);
                 waiter.withdraw();

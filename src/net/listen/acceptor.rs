@@ -13,7 +13,7 @@ use crate::net::bound::{Bound, PORT_TRIES};
 use crate::net::config::Config;
 use crate::net::conn::{Handshake, Owner, Watch};
 use crate::net::loopback;
-use crate::net::reactor::{Descriptor, Executor, Interest, Reactor, Runtime, Waiter, block_on};
+use crate::net::reactor::{Call, Descriptor, Executor, Interest, Reactor, Runtime, Waiter, block_on};
 use crate::net::stats::ListenerStats;
 use crate::net::target::Target;
 use crate::verbs::Device;
@@ -171,8 +171,9 @@ impl<T: Handshake> Acceptor<T> {
             return self.poll(&mut Waiter::default(), Interest::NONE, Waker::noop(), &mut take);
         };
         // It waits for `WRITE`, which every request raises, so that it takes no blocked thread's turn.
-        descriptor
-            .attempt(Interest::READ, |waiter, _, waker| self.poll(waiter, Interest::WRITE, waker, &mut take))
+        let poll =
+            |waiter: &mut _, waker: &_| self.poll(waiter, Interest::WRITE, waker, &mut take).transpose();
+        descriptor.attempt(Call::Read, poll).transpose()
     }
 
     fn poll<V>(

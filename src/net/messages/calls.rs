@@ -11,7 +11,7 @@ use crate::net::conn::{Conn, Owner, Progress, State, Traffic, Wait, is_orderly_e
 use crate::net::proto::lifecycle::Delivery;
 use crate::net::proto::messages::{Machine, Outgoing, PeerEnd};
 use crate::net::proto::unsent::Unsent;
-use crate::net::reactor::Interest;
+use crate::net::reactor::{Call, Interest, block_on};
 use crate::verbs::ring::Rings;
 use crate::verbs::{Buffer, Work};
 use crate::{Error, ErrorKind, Result};
@@ -32,15 +32,21 @@ impl Conn<Messages> {
         messages.positions.fault.is_none() && messages.send_at_once(rings, message)
     }
 
+    pub fn try_send(self: &Arc<Self>, bytes: &[u8]) -> Result<()> {
+        self.withdraw(Call::Write(bytes.len()));
+        if self.send_now(Unsent::of(bytes)) { Ok(()) } else { block_on(self.send(Unsent::of(bytes), false)) }
+    }
+
     /// Unless it `may_block`, it leaves the connection a copy of what has no room yet, if any has gone.
     pub async fn send(self: &Arc<Self>, message: Unsent<'_>, may_block: bool) -> Result<()> {
-        let wait = Wait { may_block, ..self.wait(SEND, Interest::WRITE) };
+        let attempt = (!may_block).then_some(Call::Write(message.len()));
+        let wait = Wait { attempt, ..self.wait(SEND, Interest::WRITE) };
         if message.len() > LONGEST_PLAIN_COPY && self.protocol() == Protocol::Plain {
             return self.send_in_own_buffer(wait, message).await;
         }
-        let (mut turn, len) = (Turn { conn: self, message: Outgoing::new(message) }, message.len());
+        let (mut sender, len) = (Sender { conn: self, message: Outgoing::new(message) }, message.len());
         loop {
-            let message = &mut turn.message;
+            let message = &mut sender.message;
             // After each part the lock is released, and the time starts anew.
             let step = |messages: &mut Messages, rings: &mut Rings| {
                 let (left, is_done) = (message.rest.len(), messages.send(rings, message, may_block)?);
@@ -50,7 +56,7 @@ impl Conn<Messages> {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
                 Err(error) if error.kind() == ErrorKind::QueueFull && message.has_begun() => {
-                    return self.leave(message);
+                    return self.hand_over(message);
                 }
                 Err(error) => return Err(error),
             }
@@ -58,7 +64,8 @@ impl Conn<Messages> {
     }
 
     /// Leaves the connection a copy of the rest of the message, unless it has closed meanwhile.
-    fn leave(&self, message: &mut Outgoing<'_>) -> Result<()> {
+    fn hand_over(&self, message: &mut Outgoing<'_>) -> Result<()> {
+        self.withdraw(Call::Write(message.len));
         let mut rest = Vec::new();
         message.rest.append_to(&mut rest);
         let mut state = self.enter(SEND)?;
@@ -66,10 +73,9 @@ impl Conn<Messages> {
             drop(state);
             return Err(self.report(error));
         }
-        message.has_turn = false;
         state.traffic.count_message(message.len, rest.len());
-        if let Some(machine) = &mut state.traffic.machine {
-            machine.leave(rest);
+        if let Some((machine, ticket)) = state.traffic.machine.as_mut().zip(message.ticket.take()) {
+            machine.take_over(rest, ticket);
         }
         state.advance();
         Ok(())
@@ -78,7 +84,8 @@ impl Conn<Messages> {
     async fn send_in_own_buffer(self: &Arc<Self>, wait: Wait, mut message: Unsent<'_>) -> Result<()> {
         let mut buffer = Buffer::new(&self.pd, message.len());
         // Earlier ones free their memory as they complete.
-        if wait.may_block && buffer.as_ref().is_err_and(|error| error.kind() == ErrorKind::ResourceExhausted)
+        if wait.attempt.is_none()
+            && buffer.as_ref().is_err_and(|error| error.kind() == ErrorKind::ResourceExhausted)
         {
             self.flush().await?;
             buffer = Buffer::new(&self.pd, message.len());
@@ -212,20 +219,23 @@ fn peer_closed(operation: &'static str) -> Error {
     Error::new(ErrorKind::Disconnected, operation, "the peer closed the connection")
 }
 
-/// Lets the next sender go, however this one ends. The peer discards a message that was given up part way.
-pub(super) struct Turn<'a> {
+/// Gives up its place in the line, however its call ends.
+pub(super) struct Sender<'a> {
     pub conn: &'a Conn<Messages>,
     pub message: Outgoing<'a>,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Sender<'_> {
     fn drop(&mut self) {
-        if self.message.has_turn
+        if let Some(ticket) = self.message.ticket
             && let Ok(mut state) = self.conn.enter(SEND)
+            && let Some(machine) = &mut state.traffic.machine
         {
-            state.traffic.machine.iter_mut().for_each(Machine::end_turn);
+            machine.leave_line(ticket);
+            // Otherwise the others are woken as the queue moves, which it is sure to.
+            let is_free = machine.queued() == 0;
             state.advance();
-            state.notify(Interest::WRITE);
+            state.notify(Interest::WRITE.only_if(is_free));
         }
     }
 }
@@ -246,12 +256,15 @@ impl Conn<Messages> {
     ) -> Result<V> {
         self.check_receive_buffers()?;
         let wait = self.wait(RECEIVE, Interest::READ);
-        let (wait, mut arrived) = (Wait { timeout: timeout.or(wait.timeout), ..wait }, 0);
+        let (wait, mut arrived) = (Wait { timeout: timeout.or(wait.timeout), ..wait }, None);
+        let measure = |messages: &Messages| Some(messages.inbox.partial_len());
         loop {
-            match self.until(wait, |state| receive(state, &mut take)).await {
-                Err(_)
-                    if timeout.is_none()
-                        && self.has_moved(&mut arrived, |messages| messages.inbox.partial_len()) => {}
+            let check = |state: &mut State<Messages>| {
+                arrived = arrived.or(measure(&state.traffic));
+                receive(state, &mut take)
+            };
+            match self.until(wait, check).await {
+                Err(_) if timeout.is_none() && self.has_moved(&mut arrived, measure) => {}
                 outcome => return outcome?.map_err(|error| self.report(error)),
             }
         }
@@ -269,8 +282,11 @@ impl Conn<Messages> {
     }
 
     pub fn try_recv(&self) -> Result<Option<Message>> {
+        if let Some(message) = self.recv_now(Inbox::take) {
+            return Ok(Some(message));
+        }
         self.check_receive_buffers()?;
-        let outcome = self.try_now(RECEIVE, Interest::READ, |state| receive(state, &mut Inbox::take))?;
+        let outcome = self.try_now(RECEIVE, Call::Read, |state| receive(state, &mut Inbox::take))?;
         outcome.transpose().map_err(|error| self.report(error))
     }
 

@@ -235,7 +235,7 @@ impl Inbox {
             count = count.max(machine.owed_receives());
             let mut room =
                 self.posted as usize * self.slot_len + rings.large_receives() as usize * LARGE_BUFFER;
-            let wanted = machine.large_wanted(room).min(count);
+            let wanted = machine.large_wanted(count, room);
             if wanted > 0 || machine.is_mid_message() {
                 large = provide_large(wanted, rings, budget);
             }

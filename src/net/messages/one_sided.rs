@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::calls::{RECEIVE, Turn};
+use super::calls::{RECEIVE, Sender};
 use super::operations::{Load, Outcome, address_of};
 use super::pending::{Pending, flushed};
 use super::sending::takes_receive;
@@ -12,7 +12,7 @@ use crate::net::conn::{Conn, State, Wait};
 use crate::net::locked_memory::Charge;
 use crate::net::proto::messages::{LARGE_BUFFER, Outgoing};
 use crate::net::proto::unsent::Unsent;
-use crate::net::reactor::Interest;
+use crate::net::reactor::{Call, Interest};
 use crate::verbs::ring::{Rings, Verb};
 use crate::verbs::{Access, Buffer, Opcode, Region, RemoteRegion, Work, WorkError};
 use crate::{Error, ErrorKind, Result};
@@ -130,13 +130,15 @@ impl Conn<Messages> {
         {
             return Err(work.refuse(error));
         }
-        self.submit(Wait { may_block, ..self.wait(START, Interest::WRITE) }, work).await
+        let call = Call::Start { len: work.len(), takes_receive: takes_receive(&work) };
+        let wait = Wait { attempt: (!may_block).then_some(call), ..self.wait(START, Interest::WRITE) };
+        self.submit(wait, work).await
     }
 
     pub(super) async fn submit(self: &Arc<Self>, wait: Wait, work: Work<'_>) -> Result<Pending, WorkError> {
         let (is_message, depth) = (takes_receive(&work), self.config.send_depth() as usize);
         let (mut work, mut refused, mut mark) = (Some(work), None::<WorkError>, None);
-        let mut turn = Turn { conn: self, message: Outgoing::new(Unsent::of(&[])) };
+        let mut sender = Sender { conn: self, message: Outgoing::new(Unsent::of(&[])) };
         let start = |messages: &mut Messages, rings: &mut Rings| {
             // An empty read ends the connection if it finds a Soft-iWARP peer sending.
             if let Some(work) =
@@ -147,9 +149,12 @@ impl Conn<Messages> {
                 return Ok(Some(key));
             }
             let may_start = match work.as_ref().filter(|_| messages.operations.used_places() < depth) {
-                Some(work) if is_message => {
-                    messages.prepare_message(rings, work, &mut turn.message.has_turn, wait.may_block)?
-                }
+                Some(work) if is_message => messages.prepare_message(
+                    rings,
+                    work,
+                    &mut sender.message.ticket,
+                    wait.attempt.is_none(),
+                )?,
                 work => messages.has_posted(&mut mark) && work.is_some(),
             };
             let started = work.take_if(|_| may_start).map(|work| messages.start(rings, work));

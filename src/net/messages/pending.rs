@@ -9,7 +9,7 @@ use super::state::Messages;
 use crate::deadline::Deadline;
 use crate::net::conn::{Conn, State, Wait, Watch};
 use crate::net::proto::lifecycle::LAST_ACKNOWLEDGEMENTS;
-use crate::net::reactor::{Interest, Parker};
+use crate::net::reactor::{Call, Interest, Parker};
 use crate::verbs::{Buffer, Completion, WorkError};
 use crate::{Error, ErrorKind, Result};
 
@@ -35,9 +35,12 @@ impl Pending {
     }
 
     pub fn try_wait(&mut self) -> Result<Option<Completion>, WorkError> {
-        let outcome = self.key().and_then(|key| {
-            self.conn.try_now(FINISH, Interest::operation(key), |state| take(state, key, FINISH))
-        });
+        if self.conn.config.receive_count() == 0 {
+            // The descriptor starts out readable for a `try_recv`, which such a connection refuses.
+            self.conn.withdraw(Call::Read);
+        }
+        let attempt = |key| self.conn.try_now(FINISH, Call::Finish(key), |state| take(state, key, FINISH));
+        let outcome = self.key().and_then(attempt);
         outcome
             .map_err(|error| WorkError::from_parts(error, None))?
             .map(|outcome| self.conclude(outcome))
@@ -55,6 +58,7 @@ impl Pending {
         timeout: Option<Duration>,
     ) -> Result<Result<Completion, WorkError>> {
         let key = self.key()?;
+        self.conn.withdraw(Call::Finish(key));
         let wait = Wait { timeout, ..self.conn.wait(operation, Interest::operation(key)) };
         let outcome = self.conn.until(wait, |state| take(state, key, operation)).await?;
         Ok(self.conclude(outcome))
@@ -166,10 +170,9 @@ pub fn flushed(end: Error) -> Error {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if let Some(key) = self.key
-            && let Ok(mut state) = self.conn.enter(FINISH)
-        {
-            state.traffic.operations.abandon(key);
+        if let Some(key) = self.key {
+            self.conn.withdraw(Call::Finish(key));
+            drop(self.conn.enter(FINISH).map(|mut state| state.traffic.operations.abandon(key)));
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use super::operations::{Load, address_of};
 use super::state::{Messages, Overrun};
-use crate::net::proto::messages::{Link, Machine, Outgoing, Purpose, TRAILER, Terms};
+use crate::net::proto::messages::{Link, Machine, Outgoing, Purpose, TRAILER, Terms, Ticket};
 use crate::net::proto::unsent::Unsent;
 use crate::verbs::ring::{Rings, Verb};
 use crate::verbs::{Opcode, Work, WorkError};
@@ -25,7 +25,7 @@ impl Messages {
         let ((Some(machine), mut wire), len) = (self.on(rings), message.len()) else { return false };
         let is_sent = match machine.queued() {
             0 if machine.can_send_whole(len) && wire.rings.can_send(len + TRAILER) => {
-                machine.send_whole(&mut wire, message).and_then(|()| wire.submit()).is_ok()
+                machine.send_whole(&mut wire, message).is_ok() && wire.submit().is_ok()
             }
             0 => false,
             _ => machine.enqueue(message),
@@ -105,7 +105,7 @@ impl Messages {
         &mut self,
         rings: &mut Rings,
         work: &Work<'_>,
-        has_turn: &mut bool,
+        ticket: &mut Option<Ticket>,
         may_wait: bool,
     ) -> Result<bool> {
         // The announcement takes a place, and so may a void.
@@ -122,14 +122,18 @@ impl Messages {
                 "the peer's receive buffers; `send` takes any size",
             )?;
         }
-        if machine.credits() <= u16::from(is_send) {
-            machine.is_next(has_turn, may_wait);
-            self.count_wait();
-            return Ok(false);
-        }
-        let may_go = machine.is_next(has_turn, may_wait)
+        let has_credits = machine.credits() > u16::from(is_send);
+        let may_go = has_credits
+            && machine.is_next(*ticket)
             && (!is_send || (has_places && machine.announce_raw(&mut wire, work.len())?));
-        wire.submit().map(|()| may_go)
+        if may_wait && !may_go {
+            machine.join_line(ticket);
+        }
+        wire.submit()?;
+        if !has_credits {
+            self.count_wait();
+        }
+        Ok(may_go)
     }
 
     /// Posts work that has room and is [prepared](Self::prepare_message), and gives the key of its operation.

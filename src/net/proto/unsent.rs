@@ -42,6 +42,12 @@ impl<'a> Unsent<'a> {
         sink(last);
     }
 
+    /// Takes the next `len` bytes, if they lie together.
+    #[inline]
+    pub fn take_slice(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.current.split_off(..len).inspect(|_| self.len -= len)
+    }
+
     /// Moves the next bytes to all of `into`.
     #[inline]
     pub fn fill(&mut self, into: &mut [u8]) {

@@ -1,6 +1,7 @@
 //! A descriptor that stands for a listener or a connection in the caller's event loop.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
@@ -11,38 +12,104 @@ use super::waiters::{Interest, Waiter};
 use crate::sync::Mutex;
 use crate::{Error, Result};
 
-/// The kinds of call. Each keeps the descriptor readable until one of its kind is made again.
-const KINDS: [Interest; 3] = [Interest::READ, Interest::WRITE, Interest::OPERATIONS];
+/// A call that does not wait, as far as it takes to know its repetition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// Of a message, bytes or a client.
+    Read,
+    /// With a message's length, since a short one may have room while a long one waits on.
+    Write(usize),
+    Start {
+        len: usize,
+        takes_receive: bool,
+    },
+    /// With the operation's key.
+    Finish(usize),
+}
 
-/// It is readable while a call that would have blocked may now succeed.
+impl Call {
+    pub fn interest(self) -> Interest {
+        match self {
+            Self::Read => Interest::READ,
+            Self::Write(_) | Self::Start { .. } => Interest::WRITE,
+            Self::Finish(key) => Interest::operation(key),
+        }
+    }
+
+    fn slot(self) -> usize {
+        match self {
+            Self::Read => 0,
+            Self::Write(_) => 1,
+            Self::Start { .. } => 2,
+            Self::Finish(key) => 3 + key,
+        }
+    }
+}
+
+/// It is readable while a call that would have blocked may now succeed, until that call is repeated.
 ///
 /// It holds the completion channel, so a completion wakes the caller's loop with no thread in between.
 #[derive(Debug)]
 pub struct Descriptor {
     epoll: Epoll,
     readiness: Arc<Readiness>,
-    waits: [(Mutex<Waiter>, Waker); KINDS.len()],
+    retries: Mutex<Vec<Option<Retry>>>,
 }
 
 #[derive(Debug)]
 struct Readiness {
     notifier: Notifier,
-    ready: Mutex<Interest>,
+    raised_flags: Mutex<usize>,
 }
 
-/// The waker of one kind of call.
-struct MarkReady(Arc<Readiness>, Interest);
+/// A call that is to be repeated.
+#[derive(Debug)]
+struct Retry {
+    call: Call,
+    waiter: Waiter,
+    flag: Arc<Flag>,
+}
 
-impl Wake for MarkReady {
+/// From its wake-up until its drop, it keeps the descriptor readable.
+#[derive(Debug)]
+struct Flag {
+    readiness: Arc<Readiness>,
+    is_raised: AtomicBool,
+}
+
+impl Wake for Flag {
     fn wake(self: Arc<Self>) {
-        let mut ready = self.0.ready.lock();
-        *ready |= self.1;
-        self.0.notifier.notify();
+        let mut count = self.readiness.raised_flags.lock();
+        *count += usize::from(!self.is_raised.swap(true, Ordering::Relaxed));
+        self.readiness.notifier.notify();
+    }
+}
+
+impl Drop for Flag {
+    fn drop(&mut self) {
+        if *self.is_raised.get_mut() {
+            let mut count = self.readiness.raised_flags.lock();
+            *count -= 1;
+            if *count == 0 {
+                self.readiness.notifier.reset();
+            }
+        }
+    }
+}
+
+impl Retry {
+    fn new(call: Call, readiness: &Arc<Readiness>) -> Self {
+        let flag = Arc::new(Flag { readiness: Arc::clone(readiness), is_raised: AtomicBool::new(false) });
+        Self { call, waiter: Waiter::default(), flag }
+    }
+
+    fn is_due(&self) -> bool {
+        self.flag.is_raised.load(Ordering::Relaxed)
     }
 }
 
 impl Descriptor {
-    /// The descriptor in `slot`, which is made at the first call. It starts out readable.
+    /// The descriptor in `slot`, which is made at the first call. It starts out readable, for a [`Call::Read`].
     pub fn get_or_create<'a>(
         slot: &'a OnceLock<Self>,
         channel: Option<BorrowedFd<'_>>,
@@ -60,32 +127,36 @@ impl Descriptor {
         for fd in channel.into_iter().chain([notifier.as_fd()]) {
             epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
-        notifier.notify();
-        let readiness = Arc::new(Readiness { notifier, ready: Mutex::new(Interest::READ) });
-        let wait = |kind| (Mutex::default(), Arc::new(MarkReady(Arc::clone(&readiness), kind)).into());
-        Ok(Self { epoll, waits: KINDS.map(wait), readiness })
+        let readiness = Arc::new(Readiness { notifier, raised_flags: Mutex::new(0) });
+        let first = Retry::new(Call::Read, &readiness);
+        first.flag.wake_by_ref();
+        Ok(Self { epoll, readiness, retries: Mutex::new(vec![Some(first)]) })
     }
 
-    /// Makes a call. If that would block, it registers the waiter with the waker for the interest.
-    pub fn attempt<V>(&self, interest: Interest, call: impl FnOnce(&mut Waiter, Interest, &Waker) -> V) -> V {
-        let index = KINDS.iter().position(|kind| kind.intersects(interest)).unwrap_or_default();
-        let mut ready = self.readiness.ready.lock();
-        if ready.intersects(KINDS[index]) {
-            *ready = ready.without(KINDS[index]);
-            if ready.is_empty() {
-                self.readiness.notifier.reset();
-            }
-        }
-        drop(ready);
-
+    /// Makes a call. If that gives nothing, it has registered the waiter with the waker.
+    pub fn attempt<V>(&self, call: Call, run: impl FnOnce(&mut Waiter, &Waker) -> Option<V>) -> Option<V> {
         // Taken out, because the call may run other waiters' wakers, which may come back here.
-        let (slot, waker) = &self.waits[index];
-        let mut waiter = Waiter::default();
-        let outcome = call(&mut waiter, KINDS[index], waker);
-        if waiter.is_registered() {
-            std::mem::swap(&mut *slot.lock(), &mut waiter);
+        let earlier = self.take(call).filter(|retry| !retry.is_due());
+        let mut retry = earlier.unwrap_or_else(|| Retry::new(call, &self.readiness));
+        let outcome = run(&mut retry.waiter, &Arc::clone(&retry.flag).into());
+        if outcome.is_none() {
+            let mut retries = self.retries.lock();
+            let len = retries.len().max(call.slot() + 1);
+            retries.resize_with(len, || None);
+            let _replaced = retries[call.slot()].replace(retry);
+            drop(retries);
         }
         outcome
+    }
+
+    /// The call is repeated in another way, or never will be.
+    pub fn withdraw(&self, call: Call) {
+        drop(self.take(call));
+    }
+
+    /// One that is due makes way for any other of its kind, since a program may give up on its message, or add to it.
+    fn take(&self, call: Call) -> Option<Retry> {
+        self.retries.lock().get_mut(call.slot())?.take_if(|retry| retry.call == call || retry.is_due())
     }
 
     /// Lets go of a channel that another connection may get.

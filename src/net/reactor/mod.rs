@@ -13,7 +13,7 @@ mod timers;
 mod waiters;
 mod workers;
 
-pub use descriptor::Descriptor;
+pub use descriptor::{Call, Descriptor};
 pub use exit::{is_exit_a_panic, yield_to_exit};
 pub use park::{Parker, block_on};
 pub use route::{Route, Source};

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use slab::Slab;
 
+use super::workers::isolate;
 use crate::sync::Mutex;
 
 /// A set of things that can be waited for.
@@ -26,8 +27,6 @@ impl Interest {
     pub const CLOSE: Self = Self(1 << 3);
     /// Nothing but the end, which concerns everyone.
     pub const END: Self = Self(1 << 4);
-    /// The outcome of any operation.
-    pub const OPERATIONS: Self = Self(u64::MAX << Self::NAMED);
     const NAMED: u32 = 5;
 
     /// The outcome of one operation. Beyond 59 in flight, some share a wake-up.
@@ -138,9 +137,8 @@ impl Waiters {
     }
 }
 
-/// Calls a waker. If it panics, our threads and the other waiters must go on.
 pub fn wake(waker: Waker) {
-    let _ = std::panic::catch_unwind(|| waker.wake());
+    isolate(|| waker.wake());
 }
 
 /// One wait's place among the [`Waiters`]. Dropping it gives that up, so a cancelled wait leaves nothing.
@@ -148,14 +146,17 @@ pub fn wake(waker: Waker) {
 pub struct Waiter(Option<(Arc<Waiters>, usize)>);
 
 impl Waiter {
-    /// Gives its key.
+    /// Gives its key. A waiter serves one list.
     pub fn register(&mut self, waiters: &Arc<Waiters>, interest: Interest, waker: &Waker) -> usize {
-        self.withdraw();
         let entry = Entry { interest, waker: Some(waker.clone()) };
         let mut entries = waiters.entries.lock();
-        let key = entries.insert(entry);
+        let key = self.0.get_or_insert_with(|| (Arc::clone(waiters), entries.insert(Entry::default()))).1;
+        let earlier = std::mem::replace(&mut entries[key], entry);
         waiters.interest.fetch_or(interest.0, Ordering::Relaxed);
-        self.0 = Some((Arc::clone(waiters), key));
+        if !earlier.interest.without(interest).is_empty() {
+            waiters.sum_up(&entries);
+        }
+        drop(entries);
         key
     }
 
@@ -212,7 +213,7 @@ mod tests {
         assert_eq!(counts(), [0, 1, 0, 1]);
         assert!(
             waiters.would_remain(Interest::READ)
-                && !waiters.would_remain(Interest::READ | Interest::OPERATIONS)
+                && !waiters.would_remain(Interest::READ | Interest::operation(0))
         );
         waiters.wake_all();
         assert_eq!((counts(), waiters.interest()), ([1; 4], Interest::NONE));

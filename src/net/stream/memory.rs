@@ -74,6 +74,7 @@ impl rsocket::Io for Wire<'_> {
         self.memory.region(region).load(offset, into);
     }
 
+    #[inline]
     fn store(&mut self, region: rsocket::Region, offset: usize, from: &[u8]) {
         let outcome = self.memory.region(region).write_at(offset, from);
         outcome.expect("the machine stays within its plan, whatever the peer does");
@@ -92,13 +93,12 @@ impl rsocket::Io for Wire<'_> {
                 ring::Verb::Write { address, key, immediate }
             }
         };
-        self.rings()?
-            .stage(
-                Post { verb, len, is_signalled: tag != 0, tag },
-                #[inline(always)]
-                |into| bytes.fill(into),
-            )
-            .map_err(as_breakage)
+        let (rings, post) = (self.rings()?, Post { verb, len, is_signalled: tag != 0, tag });
+        match bytes.take_slice(len) {
+            Some(slice) => rings.stage_slice(post, slice),
+            None => rings.stage(post, |into| bytes.fill(into)),
+        }
+        .map_err(as_breakage)
     }
 
     #[inline(always)]

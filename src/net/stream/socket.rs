@@ -19,10 +19,13 @@ use crate::net::dial;
 use crate::net::proto::lifecycle::{Delivery, End};
 use crate::net::proto::rsocket::{MOST_COPIED, MapSlot, Readiness, Settings};
 use crate::net::proto::unsent::Unsent;
-use crate::net::reactor::{Interest, Runtime, block_on};
+use crate::net::reactor::{Call, Interest, Runtime, block_on};
 use crate::net::target::Target;
 use crate::verbs::{Access, Region};
 use crate::{Address, Error, Result};
+
+/// A stream has only one next byte, so any write repeats the last.
+const WRITE: Call = Call::Write(0);
 
 /// A connected stream. Any number of threads may use it at once. Dropping it closes it in good order.
 pub struct Socket(pub(super) Owner<Rsocket>);
@@ -38,16 +41,15 @@ impl Socket {
     }
 
     /// The usual case of a read, if it applies.
-    #[inline]
     pub(crate) fn read_now(&self, into: &mut [u8]) -> Option<usize> {
         self.0.enter_quietly()?.traffic.read_at_once(into)
     }
 
-    #[inline]
-    pub(crate) fn write_now(&self, bytes: &[u8]) -> Option<usize> {
-        let mut state = self.0.enter_quietly()?;
-        let (stream, rings) = state.parts_unchecked()?;
-        stream.write_at_once(rings, bytes)
+    /// The same for a write of all the bytes. Tells whether it applied.
+    pub(crate) fn write_now(&self, bytes: &[u8]) -> bool {
+        self.0.withdraw(WRITE);
+        let Some(mut state) = self.0.enter_quietly() else { return false };
+        state.parts_unchecked().is_some_and(|(stream, rings)| stream.write_at_once(rings, bytes))
     }
 
     /// Makes the call once, with all that has arrived taken in.
@@ -72,7 +74,8 @@ impl Socket {
         interest: Interest,
         mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
     ) -> Result<Option<V>> {
-        let outcome = self.0.try_now(operation, interest, |state| check(state, interest, &mut call))?;
+        let kind = if interest == Interest::READ { Call::Read } else { WRITE };
+        let outcome = self.0.try_now(operation, kind, |state| check(state, interest, &mut call))?;
         outcome.transpose().map_err(|error| self.explain(operation, error))
     }
 
@@ -84,7 +87,7 @@ impl Socket {
         timeout: Option<Duration>,
         mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
     ) -> Result<V> {
-        let wait = Wait { operation, interest, timeout, may_block: true };
+        let wait = Wait { operation, interest, timeout, attempt: None };
         let outcome = self.0.block_until(wait, &mut |state| check(state, interest, &mut call))?;
         outcome.map_err(|error| self.explain(operation, error))
     }
@@ -98,7 +101,7 @@ impl Socket {
         timeout: Option<Duration>,
         mut call: impl FnMut(&mut Session<'_>) -> Result<Option<V>>,
     ) -> Result<V> {
-        let wait = Wait { operation, interest, timeout, may_block: true };
+        let wait = Wait { operation, interest, timeout, attempt: None };
         let outcome = self.0.until(wait, |state| check(state, interest, &mut call)).await?;
         outcome.map_err(|error| self.explain(operation, error))
     }
@@ -270,7 +273,7 @@ impl Socket {
         block_on(self.finish())
     }
 
-    /// Probes the peer at this interval, or no longer.
+    /// Probes the peer at this interval, or no longer while the stream is idle.
     pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
         self.0
             .enter("set the keep-alive")?

@@ -72,13 +72,13 @@ impl Rsocket {
 
     /// The same for a write of all the bytes. If a post fails, the call that is made instead says so.
     #[inline]
-    pub fn write_at_once(&mut self, rings: &mut Rings, bytes: &[u8]) -> Option<usize> {
+    pub fn write_at_once(&mut self, rings: &mut Rings, bytes: &[u8]) -> bool {
         let mut session = self.session(Some(rings));
-        session
-            .machine
-            .write_at_once(&mut session.wire, bytes)
-            .then_some(bytes.len())
-            .inspect(|&len| session.count(Some(len)))
+        let is_written = session.machine.write_at_once(&mut session.wire, bytes);
+        if is_written {
+            session.count(Some(bytes.len()));
+        }
+        is_written
     }
 
     /// Whether a write would wait behind posts that may be done by now.
@@ -159,14 +159,15 @@ impl Traffic for Rsocket {
 
     #[inline]
     fn on_received(&mut self, Received { bytes, immediate }: Received<'_>) -> Result<Interest> {
-        let session = self.session(None);
-        session.machine.on_received(&session.wire, immediate, bytes.unwrap_or_default());
-        session.outcome().map(|()| Interest::NONE)
+        let Session { machine, wire, .. } = self.session(None);
+        let is_data = machine.on_received(&wire, immediate, bytes.unwrap_or_default());
+        let others = (Interest::WRITE | Interest::FLUSH).only_if(!is_data);
+        machine.error().cloned().map_or(Ok(Interest::READ | others), Err)
     }
 
     fn on_sent(&mut self, tag: u64) -> Interest {
         self.session(None).machine.on_sent(tag);
-        Interest::NONE
+        Interest::WRITE | Interest::FLUSH
     }
 
     /// The connection ends, and `run` passes that on to the machine.
@@ -182,11 +183,7 @@ impl Traffic for Rsocket {
     fn advance(&mut self, rings: &mut Rings) -> Result<Interest> {
         let mut session = self.session(Some(rings));
         session.machine.advance(&mut session.wire);
-        session.outcome()?;
-        let Readiness { readable, writable, mapped_writable, write_closed, .. } = session.readiness();
-        Ok(Interest::READ.only_if(readable)
-            | Interest::WRITE.only_if(writable || mapped_writable)
-            | Interest::FLUSH.only_if(write_closed))
+        session.outcome().map(|()| Interest::NONE)
     }
 
     #[inline]

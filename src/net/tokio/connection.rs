@@ -14,7 +14,7 @@ use crate::net::conn::Owner;
 use crate::net::dial;
 use crate::net::messages::{Inbox, Message, Messages, Pending};
 use crate::net::proto::unsent::Unsent;
-use crate::net::reactor::{Runtime, block_on};
+use crate::net::reactor::Runtime;
 use crate::net::setup_times::SetupTimes;
 use crate::net::stats::{ConnectionLimits, Stats};
 use crate::net::target::ToAddresses;
@@ -66,11 +66,7 @@ impl Connection {
 
     /// See [`net::Connection::try_send`](crate::net::Connection::try_send).
     pub fn try_send(&self, data: &[u8]) -> Result<()> {
-        if self.0.send_now(Unsent::of(data)) {
-            Ok(())
-        } else {
-            block_on(self.0.send(Unsent::of(data), false))
-        }
+        self.0.try_send(data)
     }
 
     /// Waits for the next message, or gives `None` at an orderly end. If it is cancelled, no message was taken.

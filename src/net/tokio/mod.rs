@@ -4,9 +4,10 @@
 //! making and destroying queue pairs, name lookups and iWARP's connect run on this crate's own threads. The
 //! runtime needs its I/O driver, but no timer.
 //!
-//! The exception is registered memory. A call that copies registers some on the caller's thread if it finds no
-//! spare buffer, and a drop may deregister it there. Both take time in proportion to the size, so move large
-//! blocks with `start`, in buffers that you reuse.
+//! There are two exceptions. A connection that gets busy registers some memory on the caller's thread, and a drop may
+//! deregister it there. And `abort` destroys the queue pair before it returns, since the memory must be free by then.
+//!
+//! A `send` or `start` that waits has a place in line. Keep polling it or drop it, or it may hold later ones back.
 //!
 //! ```no_run
 //! use ucma::net::tokio::Listener;

@@ -98,7 +98,7 @@ impl Stream {
         self.socket.abort();
     }
 
-    /// Replaces [`Config::keep_alive`]. `None` stops the probes.
+    /// Replaces [`Config::keep_alive`]. With `None` an idle stream is not probed.
     pub fn set_keep_alive(&self, interval: Option<Duration>) -> Result<()> {
         self.socket.set_keep_alive(interval)
     }

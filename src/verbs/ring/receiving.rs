@@ -30,21 +30,23 @@ impl Rings {
         while left > 0 {
             let (len, mut slot) = (left.min(LONGEST_CHAIN), (ring.oldest + ring.posted) % ring.slots);
             (ring.posted, left) = (ring.posted + len as u32, left - len);
-            let mut chain = MaybeUninit::<[(sys::ibv_recv_wr, sys::ibv_sge); LONGEST_CHAIN]>::uninit();
+            let mut chain = MaybeUninit::<[(sys::ibv_recv_wr, sys::ibv_sge); LONGEST_CHAIN + 1]>::uninit();
             let first = chain.as_mut_ptr().cast::<(sys::ibv_recv_wr, sys::ibv_sge)>();
             for index in 0..len {
                 let span = if large == 0 { ring.slot(slot) } else { ring.enlarge(slot, &mut large) };
                 slot = ring.after(slot);
-                // SAFETY: the index is within the chain. No reference to a link is made.
+                // SAFETY: the chain has room for this link and the next. No reference to a link is made.
                 unsafe {
                     let (link, wr_id) = (first.add(index), IS_RECEIVE | span.len as u64);
-                    let next = if index + 1 < len { &raw mut (*link.add(1)).0 } else { ptr::null_mut() };
+                    let next = &raw mut (*link.add(1)).0;
                     let request = sys::ibv_recv_wr { wr_id, next, sg_list: &raw mut (*link).1, num_sge };
                     link.write((request, span.element(0, span.len)));
                 }
             }
-            // SAFETY: the queue has places for the chain, and nothing reads its bytes until it has completed.
+            // SAFETY: all links are written. The queue has places for them, and nothing reads their bytes until they
+            // have completed.
             let code = unsafe {
+                (*first.add(len - 1)).0.next = ptr::null_mut();
                 (self.qp.rules.ops.post_recv)(self.qp.raw(), &raw mut (*first).0, &mut ptr::null_mut())
             };
             sys::check(code).map_err(|errno| explain_refusal("receive", errno))?;

@@ -6,7 +6,7 @@ use super::memory::{IS_RECEIVE, IS_SIGNALLED, IS_WRITE, RingMemory, Span};
 use super::receive_ring::{ReceiveRing, Received};
 use super::send_ring::SendRing;
 use crate::Error;
-use crate::verbs::completion_queue::RawCompletion;
+use crate::verbs::completion_queue::{RawCompletion, note_if_failed};
 use crate::verbs::held::Returned;
 use crate::verbs::{Buffer, Completion, Opcode, QueuePair, ledger, sys};
 
@@ -61,7 +61,9 @@ impl Rings {
 
     /// Takes any other.
     #[inline]
-    pub fn complete(&mut self, RawCompletion(raw): &mut RawCompletion) -> Outcome {
+    pub fn complete(&mut self, completion: &mut RawCompletion) -> Outcome {
+        note_if_failed(completion);
+        let RawCompletion(raw) = completion;
         match raw.wr_id {
             id if ledger::knows(id) => ledger::settle(raw).map_or(Outcome::Nothing, Outcome::Work),
             _ if raw.status != sys::IBV_WC_SUCCESS => failure(raw),

@@ -66,43 +66,83 @@ impl Rings {
     /// Adds a post that has [room](Self::send_room), whose bytes `fill` writes. It may wait for [`Self::submit`].
     #[inline(always)]
     pub fn stage(&mut self, post: Post, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let (has_place, sends, len) = (self.sends_in_flight() < self.sends.slots, &mut self.sends, post.len);
-        let is_inline = len <= sends.scratch.len();
-        let (span, offset) = match is_inline {
-            true => (Span { start: sends.scratch.as_mut_ptr(), len, key: 0 }, Some(0)),
-            false => (sends.span, sends.reserve(len)),
-        };
-        let Some(offset) = offset.filter(|_| has_place) else { return Err(explain(SEND, libc::ENOMEM)) };
-        // SAFETY: the bytes are within the span, and all work that read them has completed or has copied them.
-        fill(unsafe { slice::from_raw_parts_mut(span.start.add(offset), len) });
+        let is_inline = post.len <= self.max_inline();
+        let bytes = if is_inline { &mut self.sends.scratch[..post.len] } else { self.stage_in_ring(post)? };
+        fill(bytes);
+        let start = bytes.as_mut_ptr();
+        if is_inline { self.post_inline(post, start) } else { Ok(()) }
+    }
 
-        sends.posted.posts += 1;
-        let is_signalled = post.is_signalled
-            || sends.posted.posts - sends.signalled.posts >= sends.interval.into()
-            || (!is_inline && (sends.is_long_silent() || len >= self.qp.rules.always_signalled));
-        let (mut request, mut element) = (sys::ibv_send_wr::zeroed(), span.element(offset, len));
-        (request.wr_id, request.opcode) = (len as u64, sys::IBV_WR_SEND);
-        // On InfiniBand an element of length 0 can mean 2 GiB.
-        request.num_sge = (len > 0 || self.qp.rules.needs_empty_element).into();
-        request.send_flags = if is_inline && len > 0 { sys::IBV_SEND_INLINE } else { 0 };
-        if is_signalled {
-            sends.signal(post.tag);
-            request.wr_id |= IS_SIGNALLED;
-            request.send_flags |= sys::IBV_SEND_SIGNALED;
+    /// Like [`Self::stage`], for `post.len` bytes that lie together. If they go inline, only the provider copies them.
+    #[inline(always)]
+    pub fn stage_slice(&mut self, post: Post, bytes: &[u8]) -> Result<()> {
+        let bytes = &bytes[..post.len];
+        if post.len <= self.max_inline() {
+            self.post_inline(post, bytes.as_ptr().cast_mut())
+        } else {
+            self.stage_in_ring(post).map(|into| into.copy_from_slice(bytes))
         }
+    }
+
+    #[inline]
+    fn max_inline(&self) -> usize {
+        self.sends.scratch.len()
+    }
+
+    /// Gives the bytes that it will send.
+    #[inline(always)]
+    fn stage_in_ring(&mut self, post: Post) -> Result<&mut [u8]> {
+        self.check_place()?;
+        let (sends, len) = (&mut self.sends, post.len);
+        let offset = sends.reserve(len).ok_or_else(|| explain(SEND, libc::ENOMEM))?;
+        let (span, frees_bytes) =
+            (sends.span, sends.is_long_silent() || len >= self.qp.rules.always_signalled);
+        let request = self.describe(Post { is_signalled: post.is_signalled || frees_bytes, ..post }, 0);
+        self.sends.chain.push((request, span.element(offset, len)));
+        // SAFETY: the bytes are within the span, and all work that read them has completed. The device gets them only
+        // through `&mut self`.
+        Ok(unsafe { slice::from_raw_parts_mut(span.start.add(offset), len) })
+    }
+
+    /// It submits, since the bytes at `start` last no longer than the call.
+    #[inline(always)]
+    fn post_inline(&mut self, post: Post, start: *mut u8) -> Result<()> {
+        self.check_place()?;
+        let mut element = Span { start, len: post.len, key: 0 }.element(0, post.len);
+        let mut request = self.describe(post, if post.len > 0 { sys::IBV_SEND_INLINE } else { 0 });
+        if !self.sends.chain.is_empty() {
+            self.sends.chain.push((request, element));
+            return self.submit_chain();
+        }
+        request.sg_list = &mut element;
+        self.call(&mut request)
+    }
+
+    #[inline]
+    fn check_place(&self) -> Result<()> {
+        if self.sends_in_flight() < self.sends.slots { Ok(()) } else { Err(explain(SEND, libc::ENOMEM)) }
+    }
+
+    /// Takes a place in the queue, and gives the request but for its element.
+    #[inline(always)]
+    fn describe(&mut self, post: Post, flags: u32) -> sys::ibv_send_wr {
+        let (sends, mut request) = (&mut self.sends, sys::ibv_send_wr::zeroed());
+        (request.wr_id, request.opcode, request.send_flags) = (post.len as u64, sys::IBV_WR_SEND, flags);
+        // On InfiniBand an element of length 0 can mean 2 GiB.
+        request.num_sge = (post.len > 0 || self.qp.rules.needs_empty_element).into();
         if let Verb::Write { address, key, immediate } = post.verb {
             request.wr_id |= IS_WRITE;
             request.opcode = immediate.map_or(sys::IBV_WR_RDMA_WRITE, |_| sys::IBV_WR_RDMA_WRITE_WITH_IMM);
             request.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();
             (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
         }
-        if is_inline && sends.chain.is_empty() {
-            request.sg_list = &mut element;
-            return self.call(&mut request);
+        sends.posted.posts += 1;
+        if post.is_signalled || sends.posted.posts - sends.signalled.posts >= sends.interval.into() {
+            sends.signal(post.tag);
+            request.wr_id |= IS_SIGNALLED;
+            request.send_flags |= sys::IBV_SEND_SIGNALED;
         }
-        sends.chain.push((request, element));
-        // The scratch holds only one.
-        if is_inline { self.submit() } else { Ok(()) }
+        request
     }
 
     /// Gives the device all that is staged, in one call. After an error the queue pair is of no more use.

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ucma::ErrorKind;
-use ucma::net::{Connection, Listener};
+use ucma::net::{Config, Connection, Listener};
 use ucma::verbs::{Access, Region, RemoteRegion};
 use ucma_sim::{Fabric, Host, Process};
 
@@ -143,6 +143,24 @@ fn a_frozen_process_is_silent_while_its_device_answers() {
         server.freeze();
         server.kill();
         assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn a_receive_waits_no_longer_for_a_message_that_had_stalled_before() {
+    on_both(0..3, |fabric| {
+        const TIMEOUT: Duration = Duration::from_secs(1);
+        let host = fabric.host("server");
+        let server = host.spawn(|| Listener::bind(SERVER)?.accept()?.send(&vec![1; 20 << 20]));
+        fabric.delay(&fabric.host("test"), &host, Duration::from_millis(10));
+        let client = Connection::connect_with(SERVER, &Config::new().io_timeout(TIMEOUT)).unwrap();
+        assert_eq!(client.recv_timeout(Duration::from_millis(150)).unwrap_err().kind(), ErrorKind::TimedOut);
+        server.freeze();
+        assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::TimedOut);
+        let start = Instant::now();
+        assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::TimedOut);
+        assert!(start.elapsed() < TIMEOUT * 3 / 2, "{:?}", start.elapsed());
+        server.kill();
     });
 }
 

@@ -1,6 +1,8 @@
 //! Messages that share frames: their tail, cancelling, closing, and full windows.
 
+use std::cell::Cell;
 use std::io::{Read, Write};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -124,40 +126,110 @@ fn a_flood_of_messages_longer_than_the_buffers_takes_few_round_trips() {
     });
 }
 
+/// A window of the usual buffers holds 14 of these messages.
 #[test]
-fn a_flood_of_short_messages_does_not_keep_a_longer_one_out() {
-    on_both(0..5, |fabric| {
-        const COUNT: usize = 10_000;
+fn a_flood_gets_a_large_receive_and_leaves_none_behind() {
+    on_both(0..20, |fabric| {
+        let count = fabric.random(1000..1100) as usize;
+        let server = move |_: &Fabric| {
+            let server = Listener::bind(SERVER).unwrap().accept().unwrap();
+            let idle = server.stats().locked_bytes;
+            assert_eq!(number_of(&server.recv().unwrap()), 0);
+            let start = Instant::now();
+            (1..count).for_each(|number| assert_eq!(number_of(&server.recv().unwrap()), number));
+            let elapsed = start.elapsed();
+            thread::sleep(Duration::from_secs(2));
+            assert_eq!(server.stats().locked_bytes, idle);
+            elapsed
+        };
+        let client = move |_: &Fabric| {
+            let client = Connection::connect(SERVER).unwrap();
+            (0..count).for_each(|number| client.send(&numbered(number, 4000)).unwrap());
+            client.closed().unwrap();
+        };
+        let (elapsed, ()) = between(fabric, server, client);
+        assert!(elapsed < 2 * DELAY * count as u32 / 15, "{elapsed:?}");
+    });
+}
+
+/// The flood is polled first, so it finds all room first.
+#[test]
+fn a_flood_does_not_keep_another_sender_out() {
+    on_both(0..30, |fabric| {
+        const COUNT: usize = 2000;
+        let pick = || [100, 4000, 8000, 20_000][fabric.random(0..4) as usize];
+        let (flood_len, other_len) = (pick(), pick());
         let server = |fabric: &Fabric| {
-            let config = Config::new().shared_queues(fabric.random(0..2) == 0);
+            let config = random_config(fabric).max_unread(1 << fabric.random(16..24));
             let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
             let messages = std::iter::from_fn(|| server.next_message().unwrap());
-            messages.map(|message| number_of(&message)).collect::<Vec<_>>()
+            messages
+                .map(|message| number_of(&message))
+                .position(|number| number == COUNT)
+                .inspect(|_| while server.next_message().unwrap().is_some() {})
         };
-        let send = async || {
+        let send = async move || {
             let client = net::tokio::Connection::connect(SERVER).await?;
-            let (tell, told) = tokio::sync::oneshot::channel();
+            let ((tell, told), is_over) = (tokio::sync::oneshot::channel(), Cell::new(false));
             let flood = async {
                 let mut tell = Some(tell);
-                for number in 0..COUNT {
-                    tell.take_if(|_| number == 2000).map(|tell| tell.send(()));
-                    client.send(&numbered(number, 100)).await?;
+                for number in (0..COUNT).take_while(|_| !is_over.get()) {
+                    tell.take_if(|_| number * flood_len >= 100_000).map(|tell| tell.send(()));
+                    client.send(&numbered(number, flood_len)).await?;
                 }
                 Ok(())
             };
-            let longer = async {
+            let other = async {
                 told.await.unwrap();
                 let ahead = client.stats().messages_sent as usize;
-                client.send(&numbered(COUNT, 8000)).await.map(|()| ahead)
+                client.send(&numbered(COUNT, other_len)).await.inspect(|()| is_over.set(true)).map(|()| ahead)
             };
-            let ((), ahead) = tokio::try_join!(biased; flood, longer)?;
+            let ((), ahead) = tokio::try_join!(biased; flood, other)?;
             client.close().await.map(|()| ahead)
         };
         // Else the flood would use up tokio's budget, and the other would never be polled with any left.
         let client = move |_: &Fabric| block_on(tokio::task::unconstrained(send())).unwrap();
-        let (numbers, ahead) = between(fabric, server, client);
-        let place = numbers.iter().position(|&number| number == COUNT).unwrap();
-        assert_eq!(place, ahead);
+        let (place, ahead) = between(fabric, server, client);
+        // It may be passed by what fits the queue beside it.
+        assert!(place.unwrap() <= ahead + 1 + (64 << 10) / flood_len, "{place:?}, and {ahead} were ahead");
+    });
+}
+
+#[test]
+fn every_one_of_many_senders_gets_through_while_others_give_up() {
+    on_both(0..20, |fabric| {
+        const EACH: usize = 40;
+        let server = |fabric: &Fabric| {
+            let config = random_config(fabric).max_unread(1 << fabric.random(10..23));
+            let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
+            let messages = std::iter::from_fn(|| server.next_message().unwrap());
+            let pause = |_: &usize| pause(fabric, if fabric.random(0..50) == 0 { 14 } else { 1 });
+            messages.map(|message| number_of(&message)).inspect(pause).collect::<Vec<_>>()
+        };
+        let send = async |fabric: &Fabric| {
+            let client =
+                Arc::new(net::tokio::Connection::connect_with(SERVER, &random_config(fabric)).await?);
+            let sender = async |client: Arc<net::tokio::Connection>, fabric: Fabric, first: usize| {
+                let mut taken = Vec::new();
+                for number in first..first + EACH {
+                    let message = numbered(number, random_len(&fabric) << fabric.random(0..4));
+                    let patience = Duration::from_millis(fabric.random(0..3).pow(16));
+                    let outcome = tokio::time::timeout(patience, client.send(&message)).await;
+                    assert!(outcome.is_ok() || patience < Duration::from_secs(1), "a sender was never woken");
+                    taken.extend(outcome.ok().map(|sent| sent.map(|()| number).unwrap()));
+                }
+                taken
+            };
+            let senders = (0..8).map(|index| sender(Arc::clone(&client), fabric.clone(), index * EACH));
+            let taken = senders.collect::<tokio::task::JoinSet<_>>().join_all().await;
+            client.close().await.map(|()| taken)
+        };
+        let (mut received, mut taken) =
+            between(fabric, server, move |fabric| block_on(send(fabric)).unwrap());
+        // The sort is stable, so each sender's order stays.
+        received.sort_by_key(|number| number / EACH);
+        taken.sort();
+        assert_eq!(received, taken.concat());
     });
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::frame::{LONGEST_TRAILER, TRAILER, violation};
+use super::line::{Line, Ticket};
 use super::offer::Terms;
 use super::records::{LONGEST_RECORD, Records};
 use crate::Result;
@@ -16,10 +17,8 @@ const SMALLEST_WINDOW: u16 = 3;
 pub const FEWEST_RECEIVES: u32 = SMALLEST_WINDOW as u32 + UNCREDITED;
 pub const SMALLEST_BUFFER: usize = 64;
 const _: () = assert!(SMALLEST_BUFFER > LONGEST_TRAILER);
-/// The size of the buffers that a receiver posts while a long message is arriving. No frame is longer.
+/// The size of the buffers that a receiver posts while a long message or a flood is arriving. No frame is longer.
 pub const LARGE_BUFFER: usize = 64 << 10;
-/// The most bytes of short messages that wait to be sent, with their lengths.
-pub const MOST_QUEUED: usize = 64 << 10;
 
 /// How much the peer has given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,10 +39,8 @@ pub(super) enum Expect {
         received: usize,
         remaining: usize,
     },
-    /// The rest of the peer's queue, which has at least so many bytes.
-    Packed {
-        queued: usize,
-    },
+    /// The rest of the peer's queue.
+    Packed,
 }
 
 /// A frame that this end owes, or has sent.
@@ -56,17 +53,12 @@ pub(super) enum Ending {
     CloseSent,
 }
 
-/// Who sends next. Nobody else joins the queue meanwhile.
+/// The last `bytes` of a message whose caller could not wait, with its place at the head of the line.
 #[derive(Debug)]
-pub(super) enum Turn {
-    Anyone,
-    /// A caller that waits behind the queue, or needs several frames in a row.
-    Caller,
-    /// Its caller could not wait, and has left the last `bytes` of a message. `sent` of those have gone.
-    Left {
-        bytes: Vec<u8>,
-        sent: usize,
-    },
+pub(super) struct Remainder {
+    pub bytes: Vec<u8>,
+    pub sent: usize,
+    pub ticket: Ticket,
 }
 
 #[derive(Debug)]
@@ -87,9 +79,12 @@ pub struct Machine {
     pub(super) delivered: u64,
     /// The numbers of the peer's large receives.
     pub(super) their_large: Range<u32>,
+    /// Whether empty frames are to use those up, since no message has come for them.
+    pub(super) frees_large: bool,
     pub(super) queue: Records,
     pub(super) may_queue: bool,
-    pub(super) turn: Turn,
+    pub(super) line: Line,
+    pub(super) remainder: Option<Remainder>,
     /// Whether the peer has the start of a message, and expects more.
     pub(super) is_mid_send: bool,
     pub(super) ending: Ending,
@@ -98,7 +93,7 @@ pub struct Machine {
     pub(super) granted: u16,
     /// Credits that it has yet to be told of.
     pub(super) freed: u16,
-    /// Whether the driver is sure to take [`MOST_QUEUED`] bytes beyond what is posted. Each frame tells the peer.
+    /// Whether the driver is sure to take [`MOST_QUEUED`](super::MOST_QUEUED) bytes beyond what is posted. Each frame tells the peer.
     pub has_spare_room: bool,
     /// How many receives we have posted, and how many have completed, wrapping.
     pub(super) receives: u32,
@@ -107,6 +102,8 @@ pub struct Machine {
     pub(super) uncredited: u32,
     pub(super) our_large: Range<u32>,
     pub(super) is_large_untold: bool,
+    /// Whether the peer's queue has been long since the last grant, and so is likely to be again.
+    pub(super) is_flooded: bool,
     pub(super) expect: Expect,
     pub(super) peer_end: PeerEnd,
 }
@@ -129,9 +126,11 @@ impl Machine {
             unacknowledged: VecDeque::new(),
             delivered: 0,
             their_large: 0..0,
+            frees_large: false,
             queue: Records::default(),
             may_queue: false,
-            turn: Turn::Anyone,
+            line: Line::default(),
+            remainder: None,
             is_mid_send: false,
             ending: Ending::Nothing,
             granted: ours.window,
@@ -142,6 +141,7 @@ impl Machine {
             uncredited: 0,
             our_large: 0..0,
             is_large_untold: false,
+            is_flooded: false,
             expect: Expect::Frame,
             peer_end: PeerEnd::Nothing,
         })
@@ -170,12 +170,13 @@ impl Machine {
         self.unacknowledged.iter().filter(|&&(_, end)| end > position).count()
     }
 
-    /// Whether it holds memory that only a burst has needed.
+    /// Whether either end holds memory that only a burst has needed, and [`Self::trim`] would free.
     pub fn has_surplus(&self) -> bool {
-        self.queue.has_surplus()
+        self.queue.has_surplus() || (self.their_large != (0..0) && !self.frees_large)
     }
 
     pub fn trim(&mut self) {
+        self.frees_large = self.their_large != (0..0);
         self.queue.trim();
     }
 }

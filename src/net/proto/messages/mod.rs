@@ -5,6 +5,7 @@
 //! what is sent, and puts that on the driver's [`Link`].
 
 mod frame;
+mod line;
 mod machine;
 mod offer;
 mod receiving;
@@ -14,12 +15,11 @@ mod sending;
 mod simulation;
 
 pub use frame::TRAILER;
-pub use machine::{
-    FEWEST_RECEIVES, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED,
-};
+pub use line::Ticket;
+pub use machine::{FEWEST_RECEIVES, LARGE_BUFFER, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED};
 pub use offer::{Padding, Role, Terms, VERSION};
 pub use receiving::Arrival;
-pub use records::{HEADER, LONGEST_RECORD, Packed, Records};
+pub use records::{HEADER, LONGEST_RECORD, MOST_QUEUED, Packed, Records};
 pub use sending::{Link, Outgoing, Purpose};
 #[cfg(fuzzing)]
 pub use simulation::fuzz;

@@ -1,8 +1,8 @@
 //! What the peer's frames mean, and the receives that are posted for them.
 
 use super::frame::{Frame, Grant, TRAILER, violation};
-use super::machine::{Expect, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, UNCREDITED};
-use super::records::{LONGEST_RECORD, Packed};
+use super::machine::{Expect, LARGE_BUFFER, Machine, PeerEnd, UNCREDITED};
+use super::records::{LONGEST_RECORD, MOST_QUEUED, Packed};
 use crate::Result;
 
 /// What a receive has brought.
@@ -70,6 +70,7 @@ impl Machine {
             Frame::Credit { large_start, large_end } => {
                 let is_ahead = large_end.wrapping_sub(self.sends).cast_signed() > 0;
                 self.their_large = if is_ahead { large_start..large_end } else { 0..0 };
+                self.frees_large &= is_ahead;
                 self.uncredited += 1;
                 Ok(Arrival::Nothing)
             }
@@ -94,9 +95,8 @@ impl Machine {
     }
 
     fn acknowledge(&mut self, sends: usize) {
-        for _ in 0..sends {
-            self.delivered = self.unacknowledged.pop_front().map_or(self.delivered, |(_, position)| position);
-        }
+        let last = self.unacknowledged.drain(..sends.min(self.unacknowledged.len())).next_back();
+        self.delivered = last.map_or(self.delivered, |(_, position)| position);
     }
 
     #[inline]
@@ -114,14 +114,14 @@ impl Machine {
             )));
         }
         let (is_last, longest) = (queued == 0, LONGEST_RECORD.min(self.ours.max_message as usize));
-        let next = if is_last { Expect::Frame } else { Expect::Packed { queued } };
-        self.expect = Expect::Frame;
-        self.take_credit(next, Arrival::Packed(Packed { bytes, is_last, longest }))
+        let next = if is_last { Expect::Frame } else { Expect::Packed };
+        self.is_flooded |= bytes.len() + queued >= LARGE_BUFFER / 2;
+        self.charge_credit(next).map(|()| Arrival::Packed(Packed { bytes, is_last, longest }))
     }
 
     fn check_queue_has_ended(&self) -> Result<()> {
         match self.expect {
-            Expect::Packed { .. } => Err(violation(format_args!("broke off in the middle of its queue"))),
+            Expect::Packed => Err(violation(format_args!("broke off in the middle of its queue"))),
             _ => Ok(()),
         }
     }
@@ -146,15 +146,20 @@ impl Machine {
         Ok(())
     }
 
+    /// For any frame that takes a credit and is not packed.
     fn take_credit<'a>(&mut self, next: Expect, arrival: Arrival<'a>) -> Result<Arrival<'a>> {
+        self.check_queue_has_ended()?;
+        self.charge_credit(next).map(|()| arrival)
+    }
+
+    fn charge_credit(&mut self, next: Expect) -> Result<()> {
         if self.peer_end != PeerEnd::Nothing {
             return Err(violation(format_args!("sent a message after its shutdown")));
         }
-        self.check_queue_has_ended()?;
         self.granted =
             self.granted.checked_sub(1).ok_or_else(|| violation(format_args!("sent without a credit")))?;
         self.expect = next;
-        Ok(arrival)
+        Ok(())
     }
 
     /// Whether a message has begun and not ended.
@@ -169,23 +174,26 @@ impl Machine {
         self.uncredited
     }
 
-    /// How many of the next receives should be large, given the bytes that the posted ones have room for.
+    /// How many of the next `count` receives should be large, given the bytes that the posted ones have room for.
     ///
-    /// A message must have brought some of its bytes, and a queue is short, so an announcement costs little. And no
-    /// more are posted than either will fill, so none stays behind.
+    /// A message must have brought some of its bytes, so an announcement costs little, and gets no more than it will
+    /// fill. A flood gets one at a time, as a guess. That goes with a grant, so that the peer knows to use it up.
     #[inline]
-    pub fn large_wanted(&self, room: usize) -> u32 {
+    pub fn large_wanted(&self, count: u32, room: usize) -> u32 {
         let size = self.ours.buffer_size as usize;
         let several_buffers = (8 * size).min(LARGE_BUFFER / 2);
-        let (remaining, worthwhile) = match self.expect {
-            Expect::More { received, remaining } if received >= several_buffers => {
-                (remaining, several_buffers)
+        let wanted = match self.expect {
+            Expect::More { received, remaining } if received >= several_buffers => remaining
+                .checked_sub(room + several_buffers)
+                .map_or(0, |rest| (rest / LARGE_BUFFER) as u32 + 1),
+            _ if self.is_flooded && self.peer_end == PeerEnd::Nothing => {
+                let has_one = self.our_large.end.wrapping_sub(self.received).cast_signed() > 0;
+                let is_granted = self.is_worth_a_grant(self.freed + (count - self.uncredited) as u16);
+                (is_granted && !has_one && size * usize::from(self.ours.window) < 4 * LARGE_BUFFER).into()
             }
-            Expect::Packed { queued } => (queued, LARGE_BUFFER / 2),
             _ => return 0,
         };
-        let rest = remaining.checked_sub(room + worthwhile).filter(|_| size < LARGE_BUFFER);
-        rest.map_or(0, |rest| (rest / LARGE_BUFFER) as u32 + 1)
+        if size < LARGE_BUFFER { wanted.min(count) } else { 0 }
     }
 
     /// So many receives were posted, [those owed](Self::owed_receives) among them. The first `large` were.
@@ -194,6 +202,7 @@ impl Machine {
         let number = self.receives;
         self.receives = number.wrapping_add(count);
         self.freed += (count - std::mem::take(&mut self.uncredited)) as u16;
+        self.is_flooded &= !self.is_worth_a_grant(self.freed);
         if large > 0 {
             let start = if self.our_large.end == number { self.our_large.start } else { number };
             self.our_large = start..number.wrapping_add(large);
@@ -202,5 +211,52 @@ impl Machine {
             // Forgotten long before the numbers wrap.
             self.our_large = number..number;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Records, Terms};
+    use super::*;
+    use crate::ErrorKind;
+
+    /// Why the last of these frames is refused.
+    fn refusal(frames: &[(&[u8], Frame)]) -> String {
+        let terms = Terms { max_message: 100, buffer_size: 4096, window: 8, version: 2, probe_target: None };
+        let (mut machine, mut records) = (Machine::new(terms, terms).unwrap(), Records::default());
+        let mut receive = |&(payload, frame): &(&[u8], Frame)| {
+            let bytes = [payload, &frame.encode(Grant { credits: 0, may_queue: false })].concat();
+            match machine
+                .receive_whole(&bytes)
+                .map_or_else(|| machine.receive(Some(&bytes)), |_| Ok(Arrival::Nothing))?
+            {
+                Arrival::Packed(packed) => records.extend(packed).map(drop),
+                _ => Ok(()),
+            }
+        };
+        let (last, earlier) = frames.split_last().unwrap();
+        earlier.iter().try_for_each(&mut receive).unwrap();
+        let error = receive(last).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Protocol);
+        error.cause()
+    }
+
+    #[test]
+    fn a_queue_keeps_to_its_rules() {
+        let packed = |queued| Frame::Packed { queued };
+        let (begun, credit) =
+            ((&b"\0\x03a"[..], packed(2)), (&b""[..], Frame::Credit { large_start: 0, large_end: 0 }));
+        for frame in [
+            Frame::Whole,
+            Frame::First { total: 9 },
+            Frame::RawFollows { len: 1 },
+            Frame::Shutdown,
+            Frame::Close { received: 0 },
+        ] {
+            assert!(refusal(&[begun, credit, (b"x", frame)]).contains("broke off"), "{frame:?}");
+        }
+        assert!(refusal(&[begun, (b"b", packed(0))]).contains("cut off"));
+        assert!(refusal(&[begun, (b"bc\0\x65", packed(101))]).contains("too long"));
+        assert!(refusal(&[(b"", packed(1 << 16)), (b"", packed((1 << 16) + 1))]).contains("above the limit"));
     }
 }

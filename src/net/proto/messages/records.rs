@@ -7,6 +7,8 @@ use crate::net::proto::unsent::Unsent;
 /// The bytes of a length.
 pub const HEADER: usize = size_of::<u16>();
 pub const LONGEST_RECORD: usize = 8192;
+/// The most bytes of short messages that wait to be sent, with their lengths.
+pub const MOST_QUEUED: usize = 64 << 10;
 /// In place of a length, it stands for a message that is kept elsewhere.
 const ELSEWHERE: u16 = u16::MAX;
 

@@ -7,8 +7,9 @@ use std::mem;
 use std::ops::Range;
 
 use super::frame::{FIELD, Frame, Grant, LONGEST_TRAILER, TRAILER};
-use super::machine::{Ending, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, Turn};
-use super::records::HEADER;
+use super::line::Ticket;
+use super::machine::{Ending, LARGE_BUFFER, Machine, PeerEnd, Remainder};
+use super::records::{HEADER, MOST_QUEUED};
 use crate::Result;
 use crate::net::proto::unsent::Unsent;
 
@@ -42,13 +43,13 @@ pub trait Link {
 pub struct Outgoing<'a> {
     pub rest: Unsent<'a>,
     pub len: usize,
-    /// If so, its caller must [end the turn](Machine::end_turn).
-    pub has_turn: bool,
+    /// If it has one, its caller must [leave the line](Machine::leave_line).
+    pub ticket: Option<Ticket>,
 }
 
 impl<'a> Outgoing<'a> {
     pub fn new(message: Unsent<'a>) -> Self {
-        Self { rest: message, len: message.len(), has_turn: false }
+        Self { rest: message, len: message.len(), ticket: None }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -58,10 +59,10 @@ impl<'a> Outgoing<'a> {
 
 /// The callers' messages. An error ends the connection.
 impl Machine {
-    /// Whether a message of `len` bytes can go now as one frame, if the link has room.
+    /// Whether a new message of `len` bytes can go now as one frame, if the link has room.
     #[inline]
     pub fn can_send_whole(&self, len: usize) -> bool {
-        self.queue.is_empty() && self.credits > 0 && len <= self.longest_whole && self.takes_messages()
+        self.is_next(None) && self.credits > 0 && len <= self.longest_whole && self.takes_messages()
     }
 
     #[inline]
@@ -70,16 +71,16 @@ impl Machine {
         self.post(link, Frame::Whole, &mut message, len)
     }
 
-    /// Queues a message, and tells whether it could.
+    /// Queues a new message, and tells whether it could.
     #[inline(always)]
     pub fn enqueue(&mut self, message: Unsent<'_>) -> bool {
-        self.takes_messages() && self.push(message)
+        self.takes_messages() && self.push(message, None)
     }
 
     #[inline(always)]
-    fn push(&mut self, message: Unsent<'_>) -> bool {
-        let has_room =
-            message.len() <= self.longest_queued && self.queue.len() + HEADER + message.len() <= MOST_QUEUED;
+    fn push(&mut self, message: Unsent<'_>, ticket: Option<Ticket>) -> bool {
+        let has_room = message.len() <= self.longest_queued
+            && self.queue.len() + self.line.ahead_of(ticket) + HEADER + message.len() <= MOST_QUEUED;
         let may_queue = has_room && self.may_queue;
         if may_queue {
             self.queue.push(message);
@@ -89,50 +90,48 @@ impl Machine {
 
     #[inline]
     fn takes_messages(&self) -> bool {
-        matches!(self.turn, Turn::Anyone) && !self.is_shut_down() && self.peer_end != PeerEnd::Everything
+        !self.is_shut_down() && self.peer_end != PeerEnd::Everything
     }
 
-    /// Sends as much of a message as there is room for, and tells whether that was the last of it.
+    /// Sends as much of a message as there is room for, and tells whether that was the last of it. If not, it has a
+    /// place in the line if it has begun or `may_wait`.
     pub fn send(&mut self, link: &mut impl Link, message: &mut Outgoing<'_>, may_wait: bool) -> Result<bool> {
-        let may_join = if message.has_turn { !message.has_begun() } else { self.takes_messages() };
-        if self.can_send_whole(message.len) && link.room(message.len + TRAILER) == Some(message.len + TRAILER)
-        {
-            return self.send_whole(link, message.rest).map(|()| true);
-        } else if may_join && self.push(message.rest) {
+        let (len, is_next, is_first) = (message.len, self.is_next(message.ticket), self.queue.is_empty());
+        let can_go_whole = is_next
+            && self.credits > 0
+            && len <= self.longest_whole
+            && link.room(len + TRAILER) == Some(len + TRAILER);
+        if !can_go_whole && !message.has_begun() && self.push(message.rest, message.ticket) {
             // Behind others it waits for the same room as they do.
-            let is_first = self.queue.len() == HEADER + message.len;
             return if is_first { self.send_queue(link).map(|()| true) } else { Ok(true) };
         }
-        // Longer ones take the turn, or a flood of these would keep the queue too full for them.
-        let is_short = message.len <= self.longest_whole.min(self.longest_queued);
-        if (is_short && self.may_queue && !message.has_turn) || !self.is_next(&mut message.has_turn, may_wait)
-        {
-            return Ok(false);
-        }
-        let is_done = self.send_parts(link, &mut message.rest, message.len)?;
-        if !is_done && message.has_begun() {
-            (self.turn, message.has_turn) = (Turn::Caller, true);
+        let is_done = is_next && self.send_parts(link, &mut message.rest, len)?;
+        if !is_done && (may_wait || message.has_begun()) {
+            let can_queue = len <= self.longest_queued && !message.has_begun();
+            self.line.join(&mut message.ticket, if can_queue { HEADER + len } else { MOST_QUEUED });
         }
         Ok(is_done)
     }
 
-    /// Whether nothing is ahead of a caller that cannot join the queue. One that `may_wait` holds later ones back.
-    pub fn is_next(&mut self, has_turn: &mut bool, may_wait: bool) -> bool {
-        let is_free = *has_turn || matches!(self.turn, Turn::Anyone);
-        if is_free && may_wait && !self.queue.is_empty() {
-            (self.turn, *has_turn) = (Turn::Caller, true);
-        }
-        is_free && self.queue.is_empty()
+    /// Whether nothing waits ahead of a caller.
+    #[inline]
+    pub fn is_next(&self, ticket: Option<Ticket>) -> bool {
+        self.queue.is_empty() && self.line.ahead_of(ticket) == 0
     }
 
-    /// Lets others send. The peer discards what it has of the caller's message.
-    pub fn end_turn(&mut self) {
-        self.turn = Turn::Anyone;
+    /// For a caller with work of its own, which nobody may pass.
+    pub fn join_line(&mut self, ticket: &mut Option<Ticket>) {
+        self.line.join(ticket, MOST_QUEUED);
+    }
+
+    /// If the caller's message has begun and not ended, the peer discards it.
+    pub fn leave_line(&mut self, ticket: Ticket) {
+        self.line.leave(ticket);
     }
 
     /// Takes over the rest of a message that has begun.
-    pub fn leave(&mut self, bytes: Vec<u8>) {
-        self.turn = Turn::Left { bytes, sent: 0 };
+    pub fn take_over(&mut self, bytes: Vec<u8>, ticket: Ticket) {
+        self.remainder = Some(Remainder { bytes, sent: 0, ticket });
     }
 
     fn send_parts(&mut self, link: &mut impl Link, rest: &mut Unsent<'_>, total: usize) -> Result<bool> {
@@ -210,7 +209,7 @@ impl Machine {
         self.sends = self.sends.wrapping_add(1);
         // Else the range would match again after the numbers have wrapped.
         if self.sends == self.their_large.end {
-            self.their_large = 0..0;
+            (self.their_large, self.frees_large) = (0..0, false);
         }
     }
 }
@@ -220,14 +219,13 @@ impl Machine {
     /// Whether [`Self::transmit`] has something to send, now or once there is room.
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        let has_data =
-            !self.queue.is_empty() || (self.is_mid_send && (self.unsent() > 0 || self.owes_void()));
+        let has_data = !self.queue.is_empty() || self.remainder.is_some() || self.owes_void();
         (has_data || self.owes_grant() || self.owes_end()) && self.peer_end != PeerEnd::Everything
     }
 
     /// By how much the link's position has yet to grow, for all that callers have left behind.
     pub fn unsent(&self) -> usize {
-        let left = if let Turn::Left { bytes, sent } = &self.turn { bytes.len() - sent } else { 0 };
+        let left = self.remainder.as_ref().map_or(0, |rest| rest.bytes.len() - rest.sent);
         self.queue.len() + left + usize::from(self.owes_end())
     }
 
@@ -248,12 +246,13 @@ impl Machine {
 
         self.send_queue(link)?;
 
-        if let Turn::Left { bytes, sent } = &mut self.turn {
-            let (bytes, sent) = (mem::take(bytes), *sent);
+        if let Some(Remainder { bytes, sent, ticket }) = self.remainder.take() {
             let mut rest = Unsent::of(&bytes[sent..]);
             let outcome = self.send_parts(link, &mut rest, usize::MAX);
-            let sent = bytes.len() - rest.len();
-            self.turn = if sent == bytes.len() { Turn::Anyone } else { Turn::Left { bytes, sent } };
+            match rest.len() {
+                0 => self.line.leave(ticket),
+                left => self.remainder = Some(Remainder { sent: bytes.len() - left, bytes, ticket }),
+            }
             outcome?;
         }
 
@@ -288,15 +287,24 @@ impl Machine {
     }
 
     #[inline]
+    pub(super) fn is_worth_a_grant(&self, credits: u16) -> bool {
+        credits > self.ours.window / 2
+    }
+
+    #[inline]
     fn owes_grant(&self) -> bool {
-        self.freed > self.ours.window / 2
+        self.is_worth_a_grant(self.freed)
             && self.peer_end == PeerEnd::Nothing
             && self.ending != Ending::CloseSent
     }
 
-    /// An empty frame lets the peer free what it has of a message that was given up.
+    /// An empty frame lets the peer free what it has of a message that was given up, or a large receive.
+    #[inline]
     fn owes_void(&self) -> bool {
-        self.is_mid_send && matches!(self.turn, Turn::Anyone) && self.can_pack && !self.is_shut_down()
+        (self.is_mid_send || self.frees_large)
+            && self.line.ahead_of(None) == 0
+            && self.can_pack
+            && !self.is_shut_down()
     }
 
     #[inline]

@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::machine::{
-    FEWEST_RECEIVES, LARGE_BUFFER, MOST_QUEUED, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED,
-};
+use super::machine::{FEWEST_RECEIVES, LARGE_BUFFER, Machine, PeerEnd, SMALLEST_BUFFER, UNCREDITED};
 use super::offer::{Padding, Role, Terms};
-use super::{Arrival, Link, Outgoing, Purpose, Records};
+use super::{Arrival, Link, MOST_QUEUED, Outgoing, Purpose, Records, Ticket};
 use crate::net::proto::unsent::Unsent;
 use crate::{ErrorKind, Result};
 
 const MAX_MESSAGE: u32 = 1 << 20;
+const CALLERS: usize = 3;
 
 /// Runs what `input` describes. Its first byte chooses between two honest ends, and one that hears garbage.
 ///
@@ -85,6 +84,9 @@ impl Link for Wire {
     }
 }
 
+/// A caller's message, how much of that is left, and its place in the line.
+type Sending = (Vec<u8>, usize, Option<Ticket>);
+
 /// An end, with a driver that keeps the machine's rules.
 struct Host {
     machine: Machine,
@@ -94,8 +96,9 @@ struct Host {
     /// Receives that it has not replaced, as a slow reader does.
     withheld: u32,
     wire: Wire,
-    /// The message that it is sending, how much of that is left, and whether it has the turn.
-    outgoing: Option<(Vec<u8>, usize, bool)>,
+    outgoing: [Option<Sending>; CALLERS],
+    /// The caller that acts next.
+    caller: usize,
     /// The messages that it has finished sending, and the peer has yet to get.
     sent: VecDeque<Vec<u8>>,
     /// The position that the wire must come to.
@@ -114,7 +117,8 @@ impl Host {
             receives: std::iter::repeat_n(buffer_size, depth as usize).collect(),
             withheld: 0,
             wire: Wire { places, longest, ..Wire::default() },
-            outgoing: None,
+            outgoing: Default::default(),
+            caller: 0,
             sent: VecDeque::new(),
             promised: 0,
             partial: Vec::new(),
@@ -125,7 +129,7 @@ impl Host {
     /// Posts the receives that are owed, and up to `more`.
     fn free(&mut self, more: u32) {
         let count = self.withheld.min(self.machine.owed_receives().saturating_add(more));
-        let large = self.machine.large_wanted(self.receives.iter().sum()).min(count);
+        let large = self.machine.large_wanted(count, self.receives.iter().sum());
         self.receives
             .extend((0..count).map(|index| if index < large { LARGE_BUFFER } else { self.buffer_size }));
         self.machine.posted(count, large);
@@ -139,40 +143,47 @@ impl Host {
     }
 
     fn start(&mut self, message: Vec<u8>) {
-        if self.outgoing.is_none() && !self.machine.is_shut_down() {
+        if self.outgoing[self.caller].is_none() && !self.machine.is_shut_down() {
             let len = message.len();
-            self.outgoing = Some((message, len, false));
+            self.outgoing[self.caller] = Some((message, len, None));
         }
     }
 
     fn send(&mut self, may_wait: bool) {
-        let Some((message, left, has_turn)) = self.outgoing.take() else { return };
+        let Some((message, left, ticket)) = self.outgoing[self.caller].take() else { return };
         let (rest, len) = (Unsent::of(&message[message.len() - left..]), message.len());
-        let mut outgoing = Outgoing { rest, len, has_turn };
+        let mut outgoing = Outgoing { rest, len, ticket };
         let is_done = self.machine.send(&mut self.wire, &mut outgoing, may_wait).expect("the wire takes all");
-        let (left, has_turn) = (outgoing.rest.len(), outgoing.has_turn);
+        let (left, ticket) = (outgoing.rest.len(), outgoing.ticket);
         assert!(self.machine.queued() <= MOST_QUEUED);
         if !is_done && (may_wait || left == len) {
-            self.outgoing = Some((message, left, has_turn));
+            self.outgoing[self.caller] = Some((message, left, ticket));
             return;
         } else if !is_done {
-            self.machine.leave(message[len - left..].into());
-        } else if has_turn {
-            self.machine.end_turn();
+            self.machine.take_over(message[len - left..].into(), ticket.expect("it has begun"));
+        } else if let Some(ticket) = ticket {
+            self.machine.leave_line(ticket);
         }
         self.sent.push_back(message);
         self.promised = self.wire.position + self.machine.unsent() as u64;
     }
 
     fn cancel(&mut self) {
-        if self.outgoing.take().is_some_and(|(.., has_turn)| has_turn) {
-            self.machine.end_turn();
+        if let Some((.., Some(ticket))) = self.outgoing[self.caller].take() {
+            self.machine.leave_line(ticket);
+        }
+    }
+
+    fn for_each_caller(&mut self, act: impl Fn(&mut Self)) {
+        for caller in 0..CALLERS {
+            self.caller = caller;
+            act(self);
         }
     }
 
     fn send_raw(&mut self, message: Option<Vec<u8>>, is_void: bool) {
         let Self { machine, wire, .. } = self;
-        let may_go = !machine.is_shut_down() && machine.credits() > 0 && machine.is_next(&mut false, false);
+        let may_go = !machine.is_shut_down() && machine.credits() > 0 && machine.is_next(None);
         let mut announce =
             |len| machine.announce_raw(wire, len + usize::from(is_void)).expect("the wire takes all");
         if may_go && message.as_ref().is_none_or(|message| announce(message.len())) {
@@ -261,11 +272,13 @@ fn honest(input: &mut Input<'_>) {
             ),
             17 => host.send_raw(None, false),
             18 if input.byte() < 16 => {
-                host.cancel();
+                host.for_each_caller(Host::cancel);
                 host.machine.shut_down();
             }
-            19..45 => host.send(!choice.is_multiple_of(8)),
-            45..50 => host.machine.has_spare_room = !choice.is_multiple_of(4),
+            19..25 => host.caller = usize::from(choice) % CALLERS,
+            25..45 => host.send(!choice.is_multiple_of(8)),
+            45 => host.machine.trim(),
+            46..50 => host.machine.has_spare_room = !choice.is_multiple_of(4),
             50..70 => host.free(u32::from(choice % 8) + 1),
             70..90 => host.transmit(),
             _ => (0..=choice % 8).for_each(|_| _ = host.deliver(peer)),
@@ -276,7 +289,7 @@ fn honest(input: &mut Input<'_>) {
     settle(&mut hosts);
     for host in &hosts {
         assert!(
-            host.outgoing.is_none() && host.sent.is_empty() && !host.machine.has_backlog(),
+            host.outgoing.iter().all(Option::is_none) && host.sent.is_empty() && !host.machine.has_backlog(),
             "a sender stalled"
         );
         assert!(host.wire.arrived >= host.promised, "a flush would wait for ever");
@@ -295,7 +308,8 @@ fn settle(hosts: &mut [Host; 2]) {
         let [host, peer] = hosts;
         host.free(u32::MAX);
         host.transmit();
-        host.send(true);
+        // One may pass on its place to another who has just looked.
+        (0..CALLERS).for_each(|_| host.for_each_caller(|host| host.send(true)));
         idle_turns = if host.deliver(peer) { 0 } else { idle_turns + 1 };
         hosts.swap(0, 1);
     }

@@ -21,6 +21,8 @@ pub(super) struct Inbound {
     consumed: u64,
     arrived: u64,
     offered: u64,
+    /// Where in the ring `consumed` is.
+    start: usize,
 }
 
 impl Inbound {
@@ -28,13 +30,13 @@ impl Inbound {
         Self {
             plan,
             peer,
-
             spent: 0,
             received: 0,
             received_at_grant: 0,
             consumed: 0,
             arrived: 0,
             offered: plan.half_len().into(),
+            start: 0,
         }
     }
 
@@ -42,11 +44,13 @@ impl Inbound {
     #[inline]
     pub fn message(&mut self, immediate: Option<u32>, bytes: &[u8]) -> Result<Word> {
         self.spent += 1;
-        Word::decode(match (immediate, bytes.try_into()) {
-            (Some(word), _) => word,
-            (None, Ok(word)) => u32::from_be_bytes(self.peer.order.arrange(word)),
-            _ => return Err(violation(format_args!("sent {} bytes in place of a message", bytes.len()))),
-        })
+        Word::decode(immediate.map_or_else(|| self.sent_word(bytes), Ok)?)
+    }
+
+    #[inline]
+    fn sent_word(&self, bytes: &[u8]) -> Result<u32> {
+        let wrong = |_| violation(format_args!("sent {} bytes in place of a message", bytes.len()));
+        bytes.try_into().map(|word| u32::from_be_bytes(self.peer.order.arrange(word))).map_err(wrong)
     }
 
     /// Whether [`Self::repost`] or [`Self::replenish`] has anything to post.
@@ -104,8 +108,9 @@ impl Inbound {
 
     #[inline]
     pub fn arrive(&mut self, len: u32) -> Result<()> {
-        let half = u64::from(self.plan.half_len());
-        let room = (self.offered - self.arrived).min(half - self.arrived % half);
+        // A write stays within one half.
+        let (half, open) = (u64::from(self.plan.half_len()), self.offered - self.arrived);
+        let room = if open > half { open - half } else { open };
         if len == 0 || u64::from(len) > room {
             return Err(violation(format_args!("claims to have put {len} bytes where {room} fit")));
         }
@@ -120,8 +125,7 @@ impl Inbound {
 
     #[inline]
     pub fn peek(&self, io: &impl Io, into: &mut [u8]) -> usize {
-        let ring = self.plan.settings.receive_buffer as usize;
-        let start = (self.consumed % ring as u64) as usize;
+        let (ring, start) = (self.plan.settings.receive_buffer as usize, self.start);
         let len = into.len().min(self.available());
         let (before_wrap, after_wrap) = into[..len].split_at_mut(len.min(ring - start));
         io.load(Region::Receive, start, before_wrap);
@@ -135,19 +139,17 @@ impl Inbound {
     pub fn read(&mut self, io: &impl Io, into: &mut [u8]) -> usize {
         let len = self.peek(io, into);
         self.consumed += len as u64;
+        self.start = (self.start + len) % self.plan.settings.receive_buffer as usize;
         len
     }
 
-    /// Fills `into` with bytes that have arrived, unless that would finish a half of the ring.
+    /// Fills `into` with bytes that have arrived, unless an offer would be owed after that.
     #[inline]
     pub fn read_within_half(&mut self, io: &impl Io, into: &mut [u8]) -> Option<usize> {
-        let (half, start) = (
-            self.plan.half_len() as usize,
-            (self.consumed % u64::from(self.plan.settings.receive_buffer)) as usize,
-        );
-        (start + into.len() < if start < half { half } else { 2 * half }).then_some(())?;
-        io.load(Region::Receive, start, into);
-        self.consumed += into.len() as u64;
+        let consumed = self.consumed + into.len() as u64;
+        (self.offered - consumed > self.plan.half_len().into()).then_some(())?;
+        io.load(Region::Receive, self.start, into);
+        (self.consumed, self.start) = (consumed, self.start + into.len());
         Some(into.len())
     }
 

@@ -12,6 +12,7 @@ use crate::Result;
 pub(super) struct Outbound {
     /// The credits that the peer began with, which it can never exceed.
     window: u16,
+    reserved: u16,
     sent: u16,
     limit: u16,
     /// Checked copies of the target list, less what we have filled. The peer can change the original.
@@ -24,6 +25,7 @@ impl Outbound {
     pub fn new(peer: &Hello) -> Self {
         Self {
             window: peer.credits,
+            reserved: reserved_credits(peer.credits),
             sent: 0,
             limit: peer.credits,
             buffers: [peer.first_buffer, Buffer::default()],
@@ -39,7 +41,7 @@ impl Outbound {
 
     #[inline]
     pub fn has_credit(&self) -> bool {
-        self.credits() > reserved_credits(self.window)
+        self.credits() > self.reserved
     }
 
     #[inline]
@@ -82,14 +84,14 @@ impl Outbound {
     /// The most that one write can carry.
     #[inline]
     pub fn room(&self) -> usize {
-        self.buffers[self.current].len as usize
+        self.buffers[self.current % TARGETS].len as usize
     }
 
     /// Takes `len` bytes of [`Self::room`]. Call it before posting: the write that fills a buffer
     /// lets the peer reuse its entry, which must be blank by then.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, io: &mut impl Io, len: usize) -> Remote {
-        let buffer = &mut self.buffers[self.current];
+        let buffer = &mut self.buffers[self.current % TARGETS];
         let start = buffer.start;
         *buffer = Buffer { start: start.add(len), len: buffer.len - len as u32 };
         if buffer.len == 0 {

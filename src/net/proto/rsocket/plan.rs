@@ -17,7 +17,6 @@ const UNCREDITED: u16 = 8;
 
 /// How many of a window's credits a `ucma` sender leaves unused. rdma-core posts only as many receives as it gives
 /// credits, so some have to be left for control messages.
-#[inline]
 pub(super) fn reserved_credits(window: u16) -> u16 {
     UNCREDITED.min(window / 4)
 }

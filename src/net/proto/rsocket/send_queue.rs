@@ -58,6 +58,15 @@ impl SendQueue {
         Some(self.room(io, CONTROL_RESERVE).min(MAX_CHUNK)).filter(|&room| room >= LOW_WATER).unwrap_or(0)
     }
 
+    /// Whether a write of `len` bytes has room, and would wait for nothing.
+    #[inline(always)]
+    pub fn takes_at_once(&self, io: &impl Io, len: usize) -> bool {
+        let in_flight = io.send_queue().0;
+        let is_inline = len.max(MESSAGE_SIZE) <= self.plan.inline() as usize;
+        let has_places = in_flight + 2 + CONTROL_RESERVE <= self.plan.send_depth();
+        in_flight < CONGESTION && ((is_inline && has_places) || len <= self.room_for_data(io))
+    }
+
     #[inline]
     pub fn is_congested(&self, io: &impl Io) -> bool {
         io.send_queue().0 >= CONGESTION
@@ -89,6 +98,7 @@ impl SendQueue {
         io.submit()
     }
 
+    #[inline(always)]
     fn write_and_send(
         &self,
         io: &mut impl Io,

@@ -91,7 +91,7 @@ impl Device {
     /// Hands the machine one completion, and says whether there was any.
     pub fn poll(&mut self, machine: &mut Machine) -> bool {
         match self.completions.pop_front() {
-            Some(Completion::Received(immediate, bytes)) => machine.on_received(self, immediate, &bytes),
+            Some(Completion::Received(immediate, bytes)) => _ = machine.on_received(self, immediate, &bytes),
             Some(Completion::Sent(tag, (places, bytes))) => {
                 self.occupied = (self.occupied.0 - places, self.occupied.1 - bytes);
                 machine.on_sent(tag);

@@ -341,8 +341,12 @@ impl Word {
 
     #[inline]
     pub fn decode(word: u32) -> Result<Self> {
+        if word >> Self::VALUE_BITS == 0 { Ok(Self::Data(word)) } else { Self::decode_control(word) }
+    }
+
+    #[inline(never)]
+    fn decode_control(word: u32) -> Result<Self> {
         Ok(match (word >> Self::VALUE_BITS, word & ((1 << Self::VALUE_BITS) - 1)) {
-            (0, len) => Self::Data(len),
             // rdma-core adds two 16-bit numbers and sends the carry along.
             (4, limit @ ..0x2_0000) => Self::Credit(limit as u16),
             (6, index) => Self::Mapped(index),

@@ -101,27 +101,23 @@ impl Machine {
         self.queue.complete(tag);
     }
 
-    /// Takes what a receive has brought. If the peer broke a rule, the stream fails.
+    /// Takes what a receive has brought, and tells whether that was data. If the peer broke a rule, the stream fails.
     #[inline]
-    pub fn on_received(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) {
+    pub fn on_received(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) -> bool {
         // This goes on after other failures, as a failed send can overtake bytes that did arrive.
-        if self.peer_ended != Ended::Everything
-            && !self.peer_broke_a_rule()
-            && let Err(error) = self.receive(io, immediate, bytes)
-        {
-            self.failure = Some(error);
-        }
+        let is_heard = self.peer_ended != Ended::Everything && !self.peer_broke_a_rule();
+        is_heard && self.receive(io, immediate, bytes).map_err(|error| self.failure = Some(error)) == Ok(true)
     }
 
     #[inline]
-    fn receive(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) -> Result<()> {
+    fn receive(&mut self, io: &impl Io, immediate: Option<u32>, bytes: &[u8]) -> Result<bool> {
         match self.inbound.message(immediate, bytes)? {
             Word::Data(_) if self.peer_ended != Ended::Nothing => {
                 return Err(violation(format_args!("sent data after ending the stream")));
             }
             Word::Data(len) => {
                 self.inbound.charge_credit()?;
-                self.inbound.arrive(len)?;
+                return self.inbound.arrive(len).map(|()| true);
             }
             Word::Credit(limit) => {
                 self.outbound.grant(limit)?;
@@ -136,7 +132,7 @@ impl Machine {
             // A post that failed before this was seen only ran into the peer's orderly close.
             Word::Disconnect => (self.peer_ended, self.failure) = (Ended::Everything, None),
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Posts whatever is due and has room.

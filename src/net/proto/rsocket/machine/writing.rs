@@ -14,13 +14,15 @@ impl Machine {
     #[inline]
     pub fn write_at_once(&mut self, io: &mut impl Io, bytes: &[u8]) -> bool {
         let (len, mut unsent) = (bytes.len(), Unsent::of(bytes));
-        if len == 0 || self.write_closed() || self.backlog.len() + len >= self.room(io) {
+        if len == 0 || self.write_closed() || !self.may_post_data() {
             return false;
         } else if self.backlog.is_empty() {
-            return !self.queue.is_congested(io)
+            return len < self.outbound.room()
+                && self.queue.takes_at_once(io, len)
                 && self.post_data(io, &mut unsent, len).map_err(|error| self.fail(error)).is_ok();
         }
-        (len <= LONGEST_PACKED).then(|| self.backlog.extend_from_slice(bytes)).is_some()
+        let has_room = len <= LONGEST_PACKED && self.backlog.len() + len < self.room(io);
+        has_room.then(|| self.backlog.extend_from_slice(bytes)).is_some()
     }
 
     /// Takes as many of the bytes as there is room for, and says how many.
@@ -48,7 +50,7 @@ impl Machine {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_data(&mut self, io: &mut impl Io, bytes: &mut Unsent<'_>, len: usize) -> Result<()> {
         let to = self.outbound.claim(io, len);
         self.outbound.spend_credit();
@@ -143,11 +145,15 @@ impl Machine {
         !self.exports.all_announced() && self.peer_ended == Ended::Nothing
     }
 
+    #[inline]
+    fn may_post_data(&self) -> bool {
+        self.outbound.has_credit() && !self.is_held && !self.owes_announcements()
+    }
+
     /// The most that one post of data may carry now.
     #[inline]
     pub(super) fn room(&self, io: &impl Io) -> usize {
-        let may_post = self.outbound.has_credit() && !self.is_held && !self.owes_announcements();
-        if may_post { self.outbound.room().min(self.queue.room_for_data(io)) } else { 0 }
+        if self.may_post_data() { self.outbound.room().min(self.queue.room_for_data(io)) } else { 0 }
     }
 
     pub(super) fn room_for_mapped(&self, io: &impl Io) -> usize {
