@@ -1,7 +1,8 @@
 //! A descriptor that stands for a listener or a connection in the caller's event loop.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
@@ -70,41 +71,45 @@ struct Retry {
     flag: Arc<Flag>,
 }
 
-/// From its wake-up until its drop, it keeps the descriptor readable.
+/// From its wake-up until its retry is dropped, it keeps the descriptor readable.
 #[derive(Debug)]
 struct Flag {
     readiness: Arc<Readiness>,
+    /// These change under the lock of the count. A waker can outlive the retry.
     is_raised: AtomicBool,
+    is_withdrawn: AtomicBool,
 }
 
 impl Wake for Flag {
     fn wake(self: Arc<Self>) {
         let mut count = self.readiness.raised_flags.lock();
-        *count += usize::from(!self.is_raised.swap(true, Ordering::Relaxed));
-        self.readiness.notifier.notify();
-    }
-}
-
-impl Drop for Flag {
-    fn drop(&mut self) {
-        if *self.is_raised.get_mut() {
-            let mut count = self.readiness.raised_flags.lock();
-            *count -= 1;
-            if *count == 0 {
-                self.readiness.notifier.reset();
-            }
+        if !self.is_withdrawn.load(Relaxed) {
+            *count += usize::from(!self.is_raised.swap(true, Relaxed));
+            self.readiness.notifier.notify();
         }
     }
 }
 
 impl Retry {
     fn new(call: Call, readiness: &Arc<Readiness>) -> Self {
-        let flag = Arc::new(Flag { readiness: Arc::clone(readiness), is_raised: AtomicBool::new(false) });
+        let (is_raised, is_withdrawn) = Default::default();
+        let flag = Arc::new(Flag { readiness: Arc::clone(readiness), is_raised, is_withdrawn });
         Self { call, waiter: Waiter::default(), flag }
     }
 
     fn is_due(&self) -> bool {
-        self.flag.is_raised.load(Ordering::Relaxed)
+        self.flag.is_raised.load(Relaxed)
+    }
+}
+
+impl Drop for Retry {
+    fn drop(&mut self) {
+        let mut count = self.flag.readiness.raised_flags.lock();
+        self.flag.is_withdrawn.store(true, Relaxed);
+        *count -= usize::from(self.is_due());
+        if self.is_due() && *count == 0 {
+            self.flag.readiness.notifier.reset();
+        }
     }
 }
 
@@ -162,5 +167,28 @@ impl Descriptor {
     /// Lets go of a channel that another connection may get.
     pub fn remove(&self, channel: BorrowedFd<'_>) {
         let _ = self.epoll.delete(channel);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::epoll::EpollTimeout;
+
+    use super::*;
+
+    /// The thread that wakes it may be held up while the program goes round its loop.
+    #[test]
+    fn a_waker_that_outlives_its_call_leaves_it_quiet() {
+        let (descriptor, mut kept) = (Descriptor::new(None).unwrap(), None);
+        let is_readable = || descriptor.epoll.wait(&mut [EpollEvent::empty()], EpollTimeout::ZERO) == Ok(1);
+        descriptor.attempt(Call::Read, |_, waker| kept.replace(waker.clone()));
+        let kept = kept.unwrap();
+        assert!(!is_readable());
+        kept.wake_by_ref();
+        assert!(is_readable());
+        descriptor.attempt(Call::Read, |_, _| Some(()));
+        assert!(!is_readable());
+        kept.wake_by_ref();
+        assert!(!is_readable());
     }
 }
