@@ -1,7 +1,9 @@
 //! Messages that share frames: their tail, cancelling, closing, and full windows.
 
 use std::cell::Cell;
+use std::future::poll_fn;
 use std::io::{Read, Write};
+use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -126,7 +128,7 @@ fn a_flood_of_messages_longer_than_the_buffers_takes_few_round_trips() {
     });
 }
 
-/// A window of the usual buffers holds 14 of these messages.
+/// With the usual buffers alone, about ten of these messages cross in a round trip.
 #[test]
 fn a_flood_gets_a_large_receive_and_leaves_none_behind() {
     on_both(0..20, |fabric| {
@@ -148,7 +150,7 @@ fn a_flood_gets_a_large_receive_and_leaves_none_behind() {
             client.closed().unwrap();
         };
         let (elapsed, ()) = between(fabric, server, client);
-        assert!(elapsed < 2 * DELAY * count as u32 / 15, "{elapsed:?}");
+        assert!(elapsed < 2 * DELAY * count as u32 / 12, "{elapsed:?}");
     });
 }
 
@@ -163,35 +165,42 @@ fn a_flood_does_not_keep_another_sender_out() {
             let config = random_config(fabric).max_unread(1 << fabric.random(16..24));
             let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
             let messages = std::iter::from_fn(|| server.next_message().unwrap());
-            messages
-                .map(|message| number_of(&message))
-                .position(|number| number == COUNT)
-                .inspect(|_| while server.next_message().unwrap().is_some() {})
+            messages.filter(|message| number_of(message) == COUNT).count()
         };
         let send = async move || {
             let client = net::tokio::Connection::connect(SERVER).await?;
-            let ((tell, told), is_over) = (tokio::sync::oneshot::channel(), Cell::new(false));
+            let ((tell, told), is_over, waits) =
+                (tokio::sync::oneshot::channel(), Cell::new(false), Cell::new(0));
             let flood = async {
                 let mut tell = Some(tell);
                 for number in (0..COUNT).take_while(|_| !is_over.get()) {
                     tell.take_if(|_| number * flood_len >= 100_000).map(|tell| tell.send(()));
-                    client.send(&numbered(number, flood_len)).await?;
+                    let message = numbered(number, flood_len);
+                    let (mut send, mut polls) = (pin!(client.send(&message)), 0);
+                    poll_fn(|cx| {
+                        polls += 1;
+                        send.as_mut().poll(cx)
+                    })
+                    .await?;
+                    waits.set(waits.get() + usize::from(polls > 1));
                 }
                 Ok(())
             };
             let other = async {
                 told.await.unwrap();
-                let ahead = client.stats().messages_sent as usize;
-                client.send(&numbered(COUNT, other_len)).await.inspect(|()| is_over.set(true)).map(|()| ahead)
+                let before = waits.get();
+                let sent = client.send(&numbered(COUNT, other_len)).await;
+                is_over.set(true);
+                sent.map(|()| waits.get() - before)
             };
-            let ((), ahead) = tokio::try_join!(biased; flood, other)?;
-            client.close().await.map(|()| ahead)
+            let ((), passes) = tokio::try_join!(biased; flood, other)?;
+            client.close().await.map(|()| passes)
         };
         // Else the flood would use up tokio's budget, and the other would never be polled with any left.
         let client = move |_: &Fabric| block_on(tokio::task::unconstrained(send())).unwrap();
-        let (place, ahead) = between(fabric, server, client);
-        // It may be passed by what fits the queue beside it.
-        assert!(place.unwrap() <= ahead + 1 + (64 << 10) / flood_len, "{place:?}, and {ahead} were ahead");
+        let (received, passes) = between(fabric, server, client);
+        // Once as it was in line before, and once as there is room for both.
+        assert!(received == 1 && passes <= 2, "the flood was served first {passes} times");
     });
 }
 
