@@ -18,8 +18,8 @@ struct Case {
     listens: Listens,
     server_ends: bool,
     client_speaks_at_once: bool,
-    /// The server listens a second time, and the client does not wait for that.
-    client_overtakes: bool,
+    /// A library that closes a race in the client itself.
+    client_preload: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,15 +37,17 @@ const fn case(server: &'static str, client: &'static str, client_says: &'static 
         listens: Listens::Rdma,
         server_ends: true,
         client_speaks_at_once: true,
-        client_overtakes: false,
+        client_preload: None,
     }
 }
 
-const RPING: Case = case("rping -s -a $A -p $PORT -C3 -V", "rping -c -a $A -p $PORT -C3 -Vv", "rdma-ping-2");
-const RPING_IPV6: Case =
-    case("rping -s -a $A6 -p $PORT -C3", "rping -c -a $A6 -p $PORT -C3 -Vv", "rdma-ping-2");
-const RPING_OWN_QP: Case =
-    case("rping -s -q -a $A -p $PORT -C3", "rping -c -q -a $A -p $PORT -C3 -Vv", "rdma-ping-2");
+const fn rping(server: &'static str, client: &'static str) -> Case {
+    Case { client_preload: Some("await_disconnect.so"), ..case(server, client, "rdma-ping-2") }
+}
+
+const RPING: Case = rping("rping -s -a $A -p $PORT -C3 -V", "rping -c -a $A -p $PORT -C3 -Vv");
+const RPING_IPV6: Case = rping("rping -s -a $A6 -p $PORT -C3", "rping -c -a $A6 -p $PORT -C3 -Vv");
+const RPING_OWN_QP: Case = rping("rping -s -q -a $A -p $PORT -C3", "rping -c -q -a $A -p $PORT -C3 -Vv");
 const RPING_PERSISTENT: Case =
     Case { server: "rping -s -P -a 0.0.0.0 -p $PORT", server_ends: false, ..RPING };
 const UCMATOSE: Case = case(
@@ -70,7 +72,8 @@ static CMTIME: LazyLock<Case> = LazyLock::new(|| {
     }
 });
 const PERFTEST: Case = Case {
-    client_overtakes: true,
+    // The server listens a second time, and the client does not wait for that.
+    client_preload: Some("await_listener.so"),
     ..case(
         "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64",
         "ib_read_bw -R -q4 -d $DEV -p $PORT -F -n20 -s64 $A",
@@ -135,8 +138,8 @@ impl Case {
             }
         });
         let mut client = command(&client, fabric, outgoing, port);
-        if self.client_overtakes {
-            client.env("LD_PRELOAD", c_program("await_listener.so").get_program());
+        if let Some(library) = self.client_preload {
+            client.env("LD_PRELOAD", c_program(library).get_program());
         }
         let client = client_library.run(&mut client).success();
         assert!(client.stdout.contains(self.client_says), "{client:?}");
