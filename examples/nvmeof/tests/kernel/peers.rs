@@ -96,6 +96,8 @@ impl Drop for KernelHost {
 /// A subsystem and a port of `nvmet-rdma`.
 pub struct KernelTarget {
     pub address: SocketAddr,
+    /// Reordered packets can make Soft-RoCE stop its queue pair (a warning in `rxe_completer`), and it tells no host.
+    _link: OrderedLink,
 }
 
 const NVMET: &str = "/sys/kernel/config/nvmet";
@@ -104,7 +106,7 @@ impl KernelTarget {
     pub fn serve(fabric: Fabric, disk: &Image) -> Self {
         let address = fabric.v4(free_port());
         let (ip, port, disk) = (address.ip(), address.port(), disk.0.display());
-        let target = Self { address };
+        let target = Self { address, _link: OrderedLink::new() };
         shell(&format!(
             "modprobe nvmet-rdma
             [ -d {NVMET} ] || mount -t configfs none /sys/kernel/config
