@@ -159,10 +159,10 @@ impl Traffic for Rsocket {
 
     #[inline]
     fn on_received(&mut self, Received { bytes, immediate }: Received<'_>) -> Result<Interest> {
-        let Session { machine, wire, .. } = self.session(None);
-        let is_data = machine.on_received(&wire, immediate, bytes.unwrap_or_default());
+        let session = self.session(None);
+        let is_data = session.machine.on_received(&session.wire, immediate, bytes.unwrap_or_default());
         let others = (Interest::WRITE | Interest::FLUSH).only_if(!is_data);
-        machine.error().cloned().map_or(Ok(Interest::READ | others), Err)
+        session.outcome().map(|()| Interest::READ | others)
     }
 
     fn on_sent(&mut self, tag: u64) -> Interest {

@@ -105,6 +105,14 @@ fn so_does_that_of_a_stream() {
     });
 }
 
+/// Receives so many messages in order, and gives the time from the first to the last.
+fn time_flood(server: &Connection, count: usize) -> Duration {
+    assert_eq!(number_of(&server.recv().unwrap()), 0);
+    let start = Instant::now();
+    (1..count).for_each(|number| assert_eq!(number_of(&server.recv().unwrap()), number));
+    start.elapsed()
+}
+
 /// A window of the small buffers holds three of these messages.
 #[test]
 fn a_flood_of_messages_longer_than_the_buffers_takes_few_round_trips() {
@@ -113,10 +121,7 @@ fn a_flood_of_messages_longer_than_the_buffers_takes_few_round_trips() {
         let server = |_: &Fabric| {
             let config = Config::new().shared_queues(true);
             let server = Listener::bind_with(SERVER, &config).unwrap().accept().unwrap();
-            assert_eq!(number_of(&server.recv().unwrap()), 0);
-            let start = Instant::now();
-            (1..COUNT).for_each(|number| assert_eq!(number_of(&server.recv().unwrap()), number));
-            start.elapsed()
+            time_flood(&server, COUNT)
         };
         let client = |_: &Fabric| {
             let client = Connection::connect(SERVER).unwrap();
@@ -136,10 +141,7 @@ fn a_flood_gets_a_large_receive_and_leaves_none_behind() {
         let server = move |_: &Fabric| {
             let server = Listener::bind(SERVER).unwrap().accept().unwrap();
             let idle = server.stats().locked_bytes;
-            assert_eq!(number_of(&server.recv().unwrap()), 0);
-            let start = Instant::now();
-            (1..count).for_each(|number| assert_eq!(number_of(&server.recv().unwrap()), number));
-            let elapsed = start.elapsed();
+            let elapsed = time_flood(&server, count);
             thread::sleep(Duration::from_secs(2));
             assert_eq!(server.stats().locked_bytes, idle);
             elapsed

@@ -62,7 +62,12 @@ impl Machine {
     /// Whether a new message of `len` bytes can go now as one frame, if the link has room.
     #[inline]
     pub fn can_send_whole(&self, len: usize) -> bool {
-        self.is_next(None) && self.credits > 0 && len <= self.longest_whole && self.takes_messages()
+        self.is_next(None) && self.has_frame_for(len) && self.takes_messages()
+    }
+
+    #[inline]
+    fn has_frame_for(&self, len: usize) -> bool {
+        self.credits > 0 && len <= self.longest_whole
     }
 
     #[inline]
@@ -97,10 +102,8 @@ impl Machine {
     /// place in the line if it has begun or `may_wait`.
     pub fn send(&mut self, link: &mut impl Link, message: &mut Outgoing<'_>, may_wait: bool) -> Result<bool> {
         let (len, is_next, is_first) = (message.len, self.is_next(message.ticket), self.queue.is_empty());
-        let can_go_whole = is_next
-            && self.credits > 0
-            && len <= self.longest_whole
-            && link.room(len + TRAILER) == Some(len + TRAILER);
+        let can_go_whole =
+            is_next && self.has_frame_for(len) && link.room(len + TRAILER) == Some(len + TRAILER);
         if !can_go_whole && !message.has_begun() && self.push(message.rest, message.ticket) {
             // Behind others it waits for the same room as they do.
             return if is_first { self.send_queue(link).map(|()| true) } else { Ok(true) };

@@ -61,10 +61,9 @@ impl SendQueue {
     /// Whether a write of `len` bytes has room, and would wait for nothing.
     #[inline(always)]
     pub fn takes_at_once(&self, io: &impl Io, len: usize) -> bool {
-        let in_flight = io.send_queue().0;
         let is_inline = len.max(MESSAGE_SIZE) <= self.plan.inline() as usize;
-        let has_places = in_flight + 2 + CONTROL_RESERVE <= self.plan.send_depth();
-        in_flight < CONGESTION && ((is_inline && has_places) || len <= self.room_for_data(io))
+        let has_places = io.send_queue().0 + 2 + CONTROL_RESERVE <= self.plan.send_depth();
+        !self.is_congested(io) && ((is_inline && has_places) || len <= self.room_for_data(io))
     }
 
     #[inline]
