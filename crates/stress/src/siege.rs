@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use testkit::{Cgroup, Child, Fabric, Resources, eventually_eq, offsets};
+use testkit::{Cgroup, Child, Fabric, OrderedLink, Resources, eventually_eq, offsets};
 use ucma::net::{self, Connection, Listener};
 use ucma::{ErrorKind, Result};
 
@@ -45,6 +45,8 @@ fn visit(address: &str) -> Result<Connection> {
 
 /// So many clients flood and as many stall, while `visitors` come and go.
 pub fn lay(fabric: Fabric, clients: usize, visitors: usize) {
+    // A packet out of order costs Soft-RoCE a timeout of a second, which would swamp the differences in rate.
+    let _link = OrderedLink::new();
     let objects = format!("{} hca_object={}", fabric.device, 7 * (2 * clients + 8) + 100);
     let cgroup = Cgroup::new(&[("memory.max", "1G"), ("rdma.max", &objects)]);
     let mut command = Command::new(env::current_exe().expect("a program has a path"));

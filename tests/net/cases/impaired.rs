@@ -130,10 +130,12 @@ mod long {
     on_roce!(guest: lost_packets_fail_no_close_after_an_orderly_end, a_read_that_succeeds_is_whole);
 
     fn lost_packets_fail_no_close_after_an_orderly_end(fabric: Fabric) {
-        let (listener, _link) = (listen(fabric, &Config::new()), Impairment::new(fabric, "loss 3%"));
+        // Linux 6.1 resends every 2 s, so with the default a goodbye gets three tries, and one in 5,000 loses all.
+        let config = Config::new().close_timeout(Duration::from_secs(15));
+        let (listener, _link) = (listen(fabric, &config), Impairment::new(fabric, "loss 3%"));
         // A client whose connect loses a packet waits seconds for the kernel to resend it.
         let visit = || {
-            let client = Connection::connect_with(listener.local_addr(), &Config::new())?;
+            let client = Connection::connect_with(listener.local_addr(), &config)?;
             client.send(b"ping").and_then(|()| client.recv()).and_then(|_| client.close())
         };
         let echo = |server: Connection| {
@@ -143,10 +145,11 @@ mod long {
             server.close()
         };
         thread::scope(|scope| {
-            let clients: Vec<_> =
-                (0..40).map(|_| scope.spawn(|| (0..10).try_for_each(|_| visit()))).collect();
+            // Else the server would wait for ever for the visits of a client that has failed.
+            let visits = || (0..10).try_for_each(|_| visit()).inspect_err(|_| listener.shutdown());
+            let clients: Vec<_> = (0..40).map(|_| scope.spawn(visits)).collect();
             let servers: Vec<_> = (0..400)
-                .map(|_| listener.accept().unwrap())
+                .map_while(|_| listener.accept().ok())
                 .map(|server| scope.spawn(move || echo(server)))
                 .collect();
             clients.into_iter().chain(servers).for_each(|end| end.join().unwrap().unwrap());
