@@ -164,13 +164,31 @@ pub fn note_progress(has_progress: bool) {
 /// Has each run told of its threads' panics. Only a hook sees one that a runtime catches, or that nobody joins.
 pub fn watch_for_panics() {
     static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let print = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            current(|seat| seat.note_panic(panic));
-            print(panic);
-        }));
-    });
+    HOOK.call_once(Hook::install);
+}
+
+/// A program that sets a hook of its own drops this one, which then wraps the new one.
+struct Hook(Box<dyn Fn(&panic::PanicHookInfo<'_>) + Send + Sync>);
+
+impl Hook {
+    fn install() {
+        let hook = Self(panic::take_hook());
+        panic::set_hook(Box::new(move |panic| hook.call(panic)));
+    }
+
+    fn call(&self, panic: &panic::PanicHookInfo<'_>) {
+        current(|seat| seat.note_panic(panic));
+        self.0(panic);
+    }
+}
+
+impl Drop for Hook {
+    fn drop(&mut self) {
+        // No hook can be set during a panic.
+        if !thread::panicking() {
+            Self::install();
+        }
+    }
 }
 
 impl Seat {

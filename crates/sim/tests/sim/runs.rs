@@ -223,7 +223,11 @@ fn a_panic_that_nobody_joins_fails_the_run() {
         });
         server.join();
     };
-    for test in [in_thread, in_task] {
+    let behind_own_hook: fn(&Fabric) = |fabric| {
+        std::panic::set_hook(Box::new(|panic| eprintln!("{panic}")));
+        fabric.host("a").spawn(|| drop(thread::spawn(|| panic!("unheard"))));
+    };
+    for test in [in_thread, in_task, behind_own_hook] {
         let report = failure_of(Simulation::new().seeds(7..8), test);
         assert!(
             ["unheard", "on \"a\"", "UCMA_SIM_SEED="].iter().all(|words| report.contains(words)),
