@@ -34,6 +34,7 @@ pub struct Stats {
     /// The messages that wait for the program.
     pub unread_messages: usize,
     /// The [locked bytes](ProtectionDomain::locked_bytes) of its protection domain, with your own memory in it.
+    /// An adapter may lock its queues as well, which this leaves out.
     pub locked_bytes: usize,
 }
 

@@ -1,15 +1,18 @@
 //! What connections cost the process, and what happens when it or its devices change.
 
+use std::io::Read;
 use std::thread;
 use std::time::Duration;
 
 use testkit::{
-    CountingAllocator, Fabric, Netem, ScratchDevice, eventually_eq, on_both, on_roce, open_descriptors,
+    CountingAllocator, Fabric, Netem, PATIENCE, Rails, ScratchDevice, eventually_eq, on_both, on_roce,
+    open_descriptors,
 };
 use ucma::ErrorKind;
-use ucma::net::{Connection, Listener};
+use ucma::net::{Config, Connection, Listener, Stream, StreamListener};
 use ucma::verbs::{Buffer, Work};
 
+use crate::runtime::{LOG, Recorder};
 use crate::support::{assert_fails, assert_nothing_is_left};
 
 on_both!(
@@ -19,6 +22,7 @@ on_both!(
 );
 on_both!(
     guest: a_removed_device_ends_its_connections_and_a_new_one_works,
+    a_connection_that_dies_of_its_own_port_names_it,
     after_setuid_an_old_listener_carries_on_and_a_new_one_works,
     after_setuid_an_old_connection_never_hangs,
 );
@@ -186,7 +190,7 @@ fn after_setuid_an_old_connection_never_hangs(fabric: Fabric) {
     // SAFETY: the call touches no memory.
     assert_eq!(unsafe { libc::setgid(65534) }, 0);
 
-    let echo = sender.send(b"ping").and_then(|()| sender.recv_timeout(testkit::PATIENCE));
+    let echo = sender.send(b"ping").and_then(|()| sender.recv_timeout(PATIENCE));
     assert!(
         echo.as_ref().map_or_else(|error| error.kind() != ErrorKind::TimedOut, |echo| &**echo == b"ping"),
         "{echo:?}"
@@ -196,7 +200,28 @@ fn after_setuid_an_old_connection_never_hangs(fabric: Fabric) {
     new.send(b"ping").unwrap();
     assert_eq!(&*new.recv().unwrap(), b"ping");
     drop(server.kill());
-    assert_ne!(reader.recv_timeout(testkit::PATIENCE).unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_ne!(reader.recv_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+fn a_connection_that_dies_of_its_own_port_names_it(fabric: Fabric) {
+    let rails = Rails::new(fabric.transport, 1);
+    let (far_end, impatient) = ((rails.addresses(1)[0], 0), Config::new().keep_alive(Duration::from_secs(1)));
+    let (listener, stream_listener) =
+        (Listener::bind(far_end).unwrap(), StreamListener::bind(far_end).unwrap());
+    let (client, server) = thread::scope(|scope| {
+        let server = scope.spawn(|| listener.accept().unwrap());
+        (Connection::connect_with(listener.local_addr(), &impatient).unwrap(), server.join().unwrap())
+    });
+    pass(&client, &server);
+    let mut stream = Stream::connect_with(stream_listener.local_addr(), &impatient).unwrap();
+    let _its_server = stream_listener.accept().unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+
+    testkit::shell(&format!("ip link set {} down", rails.interface(0, 0)));
+    let words = format!("port 1 of {} is down", rails.device(0, 0));
+    assert_fails(client.recv_timeout(PATIENCE), ErrorKind::ConnectionReset, &words);
+    let error = stream.read(&mut [0]).unwrap_err();
+    assert!(error.to_string().contains(&words), "{error}");
 }
 
 /// The bond takes the hardware address of its active port, so a failover changes that.
@@ -220,6 +245,7 @@ fn a_listener_listens_again_after_a_failover(_: Fabric) {
     pass(&client, &server);
 
     // This time the address is not there at first.
+    tracing::subscriber::set_global_default(Recorder).unwrap();
     testkit::shell(
         "ip address delete 198.19.0.1/24 dev failover; ip link set failover type bond active_slave port0",
     );
@@ -227,6 +253,7 @@ fn a_listener_listens_again_after_a_failover(_: Fabric) {
     thread::sleep(Duration::from_millis(500));
     testkit::shell("ip address add 198.19.0.1/24 dev failover");
     testkit::eventually("an id listens", || !listening_id().is_empty());
+    assert_eq!(LOG.lock().unwrap().matches("a listener waits to bind again").count(), 1);
     drop((client, server));
     let (client, server) = connect(&listener);
     pass(&client, &server);
@@ -262,8 +289,12 @@ fn the_device_stays_open_between_connections_and_then_closes(fabric: Fabric) {
     // A busy machine may take longer than the device is kept.
     testkit::eventually("it is open after a connection", || {
         let (client, server) = connect(&listener);
+        // It is kept from the end of a connection, however long that has lasted.
+        thread::sleep(Duration::from_millis(1200));
         client.close().and_then(|()| server.close()).unwrap();
         drop((client, server));
+        // Until their objects are gone, which would also keep it open.
+        thread::sleep(Duration::from_millis(300));
         devices() > 0
     });
     eventually_eq(devices, 0);

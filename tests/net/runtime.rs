@@ -58,11 +58,11 @@ fn a_cancelled_accept_hands_its_client_to_the_next(fabric: Fabric) {
     });
 }
 
-static LOG: Mutex<String> = Mutex::new(String::new());
+pub static LOG: Mutex<String> = Mutex::new(String::new());
 
 static PANICS_ON: Mutex<Option<&str>> = Mutex::new(None);
 
-struct Recorder;
+pub struct Recorder;
 
 impl Subscriber for Recorder {
     fn event(&self, event: &Event<'_>) {

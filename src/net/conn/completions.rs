@@ -56,8 +56,7 @@ impl<T: Traffic> State<T> {
             self.apply(Event::Heard, now);
         }
         if let Some((error, is_flushed)) = summary.failure {
-            let end =
-                if is_flushed { self.explain_flush(error) } else { End::Failed(self.blame_port(error)) };
+            let end = if is_flushed { self.explain_flush(error) } else { End::Failed(error) };
             self.apply(Event::Broken(end), now);
         }
         if let Some(error) = breakage {

@@ -139,6 +139,10 @@ impl<T: Traffic> Conn<T> {
             descriptor.remove(channel.as_fd());
         }
         executor.spawn(move || {
+            // Any other end may be the device's removal.
+            if is_reusable && let Ok(port) = endpoint.id.device() {
+                conn.reactor.keep_open(port, conn.pd.device());
+            }
             endpoint.dismantle(&conn.config, is_reusable, |posted| {
                 let mut state = conn.lock();
                 state.prober.release();

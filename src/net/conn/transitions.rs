@@ -25,7 +25,7 @@ impl<T: Traffic> State<T> {
     #[cold]
     pub fn fail(&mut self, error: Error) {
         self.drive();
-        self.handle(Event::Broken(End::Failed(self.blame_port(error))));
+        self.handle(Event::Broken(End::Failed(error)));
     }
 
     /// Begins to close. Unless this `awaits_answer`, it ends as soon as the disconnect is sent.
@@ -35,23 +35,35 @@ impl<T: Traffic> State<T> {
         self.handle(Event::Close(Close { deadline: later(Instant::now(), timeout), awaits_answer }));
     }
 
-    /// The device's events would say so too, but the process has one queue of those, and that is the program's.
-    #[cold]
-    pub(super) fn blame_port(&self, error: Error) -> Error {
-        let port = self.id().and_then(|id| id.device().ok()).zip(self.domain());
-        match port.filter(|_| error.kind() == ErrorKind::ConnectionReset && !self.has_ended()) {
-            Some((port, pd))
-                if pd.device().port(port.port()).is_ok_and(|it| it.state != PortState::Active) =>
-            {
-                let cause = format!("port {} of {} is down", port.port(), pd.device().name());
-                error.because(ErrorKind::ConnectionReset, cause)
-            }
-            _ => error,
+    /// Puts an end down to this end's port, if that is down. An iWARP driver may report that as a disconnect.
+    fn blame_port(&self, event: Event) -> Event {
+        let is_suspect = match &event {
+            Event::Broken(End::Failed(error)) => error.kind() == ErrorKind::ConnectionReset,
+            Event::Broken(End::Disconnected) | Event::Disconnected { .. } => !self.prober.is_acknowledged(),
+            _ => false,
+        };
+        match (is_suspect && !self.has_ended()).then(|| self.dead_port()).flatten() {
+            Some(error) if matches!(event, Event::Disconnected { .. }) => Event::Aborted(error),
+            Some(error) => Event::Broken(End::Failed(error)),
+            None => event,
         }
     }
 
+    /// The device's events would say so too, but the process has one queue of those, and that is the program's.
+    #[cold]
+    fn dead_port(&self) -> Option<Error> {
+        let reset = |cause| Error::new(ErrorKind::ConnectionReset, "use the connection", cause);
+        // The query can wait for a lock in the kernel, which a peer's orderly close must not cost.
+        if self.traffic.explain(&End::Failed(reset(String::new()))).is_some() {
+            return None;
+        }
+        let (port, device) = (self.id()?.device().ok()?.port(), self.domain()?.device());
+        (device.port(port).ok()?.state == PortState::Down)
+            .then(|| reset(format!("port {port} of {} is down", device.name())).with_errno(libc::ECONNRESET))
+    }
+
     pub(super) fn apply(&mut self, event: Event, now: Instant) {
-        let before = self.phase();
+        let (before, event) = (self.phase(), self.blame_port(event));
         let action = self.lifecycle.handle(event, now);
         self.follow(before, action);
     }

@@ -8,7 +8,7 @@ use super::client::Client;
 use crate::cm::{Event, EventChannel, EventKind, Identifier};
 use crate::net::config::Config;
 use crate::net::conn::{Handshake, Owner};
-use crate::net::reactor::{Interest, Reactor, Registration, Route, Runtime, Source, Waiters};
+use crate::net::reactor::{Interest, Reactor, Registration, Route, Runtime, Source, Waiters, isolate};
 use crate::net::stats::{Accepted, ListenerStats};
 use crate::sync::{Guard, Mutex};
 use crate::{Address, Error, ErrorKind, Result};
@@ -238,7 +238,7 @@ impl<T: Handshake> AcceptQueue<T> {
             return drop(queue);
         }
         drop(queue);
-        drop(old);
+        let is_first_try = old.map(drop).is_some();
 
         let route = Route::new();
         route.forward_to(&self);
@@ -249,6 +249,9 @@ impl<T: Handshake> AcceptQueue<T> {
             listen::<T>(&id, &config).map(|()| id)
         };
         let outcome = self.reactor.with_channel(listen);
+        if is_first_try && let Err(error) = &outcome {
+            isolate(|| trace_unbound(self.address, error));
+        }
         let mut queue = self.state.lock();
         if queue.end.is_none() {
             queue.must_rebind = outcome.is_err();
@@ -256,6 +259,12 @@ impl<T: Handshake> AcceptQueue<T> {
             queue.registration.wake_by(Instant::now() + REBIND_INTERVAL);
         }
     }
+}
+
+#[cfg_attr(not(feature = "tracing"), expect(unused_variables))]
+fn trace_unbound(address: Address, error: &Error) {
+    #[cfg(feature = "tracing")]
+    tracing::warn!(target: "ucma", %address, kind = ?error.kind(), cause = %error.cause(), "a listener waits to bind again");
 }
 
 /// Makes a bound id listen.

@@ -193,17 +193,21 @@ impl Reactor {
         Poll::Pending
     }
 
-    /// Opens a device for a connection, and keeps it open for the next. Opening takes milliseconds on an adapter,
-    /// which matters only while connections follow each other closely. An open device can hold up its removal.
+    /// Opens a device for a connection, and keeps it open for the next, even if this one comes to nothing.
     pub fn open_device(&self, port: DevicePort) -> Result<Device> {
-        let (device, now) = (Device::open(port)?, Instant::now());
+        Device::open(port).inspect(|device| self.keep_open(port, device))
+    }
+
+    /// Opening takes milliseconds on an adapter, which matters only while connections follow each other closely.
+    /// An open device can hold up its removal, so this lasts only for a moment.
+    pub fn keep_open(&self, port: DevicePort, device: &Device) {
+        let now = Instant::now();
         let timer = self.timer(now + LINGER, Arc::new(Keeper { _device: device.clone() }).into());
         let mut registry = self.0.registry.lock();
         let old = registry.kept.extract_if(.., |(index, timer)| *index == port.index() || timer.when() < now);
         let old: Vec<_> = old.collect();
         registry.kept.push((port.index(), timer));
         drop((registry, old));
-        Ok(device)
     }
 
     /// Lists `source` until the registration is dropped.
