@@ -22,8 +22,8 @@ pub struct Driver {
     pub arms_for_solicited: bool,
     /// Whether taking the access rights from a connected queue pair keeps the peer out.
     pub revokes_access: bool,
-    /// Whether a completion queue can be polled while it has completions of a queue pair that was destroyed.
-    pub polls_after_destroy: bool,
+    /// Whether a completion queue can be polled while it has completions of a queue pair that was destroyed or reset.
+    pub polls_leftovers: bool,
     /// Whether it is Soft-RoCE, and whether it is Soft-iWARP. `verbs::provider` has their faults.
     pub soft_roce: Support,
     pub soft_iwarp: Support,
@@ -58,7 +58,7 @@ const UNKNOWN: Driver = Driver {
     reset: Support::Unknown,
     arms_for_solicited: false,
     revokes_access: false,
-    polls_after_destroy: false,
+    polls_leftovers: false,
     soft_roce: Support::Unknown,
     soft_iwarp: Support::Unknown,
 };
@@ -70,7 +70,7 @@ const fn usual(id: u32, name: &'static str) -> Driver {
         name: Some(name),
         inline: Support::Yes,
         arms_for_solicited: true,
-        polls_after_destroy: true,
+        polls_leftovers: true,
         soft_roce: Support::No,
         soft_iwarp: Support::No,
         ..UNKNOWN
@@ -91,8 +91,9 @@ const KNOWN: [Driver; 12] = {
         // ever grants rights. It refuses a reset, or in older kernels takes it for a move to the error state.
         Driver { depths_in_request: Absent, depths_in_response: Ours, reset: No, ..usual(9, "irdma") },
         // `qed_iwarp_parse_private_data`. `qelr_update_qp_state` takes a reset only from the error state.
-        // `qelr_poll_cq` follows a pointer in each completion, which `qelr_destroy_qp` frees.
-        Driver { depths_in_response: Ours, polls_after_destroy: false, ..usual(11, "qedr") },
+        // `qelr_poll_cq` follows a pointer in each completion, which `qelr_destroy_qp` frees. It finds the work's id
+        // in a ring, which `qelr_reset_qp_hwq_info` rewinds.
+        Driver { depths_in_response: Ours, polls_leftovers: false, ..usual(11, "qedr") },
         Driver { reset: Yes, revokes_access: true, ..usual(12, "hns") },
         Driver { reset: Yes, revokes_access: true, soft_roce: Yes, ..usual(14, "rxe") },
         // `siw_cm_upcall`. It checks no rights of a queue pair, and would never notify of a solicited message.
@@ -120,5 +121,28 @@ impl Driver {
 
     pub fn with_id(id: Option<u32>) -> &'static Self {
         KNOWN.iter().find(|known| Some(known.id) == id).unwrap_or(&UNKNOWN)
+    }
+
+    /// The one whose provider is in that file, such as `/usr/lib/libibverbs/librxe-rdmav34.so` or `libmlx5.so.1`.
+    #[cfg(feature = "verbs")]
+    pub fn with_provider(path: &str) -> &'static Self {
+        let file = path.rsplit('/').next().and_then(|file| file.strip_prefix("lib"));
+        let name = file.and_then(|file| file.split(['-', '.']).next());
+        KNOWN.iter().find(|known| known.name == name).unwrap_or(&UNKNOWN)
+    }
+}
+
+#[cfg(all(test, feature = "verbs"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_provider_is_known_by_its_file() {
+        let files =
+            ["/usr/lib/x86_64-linux-gnu/libmlx5.so.1", "libbnxt_re-rdmav34.so", "libefa.so.1", "/lib/rxe"];
+        assert_eq!(
+            files.map(|file| Driver::with_provider(file).name),
+            [Some("mlx5"), Some("bnxt_re"), None, None]
+        );
     }
 }

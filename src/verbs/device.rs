@@ -271,10 +271,16 @@ fn credentials() -> (u32, u32) {
 impl Context {
     fn open(library: &'static Library, listed: &Listed) -> Result<Self> {
         // First, because it takes a descriptor for a moment. If there is none, opening fails too.
-        let driver = Driver::of(listed.info.index());
+        let mut driver = Driver::of(listed.info.index());
         // SAFETY: the entry is borrowed from a live list.
         let raw = Handle::new(unsafe { (library.ibv_open_device)(listed.raw) })
             .map_err(|errno| diagnosis::explain_open(OPEN, errno, &listed.info.node))?;
+        // A sandbox can forbid that question.
+        if driver.name.is_none() {
+            // SAFETY: the context is open.
+            let file = Ops::file_of(unsafe { &(*raw.as_ptr()).ops });
+            driver = file.map_or(driver, |file| Driver::with_provider(&file));
+        }
         let mut context = Self {
             raw,
             library,

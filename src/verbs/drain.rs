@@ -1,4 +1,5 @@
-//! Emptying a completion queue of a queue pair's completions, for a provider that would follow them to freed memory.
+//! Emptying a completion queue of a queue pair's completions, for a provider that would follow them to freed memory, or
+//! after a reset take them for those of new work.
 
 use std::ffi::c_int;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! The provider's functions for posting and polling.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
 
 use super::sys;
 use crate::process::Epoch;
@@ -28,6 +29,17 @@ impl Ops {
             post_srq_recv: ops.post_srq_recv.unwrap_or(refuse_post),
             poll_cq: ops.poll_cq.unwrap_or(refuse_poll),
             req_notify_cq: ops.req_notify_cq.unwrap_or(refuse_notify),
+        }
+    }
+
+    /// The path of the shared library that they are in.
+    pub fn file_of(ops: &sys::ibv_context_ops) -> Option<String> {
+        let mut found = MaybeUninit::uninit();
+        // SAFETY: the call fills the struct if it succeeds, and the name in it lasts while the provider is loaded.
+        unsafe {
+            let is_found = libc::dladdr(ops.poll_cq? as *const c_void, found.as_mut_ptr()) != 0;
+            let name = is_found.then(|| found.assume_init().dli_fname).filter(|name| !name.is_null())?;
+            Some(CStr::from_ptr(name).to_string_lossy().into_owned())
         }
     }
 

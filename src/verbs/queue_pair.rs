@@ -203,15 +203,16 @@ impl QueuePair {
     pub fn reset(&mut self) -> Result<Vec<Buffer>> {
         const RESET: &str = "reset the queue pair";
         self.device().library(RESET)?;
+        let support = self.device().capabilities().reset;
+        if support == Support::No {
+            let cause = format!("a queue pair of {} serves one connection", self.device().name());
+            return Err(Error::new(ErrorKind::Unsupported, RESET, cause));
+        }
+        self.drain();
+        // Some drivers take a reset only from the error state.
         let is_stopped = [QpState::Reset.as_raw(), QpState::Error.as_raw()].contains(&self.last_state());
-        match self.device().capabilities().reset {
-            Support::No => {
-                let cause = format!("a queue pair of {} serves one connection", self.device().name());
-                return Err(Error::new(ErrorKind::Unsupported, RESET, cause));
-            }
-            // Some drivers take a reset only from the error state.
-            Support::Unknown if !is_stopped => self.modify(&QpAttributes::state_only(QpState::Error))?,
-            _ => {}
+        if support == Support::Unknown && !is_stopped {
+            self.modify(&QpAttributes::state_only(QpState::Error))?;
         }
         self.apply(&QpAttributes::state_only(QpState::Reset))?;
         self.detach_all();
@@ -231,9 +232,7 @@ impl QueuePair {
     fn destroy(&mut self) -> Vec<Buffer> {
         let Some(library) = self.device().library_if_ours() else { return Vec::new() };
         self.detach_all();
-        if self.raw.is_some() && !self.device().capabilities().polls_after_destroy {
-            self.drain();
-        }
+        self.drain();
         let Some(raw) = self.raw.take() else { return Vec::new() };
         // SAFETY: the handle was taken, so this happens once, and nothing uses it afterwards.
         let code = unsafe { (library.ibv_destroy_qp)(raw.as_ptr()) };
@@ -247,9 +246,11 @@ impl QueuePair {
         Vec::new()
     }
 
-    /// Stops it, and takes the last of its completions from the provider.
-    #[cold]
+    /// Stops it, and takes the last of its completions from a provider that must not be left with any.
     fn drain(&self) {
+        if self.raw.is_none() || self.device().capabilities().polls_leftovers {
+            return;
+        }
         // One that never ran has nothing to flush. A datagram would need a path, and qedr has none.
         let may_have_run = !self.is_before(QpState::ReadyToReceive);
         let is_flushing = may_have_run && self.modify(&QpAttributes::state_only(QpState::Error)).is_ok();

@@ -6,7 +6,7 @@ use std::thread;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use testkit::{
-    Fabric, Hidden, PATIENCE, ScratchDevice, eventually, hiding, in_guest, on_both, on_roce,
+    Fabric, Hidden, PATIENCE, ScratchDevice, c_program, eventually, hiding, in_guest, on_both, on_roce,
     open_descriptors, rerun, role, run, shell,
 };
 use ucma::cm::Transport;
@@ -138,10 +138,20 @@ fn an_unprivileged_user_learns_the_limits() -> Result<()> {
     Ok(())
 }
 
-testkit::on_both!(guest: the_kernel_names_the_driver);
+on_both!(guest: the_kernel_names_the_driver);
+on_roce!(guest: the_driver_is_known_without_netlink);
 
 fn the_kernel_names_the_driver(fabric: Fabric) -> Result<()> {
     let expected = if fabric.is_iwarp() { "siw" } else { "rxe" };
     assert_eq!(Device::open_by_name(fabric.device)?.driver(), Some(expected));
+    Ok(())
+}
+
+/// As an unknown one, Soft-RoCE would hold up each destroy with a wait for a flush that never comes.
+fn the_driver_is_known_without_netlink(fabric: Fabric) -> Result<()> {
+    if role().is_some() {
+        return the_kernel_names_the_driver(fabric);
+    }
+    run(rerun("sandboxed").env("LD_PRELOAD", c_program("forbid_netlink.so").get_program())).assert_success();
     Ok(())
 }

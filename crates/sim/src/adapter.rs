@@ -19,10 +19,11 @@ pub struct Adapter {
     pub(crate) inline: u32,
     pub(crate) has_atomics: bool,
     pub(crate) has_shared_queues: bool,
-    swaps_depths: bool,
+    pub(crate) swaps_depths: bool,
+    /// Whether it never looks at a queue pair's access flags.
+    pub(crate) ignores_rights: bool,
+    lends_pages: bool,
 }
-
-const SIW: u32 = 18;
 
 const ROCE: Adapter = Adapter {
     name: "rxe",
@@ -37,11 +38,13 @@ const ROCE: Adapter = Adapter {
     has_atomics: true,
     has_shared_queues: true,
     swaps_depths: false,
+    ignores_rights: false,
+    lends_pages: false,
 };
 
 const IWARP: Adapter = Adapter {
     name: "siw",
-    driver: SIW,
+    driver: 18,
     is_iwarp: true,
     send_ranges: 6,
     receive_ranges: 6,
@@ -49,6 +52,8 @@ const IWARP: Adapter = Adapter {
     inline: 80,
     has_atomics: false,
     swaps_depths: true,
+    ignores_rights: true,
+    lends_pages: true,
     ..ROCE
 };
 
@@ -91,6 +96,8 @@ impl Adapter {
             has_atomics: soft.has_atomics && !row.has("lacks_atomics"),
             has_shared_queues: !row.has("lacks_shared_queues"),
             swaps_depths: soft.swaps_depths && !row.has("swaps_reply_depths"),
+            ignores_rights: row.has("ignores_rights"),
+            lends_pages: row.has("lends_pages"),
         }
     }
 
@@ -109,19 +116,9 @@ impl Adapter {
         self.is_iwarp
     }
 
-    pub(crate) fn swaps_depths(&self) -> bool {
-        self.swaps_depths
-    }
-
-    /// Whether TCP gets the very pages of an unsignalled message of that length, and no copy. This is
-    /// `use_sendpage` in siw.
+    /// Whether TCP gets the very pages of an unsignalled message of that length, and no copy.
     pub(crate) fn splices(&self, len: u32) -> bool {
-        self.driver == SIW && len >= 4096
-    }
-
-    /// siw stores a queue pair's access flags, and never looks at them.
-    pub(crate) fn heeds_queue_pair_access(&self) -> bool {
-        self.driver != SIW
+        self.lends_pages && len >= 4096
     }
 }
 
@@ -134,7 +131,8 @@ mod tests {
         assert_eq!(Adapter::ALL[..2], [ROCE, IWARP]);
         let x722 = Adapter { send_ranges: 3, receive_ranges: 3, read_depth: 63, inline: 48, ..IWARP };
         let x722 = Adapter { name: "irdma_x722", driver: 9, has_shared_queues: false, ..x722 };
+        let x722 = Adapter { ignores_rights: false, lends_pages: false, ..x722 };
         assert_eq!(Adapter::named("irdma_x722"), Some(x722));
-        assert!(!Adapter::named("cxgb4").unwrap().swaps_depths());
+        assert!(!Adapter::named("cxgb4").unwrap().swaps_depths);
     }
 }

@@ -115,7 +115,7 @@ impl World {
         self.kernel.devices.push(Device {
             guid: 0x0200 << 48 | u64::from(ip.to_bits()),
             is_iwarp: adapter.is_iwarp,
-            swaps_depths: adapter.swaps_depths(),
+            swaps_depths: adapter.swaps_depths,
             ..Device::new(host, ip, prefix_len)
         });
         self.adapters.push(adapter);

@@ -35,8 +35,8 @@ pub struct Capabilities {
     pub feigns_long_reads: bool,
     /// Whether taking the access rights from a connected queue pair keeps the peer out.
     pub revokes_access: bool,
-    /// Whether a completion queue can be polled while it has completions of a queue pair that was destroyed.
-    pub polls_after_destroy: bool,
+    /// Whether a completion queue can be polled while it has completions of a queue pair that was destroyed or reset.
+    pub polls_leftovers: bool,
     /// Its ports claim 8 MiB as their longest message in older kernels, and carry 2 GiB (`RXE_PORT_MAX_MSG_SZ`).
     pub understates_message_len: bool,
     /// It needs one block of kernel memory for the list of a registration's pages (`alloc_mr_page_info`).
@@ -67,7 +67,7 @@ impl Capabilities {
             lends_unsignalled_pages: may_be_soft_iwarp,
             feigns_long_reads: !is_iwarp && driver.soft_roce != Support::No,
             revokes_access: driver.revokes_access,
-            polls_after_destroy: driver.polls_after_destroy,
+            polls_leftovers: driver.polls_leftovers,
             understates_message_len: is_soft_roce,
             lists_pages_in_one_block: is_soft_roce,
             // iWARP lets any device complete that early, and firmware does not show whether it does.
@@ -103,10 +103,10 @@ mod tests {
 
         let soft_iwarp = Capabilities::of(Driver::with_id(Some(18)), Transport::Iwarp);
         let iwarp = Capabilities::of(Driver::with_id(None), Transport::Iwarp);
-        let (inline, polls_after_destroy) = (Support::Unknown, false);
+        let (inline, polls_leftovers) = (Support::Unknown, false);
         assert_eq!(
             iwarp,
-            Capabilities { inline, polls_after_destroy, is_tied_to_credentials: false, ..soft_iwarp }
+            Capabilities { inline, polls_leftovers, is_tied_to_credentials: false, ..soft_iwarp }
         );
     }
 }

@@ -107,6 +107,7 @@ pub fn intrude(
         let _ = (pair[0].start_write(&LATE, keys[0]), pair[1].start_read(keys[1]));
     }
     thread::sleep(wait);
+    let mut deeds = Vec::new();
     for (measure, (pair, _)) in attempts() {
         let (is_changed, is_read) = (ask(control)? != SECRET, pair[1].loot()? != WELCOME);
         let deed = match (is_changed, is_read) {
@@ -115,8 +116,10 @@ pub fn intrude(
             (false, true) => "read",
             (true, true) => "change and read",
         };
-        let message = format!("the client could {deed} the listener's memory after {}", measure.noun());
-        return Err(Failure::new(Exit::Data, message));
+        deeds.push(format!("the client could {deed} the listener's memory after {}", measure.noun()));
+    }
+    if !deeds.is_empty() {
+        return Err(Failure::new(Exit::Data, deeds.join("; ")));
     }
     control.close()?;
     Ok(true)

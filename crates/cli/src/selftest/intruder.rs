@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use ucma::Address;
 use ucma::cm::{EventChannel, EventKind, Identifier, Params, PortSpace};
-use ucma::verbs::{Access, CompletionQueue, Device, ProtectionDomain, QueuePair, Region, RemoteRegion, Work};
+use ucma::verbs::{
+    Access, CompletionChannel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region, RemoteRegion,
+    Work,
+};
 
 use crate::failure::{Exit, Failure, Result};
 
@@ -16,6 +19,7 @@ pub type Word = [u8; 8];
 pub struct Intruder {
     _id: Identifier,
     qp: QueuePair,
+    completions: CompletionChannel,
     source: Region,
     sink: Region,
 }
@@ -32,7 +36,8 @@ impl Intruder {
         channel.next()?.require(EventKind::RouteResolved)?;
 
         let pd = ProtectionDomain::new(&Device::open(id.device()?)?)?;
-        let qp = QueuePair::builder(&pd, &CompletionQueue::new(pd.device(), 8)?)
+        let completions = CompletionChannel::new(pd.device())?;
+        let qp = QueuePair::builder(&pd, &CompletionQueue::with_channel(&completions, 8)?)
             .send_depth(4)
             .receive_depth(1)
             .build()?;
@@ -43,7 +48,7 @@ impl Intruder {
         id.connect(&qp, &Params::new())?;
         channel.next_timeout(timeout)?.require(EventKind::ConnectResponse)?;
         id.establish(&qp)?;
-        Ok(Self { _id: id, qp, source, sink })
+        Ok(Self { _id: id, qp, completions, source, sink })
     }
 
     pub fn start_write(&self, word: &Word, target: RemoteRegion) -> Result {
@@ -65,6 +70,14 @@ impl Intruder {
             }
         }
         Err(Failure::new(Exit::Peer, "a read or a write did not complete"))
+    }
+
+    /// Sends an empty message, and sleeps until a solicited one comes.
+    pub fn ask_and_sleep(&self, timeout: Duration) -> Result {
+        self.qp.receive_cq().arm_solicited()?;
+        self.qp.post(Work::send(()))?;
+        let asleep = |_| Failure::new(Exit::Peer, "a solicited message woke nobody");
+        self.completions.next_timeout(timeout).map(drop).map_err(asleep)
     }
 
     /// What its reads have brought so far.

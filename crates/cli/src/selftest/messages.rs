@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ucma::net::{Config, Connection, Protocol};
 
-use super::dialogue::{SIZES, accept_more, ask_port, drain, reversed, round_trip};
+use super::dialogue::{SIZES, accept_more, ask, ask_port, drain, reversed, round_trip};
 use crate::failure::{Exit, Failure, Result};
 use crate::{pattern, server};
 
@@ -83,9 +83,7 @@ pub fn send_many(connection: &Connection) -> Result {
         connection.send(&message)?;
         sent.add(&message);
     }
-    if *connection.recv()? != sent.0.to_be_bytes() {
-        return Err(Failure::new(Exit::Data, "the messages arrived changed, or out of order"));
-    }
+    sent.check(&connection.recv()?)?;
     Ok(connection.close()?)
 }
 
@@ -98,6 +96,39 @@ pub fn digest_many(connection: &Connection) -> Result {
     drain(connection)
 }
 
+/// Sends more than a window with no flush, and ends at once: by a close, and then by a drop.
+pub fn send_and_leave(control: &Connection, host: SocketAddr, config: &Config) -> Result {
+    let listener = ask_port(control, host)?;
+    let connect = || Connection::connect_with(listener, config);
+    for (connection, closes) in [(connect()?, true), (connect()?, false)] {
+        let mut sent = Digest::default();
+        for (round, len) in (0..).zip(SIZES.repeat(2)) {
+            let message = pattern::generate(round, len);
+            connection.send(&message)?;
+            sent.add(&message);
+        }
+        if closes {
+            connection.close()?;
+        }
+        drop(connection);
+        sent.check(&ask(control)?)?;
+    }
+    Ok(control.close()?)
+}
+
+/// Receives nothing until the client has left. That must be an orderly end, behind all its messages.
+pub fn digest_after_the_end(control: &Connection, config: &Config, timeout: Duration) -> Result {
+    for connection in accept_more(control, config, 2, timeout)? {
+        let mut received = Digest::default();
+        control.recv()?;
+        while let Some(message) = connection.next_message()? {
+            received.add(&message);
+        }
+        control.send(&received.0.to_be_bytes())?;
+    }
+    drain(control)
+}
+
 /// A hash of messages, their bounds and their order, which is the same on every host.
 #[derive(Default)]
 struct Digest(u64);
@@ -108,6 +139,11 @@ impl Digest {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
         let symbols = message.iter().map(|&byte| u64::from(byte)).chain([BOUND]);
         self.0 = symbols.fold(self.0, |hash, symbol| (hash.rotate_left(7) ^ symbol).wrapping_mul(ODD));
+    }
+
+    fn check(&self, received: &[u8]) -> Result {
+        let wrong = || Failure::new(Exit::Data, "the messages arrived changed, in part, or out of order");
+        (received == self.0.to_be_bytes()).then_some(()).ok_or_else(wrong)
     }
 }
 

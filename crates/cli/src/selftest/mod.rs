@@ -1,6 +1,7 @@
 //! `ucma selftest`.
 
 mod dialogue;
+mod driver;
 mod exclusion;
 mod intruder;
 mod lifetime;

@@ -9,7 +9,7 @@ use ucma_transfer::RailStats;
 
 use super::dialogue::{ask_port, drain, echo_messages, tell};
 use super::exclusion::{self, Measure};
-use super::{lifetime, memory, messages, rails, stream};
+use super::{driver, lifetime, memory, messages, rails, stream};
 use crate::failure::{Exit, Failure, Result};
 use crate::server;
 
@@ -37,6 +37,9 @@ pub enum Scenario {
     Fence,
     Revocation,
     Endings,
+    Delivery,
+    ReadDepths,
+    Solicited,
 }
 
 /// How a scenario has ended, if not in a failure.
@@ -60,7 +63,7 @@ pub struct Route {
 
 impl Scenario {
     /// With their names, in the order of their numbers.
-    const NAMED: [(Self, &str); 17] = [
+    const NAMED: [(Self, &str); 20] = [
         (Self::Connect, "connect"),
         (Self::Reject, "reject"),
         (Self::Messages, "messages"),
@@ -78,6 +81,9 @@ impl Scenario {
         (Self::Fence, "fence"),
         (Self::Revocation, "revocation"),
         (Self::Endings, "endings"),
+        (Self::Delivery, "delivery"),
+        (Self::ReadDepths, "read_depths"),
+        (Self::Solicited, "solicited"),
     ];
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -130,6 +136,9 @@ impl Scenario {
             Self::Batches => memory::scatter_and_gather(&connect(config)?, *timeout),
             Self::KilledPeer => lifetime::survive(&connect(config)?),
             Self::Fence | Self::Revocation | Self::Endings => return exclude(self.measures()),
+            Self::Delivery => messages::send_and_leave(&connect(config)?, route.listener, config),
+            Self::ReadDepths => driver::offer_read_depths(connect, config),
+            Self::Solicited => driver::await_solicited(&connect(config)?, route.listener, *timeout),
         };
         outcome.map(|()| Finding::Passed)
     }
@@ -157,6 +166,9 @@ impl Scenario {
             Self::Fence | Self::Revocation | Self::Endings => {
                 exclusion::defend(connection, config, self.measures(), timeout)
             }
+            Self::Delivery => messages::digest_after_the_end(connection, config, timeout),
+            Self::ReadDepths => driver::tell_read_depths(connection),
+            Self::Solicited => driver::solicit(connection, config, timeout),
         })
     }
 

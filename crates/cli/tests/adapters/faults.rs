@@ -5,12 +5,12 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use nix::sys::resource::{Resource, setrlimit};
-use testkit::{Fabric, Transport, eventually, on_both, on_iwarp, on_roce};
+use testkit::{Fabric, PATIENCE, Transport, eventually, on_both, on_iwarp, on_roce};
 use ucma::cm::{EventChannel, PeerParams, PortSpace, QpAttributes, QpState, ReadDepths};
 use ucma::net::{Config, Pool};
 use ucma::verbs::{
-    Access, CompletionChannel, CompletionQueue, Device, Local, ProtectionDomain, QueuePair, QueuePairBuilder,
-    Region, RemoteRegion, Work,
+    Access, Buffer, CompletionChannel, CompletionQueue, Device, Local, ProtectionDomain, QueuePair,
+    QueuePairBuilder, Region, RemoteRegion, Work,
 };
 use ucma::{ErrorKind, Result};
 
@@ -19,6 +19,7 @@ use crate::{connect, under};
 on_roce!(guest: ignored_inline_data_is_not_granted, a_reset_works_or_is_refused);
 on_roce!(guest: what_a_device_lacks_is_done_without, a_dma_buf_is_read_and_written);
 on_roce!(guest: a_transfer_moves_a_dma_buf, no_work_is_longer_than_the_port_carries);
+on_roce!(guest: completions_never_outlive_a_reset);
 on_both!(guest: completions_never_outlive_their_queue_pair);
 on_iwarp!(guest: read_depths_are_in_our_terms_or_absent, a_lack_of_memory_is_not_taken_for_a_removal);
 
@@ -173,6 +174,30 @@ fn completions_never_outlive_their_queue_pair(fabric: Fabric) -> Result<()> {
     let mut completions = Vec::new();
     eventually("a receive is flushed", || kept.receive_cq().poll_into(&mut completions, 8).unwrap() > 0);
     assert_eq!(completions.iter().map(|completion| completion.token()).collect::<Vec<_>>(), [2]);
+    Ok(())
+}
+
+/// The provider would report it with the id of the next connection's first receive. The imitation aborts.
+fn completions_never_outlive_a_reset(fabric: Fabric) -> Result<()> {
+    if under(&["qedr_roce"]).is_none() {
+        return Ok(());
+    }
+    let pd = ProtectionDomain::new(&Device::open_by_name(fabric.device)?)?;
+    let channel = CompletionChannel::new(pd.device())?;
+    let cq = CompletionQueue::with_channel(&channel, 32)?;
+    let (mut qp, id) =
+        (QueuePair::builder(&pd, &cq).build()?, EventChannel::open()?.create_id(PortSpace::Tcp)?);
+    id.bind(fabric.v4(0))?;
+    id.prepare(&qp)?;
+    qp.post_receive(1, Buffer::new(&pd, 8)?)?;
+    cq.arm()?;
+    qp.modify(&QpAttributes::state_only(QpState::Error))?;
+    channel.next_timeout(PATIENCE)?;
+
+    assert_eq!(qp.reset()?.len(), 1);
+    id.prepare(&qp)?;
+    qp.post_receive(2, Buffer::new(&pd, 8)?)?;
+    assert!(cq.poll()?.is_none());
     Ok(())
 }
 

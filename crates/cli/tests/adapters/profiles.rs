@@ -28,8 +28,8 @@ fn passes_selftest(adapter: &str, fabric: Fabric) {
         records.one("adapter")["driver"].as_str().or(Some("-")),
         row(adapter).split_whitespace().nth(1)
     );
-    let revokes = ["mlx5", "mlx5_without_ece", "mlx4", "hns"].contains(&adapter);
-    assert_eq!(records.one("selftest_summary")["ok"], 16 + u32::from(revokes));
+    let revokes = row(adapter).contains("revokes_rights");
+    assert_eq!(records.one("selftest_summary")["ok"], 19 + u32::from(revokes));
 }
 
 /// `rping` covers `rdma_*`, and `rstream` the sockets. Each checks its data.

@@ -14,13 +14,13 @@ fn every_device_passes_alone() {
     assert_eq!(adapters[0]["driver"], "rxe");
     // Soft-iWARP cannot revoke access.
     let on_iwarp = adapters.iter().filter(|adapter| adapter["driver"] == "siw").count();
-    assert_eq!(records.one("selftest_summary")["ok"], 17 * adapters.len() - on_iwarp);
+    assert_eq!(records.one("selftest_summary")["ok"], 20 * adapters.len() - on_iwarp);
     assert!(text(&records.one("host")["libibverbs"]).starts_with("1."));
 }
 
 fn two_processes_pass(fabric: Fabric) {
     let (listener, address) = listen(&format!("selftest --listen {}", fabric.v4(0)));
-    let passes = if fabric.transport == Transport::Roce { 17 } else { 16 };
+    let passes = if fabric.transport == Transport::Roce { 20 } else { 19 };
     assert_eq!(json(&format!("selftest {address}")).exits(0).one("selftest_summary")["ok"], passes);
     assert_eq!(interrupt(listener).exits(0).one("listener_summary")["failed"], 0);
 }
@@ -40,7 +40,7 @@ fn a_cut_rail_is_named() {
 fn a_missing_or_strange_listener_is_named(fabric: Fabric) {
     let records = json(&format!("selftest {}", fabric.v4(free_port()))).fails(4, "connect on");
     assert!(text(&records.one("error")["hint"]).contains("ucma selftest --listen"));
-    assert_eq!(records.one("selftest_summary")["skipped"], 16);
+    assert_eq!(records.one("selftest_summary")["skipped"], 19);
 
     let (_listener, address) = listen(&format!("ping --listen {}", fabric.v4(0)));
     json(&format!("selftest {address} --only connect")).fails(5, "the listener is not `ucma selftest`");

@@ -99,7 +99,7 @@ impl Nic {
             _ if operation.is_atomic() => IBV_ACCESS_REMOTE_ATOMIC,
             _ => IBV_ACCESS_REMOTE_WRITE,
         };
-        if qp.adapter.heeds_queue_pair_access() && qp.attributes.qp_access_flags & access == 0
+        if !qp.adapter.ignores_rights && qp.attributes.qp_access_flags & access == 0
             || operation.fetches() && *other_reads >= qp.attributes.max_dest_rd_atomic
             || operation.is_atomic() && !(qp.adapter.has_atomics && operation.remote.addr.is_multiple_of(8))
         {

@@ -45,7 +45,7 @@ static struct queue_pair {
     uint32_t ece;
     uint16_t pkey_index;
     unsigned receives_posted;
-    bool is_broken, was_just_accepted, has_late_work;
+    bool was_reset, was_just_accepted, has_late_work;
 } queue_pairs[1024];
 
 static void misbehave(const char *how)
@@ -309,7 +309,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
         return ibv_destroy_qp(raw), refuse(ENOMEM);
     if (raw) {
         init->cap = granted;
-        note_creation(raw);
+        note_use(raw);
         pthread_mutex_lock(&lock);
         *queue_pair_of(NULL) = (struct queue_pair){ .raw = raw, .granted = granted, .ece = adapter->sets_ece };
         pthread_mutex_unlock(&lock);
@@ -320,7 +320,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 int ibv_destroy_qp(struct ibv_qp *raw)
 {
     if (queue_pair_of(raw) && adapter->leaves_completions)
-        note_destroy(raw, queue_pair_of(raw)->has_late_work);
+        note_end(queue_pair_of(raw));
     unpin(raw);
     pthread_mutex_lock(&lock);
     struct queue_pair *qp = queue_pair_of(raw);
@@ -335,7 +335,9 @@ static int check_reset(struct queue_pair *qp)
     enum ibv_qp_state from = qp->raw->state;
     if (adapter->refuses_reset || (adapter->resets_from_error_only && from != IBV_QPS_ERR && from != IBV_QPS_RESET))
         return EINVAL;
-    qp->is_broken = adapter->breaks_in_reset;
+    if (adapter->leaves_completions)
+        note_end(qp);
+    qp->was_reset = true;
     return 0;
 }
 
@@ -356,12 +358,15 @@ int ibv_modify_qp(struct ibv_qp *raw, struct ibv_qp_attr *attributes, int mask)
     enum ibv_qp_state state = mask & IBV_QP_STATE ? attributes->qp_state : IBV_QPS_UNKNOWN;
     if (state == IBV_QPS_RESET && check_reset(qp))
         return EINVAL;
-    if (state == IBV_QPS_INIT && qp->is_broken)
+    if (state == IBV_QPS_INIT && qp->was_reset && adapter->breaks_in_reset)
         misbehave("a queue pair is used again after a reset");
+    if (state == IBV_QPS_RTR)
+        note_use(raw);
     if (state == IBV_QPS_RTR && raw->qp_type == IBV_QPT_RC && adapter->has_partitions &&
         qp->pkey_index != PATH_PKEY_INDEX)
         misbehave("a queue pair is connected in the wrong partition");
-    if ((state == IBV_QPS_ERR && adapter->ignores_error_state) || (mask == IBV_QP_ACCESS_FLAGS && adapter->keeps_rights))
+    bool keeps_rights = adapter->keeps_rights || !adapter->revokes_rights;
+    if ((state == IBV_QPS_ERR && adapter->ignores_error_state) || (mask == IBV_QP_ACCESS_FLAGS && keeps_rights))
         return 0;
     return NEXT(ibv_modify_qp)(raw, &soft, mask);
 }

@@ -24,19 +24,22 @@
     X(refuses_posts_in_error) X(refuses_posts_after_close) X(refuses_solicited_arming) X(refuses_atomic_access) \
     X(reserves_key_1)            /* for its handshake's own read, at both ends */ \
     X(scatters_from_completions) /* the processor copies a short message to the receive's address */ \
-    X(leaves_completions)        /* which point to their queue pair, even once that is destroyed */
+    X(leaves_completions)        /* which point to their queue pair, even once that is destroyed or reset */ \
+    X(revokes_rights)            /* of a connected queue pair; the others are taken to keep them */ \
+    X(ignores_rights) X(lends_pages) /* as Soft-iWARP itself does */
 
 /* No adapter has these. `ucma selftest` must catch each. */
 #define FAULTS(X) \
     X(refuses_queue_pairs) \
     X(corrupts_data)             /* of 1,000 bytes or more, in sends and writes */ \
     X(corrupts_long_sends)       /* of more than 8 KiB */ \
+    X(corrupts_after_reset)      /* as corrupts_data */ \
     X(shortens_reads)            /* of 1,000 bytes or more */ \
     X(empties_chained_writes)    /* all but the last of a post */ \
     X(loses_probes)              /* takes an empty write, and does nothing */ \
     X(holds_12_receives)         /* and forgets those that are posted beyond them at first */ \
     X(misnumbers_completions)    /* they name no queue pair */ \
-    X(loses_rejection_data) X(loses_disconnects) \
+    X(loses_rejection_data) X(loses_disconnects) X(ignores_solicited_arming) \
     X(ignores_error_state) X(keeps_rights) X(outlives_destroy)
 
 #define FIELD(name) bool name;

@@ -11,7 +11,7 @@ static struct late {
     uint64_t due;
 } late[64];
 
-/* The latest queue pairs that were destroyed. */
+/* The latest queue pairs that were destroyed or reset. */
 static struct destroyed {
     struct ibv_cq *cq;
     uint32_t number;
@@ -40,16 +40,18 @@ static int flush_later(struct queue_pair *qp, struct ibv_cq *cq, uint64_t id)
     return place < late + COUNT(late) ? 0 : -ENOMEM;
 }
 
-static void note_destroy(struct ibv_qp *qp, bool had_late_work)
+static void note_end(struct queue_pair *qp)
 {
+    struct ibv_qp *raw = qp->raw;
     pthread_mutex_lock(&lock);
-    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ qp->send_cq, qp->qp_num, had_late_work };
-    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ qp->recv_cq, qp->qp_num, had_late_work };
+    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ raw->send_cq, raw->qp_num, qp->has_late_work };
+    destroyed[destroyed_count++ % COUNT(destroyed)] = (struct destroyed){ raw->recv_cq, raw->qp_num, qp->has_late_work };
+    qp->has_late_work = false;
     pthread_mutex_unlock(&lock);
 }
 
-/* Soft-iWARP gives a number again at once. */
-static void note_creation(struct ibv_qp *qp)
+/* A number comes back after a reset, and on Soft-iWARP at once after a destroy. */
+static void note_use(struct ibv_qp *qp)
 {
     pthread_mutex_lock(&lock);
     for (size_t at = 0; at < COUNT(destroyed); at++)
@@ -84,7 +86,7 @@ static int poll_leftovers(struct ibv_cq *cq, int count, int room, struct ibv_wc 
         for (size_t at = 0; at < COUNT(destroyed); at++)
             if (destroyed[at].cq == cq && destroyed[at].number == completions[each].qp_num &&
                 (each >= first_late || !destroyed[at].had_late_work))
-                misbehave("a completion is polled after its queue pair was destroyed");
+                misbehave("a completion is polled after its queue pair was destroyed or reset");
     pthread_mutex_unlock(&lock);
     return count;
 }

@@ -67,7 +67,8 @@ static int send_one(struct queue_pair *qp, struct ibv_send_wr request)
     struct ibv_sge shortened;
     if (adapter->shortens_reads && is_read && len >= 1000)
         shortened = *request.sg_list, shortened.length--, request.sg_list = &shortened, request.num_sge = 1;
-    if ((adapter->corrupts_data && !is_read && len >= 1000) ||
+    bool corrupts_data = adapter->corrupts_data || (adapter->corrupts_after_reset && qp->was_reset);
+    if ((corrupts_data && !is_read && len >= 1000) ||
         (adapter->corrupts_long_sends && request.opcode == IBV_WR_SEND && len > 8192))
         ((char *)(uintptr_t)request.sg_list->addr)[request.sg_list->length / 2] ^= 0x40;
 
@@ -158,5 +159,8 @@ static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
     if (solicited_only && adapter->refuses_solicited_arming)
         return -EOPNOTSUPP;
-    return context_of(cq->context)->soft.req_notify_cq(cq, solicited_only);
+    if (solicited_only && adapter->ignores_solicited_arming)
+        return 0;
+    /* This hides a fault of Soft-iWARP, which would never notify. */
+    return context_of(cq->context)->soft.req_notify_cq(cq, solicited_only && !adapter->is_iwarp);
 }
