@@ -53,7 +53,7 @@ impl<T: Traffic> State<T> {
     #[cold]
     fn dead_port(&self) -> Option<Error> {
         let reset = |cause| Error::new(ErrorKind::ConnectionReset, "use the connection", cause);
-        // The query can wait for a lock in the kernel, which a peer's orderly close must not cost.
+        // The query can wait for a lock in the kernel, which an end that follows the peer's goodbye is spared.
         if self.traffic.explain(&End::Failed(reset(String::new()))).is_some() {
             return None;
         }

@@ -21,9 +21,10 @@ on_iwarp!(guest: a_reply_that_crosses_a_close_loses_nothing);
 on_roce!(a_close_reports_what_the_peer_never_took);
 
 fn what_was_sent_before_a_close_or_a_drop_arrives_before_the_end(fabric: Fabric) {
-    let listener = listen(fabric, &Config::new());
+    let config = Config::new().close_timeout(testkit::PATIENCE);
+    let listener = listen(fabric, &config);
     for (server_speaks, closes) in [(false, true), (false, false), (true, true), (true, false)] {
-        let (client, server) = connect(&listener, &Config::new());
+        let (client, server) = connect(&listener, &config);
         let (speaker, hearer) = if server_speaks { (server, client) } else { (client, server) };
         (0..12).for_each(|index| speaker.send(&pattern(index, 4000)).unwrap());
         if closes {

@@ -205,7 +205,7 @@ fn an_idle_connection_on_a_dead_link_is_dropped_at_once(fabric: Fabric) {
 }
 
 fn a_flush_returns_while_another_thread_keeps_sending(fabric: Fabric) {
-    let (client, server) = pair(fabric, &Config::new().queue_depth(4));
+    let (client, server) = pair(fabric, &Config::new().queue_depth(4).close_timeout(PATIENCE));
     thread::scope(|scope| {
         scope.spawn(|| while server.next_message().unwrap().is_some() {});
         scope.spawn(|| while client.send(&[7; 20_000]).is_ok() {});

@@ -11,18 +11,25 @@ use super::dialogue::{accept_more, any_port, ask, ask_port, drain, tell};
 use super::intruder::Intruder;
 use crate::failure::{Exit, Failure, Result};
 
-/// Asks for more reads than it serves. A device may change the numbers or not tell them, so only a reversal fails.
+/// The client issues the fewer reads, as it would with a driver that may report them in either order.
+const FEW: u8 = 2;
+const MANY: u8 = 5;
+
+/// A device may change the numbers or not tell them, so only a reversal fails.
 pub fn offer_read_depths(connect: impl Fn(&Config) -> Result<Connection>, config: &Config) -> Result {
-    let connection = connect(&config.clone().read_depths(ReadDepths::new(5, 2)))?;
+    let connection = connect(&config.clone().read_depths(ReadDepths::new(FEW, MANY)))?;
     let ours = connection.peer_params().read_depths;
-    // Of an unknown driver's two numbers, the library issues the lower.
-    let is_known = connection.protection_domain().device().driver().is_some();
     let end = match *ask(&connection)? {
-        _ if is_known && ours.initiator < ours.responder => "client",
-        [initiator, responder] if initiator > responder => "listener",
+        _ if ours.initiator > ours.responder => "client",
+        [initiator, responder] if initiator < responder => "listener",
         _ => return Ok(connection.close()?),
     };
     Err(Failure::new(Exit::Data, format!("the {end} was told the read depths in reverse")))
+}
+
+/// A listener that is not told the client's depths would offer its defaults.
+pub fn matching_read_depths(config: Config) -> Config {
+    config.read_depths(ReadDepths::new(MANY, FEW))
 }
 
 pub fn tell_read_depths(connection: &Connection) -> Result {

@@ -75,9 +75,11 @@ impl Intruder {
     /// Sends an empty message, and sleeps until a solicited one comes.
     pub fn ask_and_sleep(&self, timeout: Duration) -> Result {
         self.qp.receive_cq().arm_solicited()?;
-        self.qp.post(Work::send(()))?;
+        // Some devices notify of any completion.
+        self.qp.post(Work::send(()).unsignalled())?;
         let asleep = |_| Failure::new(Exit::Peer, "a solicited message woke nobody");
-        self.completions.next_timeout(timeout).map(drop).map_err(asleep)
+        self.completions.next_timeout(timeout).map_err(asleep)?;
+        self.finish(timeout)
     }
 
     /// What its reads have brought so far.

@@ -136,7 +136,10 @@ impl Scenario {
             Self::Batches => memory::scatter_and_gather(&connect(config)?, *timeout),
             Self::KilledPeer => lifetime::survive(&connect(config)?),
             Self::Fence | Self::Revocation | Self::Endings => return exclude(self.measures()),
-            Self::Delivery => messages::send_and_leave(&connect(config)?, route.listener, config),
+            Self::Delivery => {
+                let patient = config.clone().close_timeout(*timeout);
+                messages::send_and_leave(&connect(config)?, route.listener, &patient)
+            }
             Self::ReadDepths => driver::offer_read_depths(connect, config),
             Self::Solicited => driver::await_solicited(&connect(config)?, route.listener, *timeout),
         };
@@ -148,7 +151,11 @@ impl Scenario {
         if self == Self::Reject {
             return incoming.reject(REJECTION).map_err(|refusal| refusal.error().clone().into());
         }
-        server::accept(incoming, &config.clone().private_data(GREETING), |connection| match self {
+        let mut answer = config.clone().private_data(GREETING);
+        if self == Self::ReadDepths {
+            answer = driver::matching_read_depths(answer);
+        }
+        server::accept(incoming, &answer, |connection| match self {
             Self::Connect | Self::Reject | Self::Messages | Self::Pool | Self::LongMessage => {
                 echo_messages(connection)
             }

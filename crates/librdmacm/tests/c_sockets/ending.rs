@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use testkit::{Child, Fabric, Impairment, c_program, free_port, on_both};
+use testkit::{Child, Fabric, Impairment, OrderedLink, c_program, free_port, on_both};
 
 use crate::library::Library::{self, Ours, Stock};
 use crate::library::Program;
@@ -43,6 +43,8 @@ fn verdict(receiver: Program) -> String {
 
 /// Bytes are lost only if a packet has to be resent after the process is gone.
 fn deliver_across_an_outage(fabric: Fabric, receiver: Role, role: &str) {
+    // An exit waits 5 s, which on Linux 6.1 is time for two resends, and a packet out of order can take one.
+    let _link = OrderedLink::new();
     let (receiver, mut sender) = connect(fabric, receiver, (Ours, role));
     let outage = Impairment::new(fabric, "loss 100%");
     sender.send_line("");
