@@ -21,6 +21,8 @@ use crate::ucma_abi::{
 };
 #[cfg(feature = "verbs")]
 pub use crate::verbs::attributes::{address_to_raw, ece_to_raw, query_ece, to_raw as qp_attributes_to_raw};
+#[cfg(feature = "verbs")]
+pub use crate::verbs::fork_gate::without_forks;
 
 #[cfg(feature = "verbs")]
 pub mod stream;

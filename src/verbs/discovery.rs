@@ -3,6 +3,7 @@
 use std::ffi::c_char;
 
 use super::diagnosis;
+use super::fork_gate::without_forks;
 use super::sys::{self, Handle, Library};
 use crate::cm::device::DeviceName;
 use crate::cm::{DevicePort, Transport};
@@ -73,7 +74,7 @@ impl DeviceList {
         let library = Library::get()?;
         let mut count = 0;
         // SAFETY: the pointer is to an int.
-        let list = match Handle::new(unsafe { (library.ibv_get_device_list)(&mut count) }) {
+        let list = match without_forks(|| Handle::new(unsafe { (library.ibv_get_device_list)(&mut count) })) {
             Ok(list) => list,
             Err(libc::ENOSYS) => return Ok(Self { library, list: None, entries: Vec::new() }),
             Err(errno) => return Err(diagnosis::explain(LIST, errno)),
@@ -143,7 +144,7 @@ impl Listed {
                 name: text(&(*raw).name),
                 node: text(&(*raw).dev_name),
                 index: library.ibv_get_device_index.and_then(|index_of| index_of(raw).try_into().ok()),
-                guid: u64::from_be((library.ibv_get_device_guid)(raw)),
+                guid: u64::from_be(without_forks(|| (library.ibv_get_device_guid)(raw))),
                 transport: match (*raw).transport_type {
                     sys::IBV_TRANSPORT_IWARP => Transport::Iwarp,
                     _ => Transport::InfiniBand,

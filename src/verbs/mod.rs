@@ -45,6 +45,7 @@ mod device;
 mod diagnosis;
 mod discovery;
 mod drain;
+pub(crate) mod fork_gate;
 mod handshake;
 mod held;
 mod ledger;

@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use testkit::{
@@ -17,7 +19,7 @@ use crate::pair::{Host, Pair, assert_fails};
 
 on_both!(a_device_describes_itself, a_device_is_shared_and_closes_with_its_last_user);
 on_both!(guest: a_device_comes_goes_and_returns);
-on_roce!(running_out_of_descriptors_is_named);
+on_roce!(running_out_of_descriptors_is_named, a_child_lists_devices_though_a_thread_of_its_parent_was_at_it);
 on_roce!(guest: a_port_that_goes_down_raises_an_event);
 in_guest!(what_is_missing_is_named, an_unprivileged_user_learns_the_limits);
 
@@ -153,5 +155,26 @@ fn the_driver_is_known_without_netlink(fabric: Fabric) -> Result<()> {
         return the_kernel_names_the_driver(fabric);
     }
     run(rerun("sandboxed").env("LD_PRELOAD", c_program("forbid_netlink.so").get_program())).assert_success();
+    Ok(())
+}
+
+fn a_child_lists_devices_though_a_thread_of_its_parent_was_at_it(_: Fabric) -> Result<()> {
+    let (devices, is_over) = (Device::list()?, AtomicBool::new(false));
+    let list_in_child = || {
+        // SAFETY: the call touches no memory. Its signal ends a child that hangs.
+        unsafe { libc::alarm(30) };
+        Device::list().is_ok_and(|listed| listed == devices)
+    };
+    let all_have_listed = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) && Device::list().is_ok() {
+                thread::sleep(Duration::from_micros(200));
+            }
+        });
+        let outcome = (0..20).all(|_| testkit::holds_after_fork(list_in_child));
+        is_over.store(true, Ordering::Relaxed);
+        outcome
+    });
+    assert!(all_have_listed);
     Ok(())
 }

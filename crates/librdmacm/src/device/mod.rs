@@ -4,7 +4,6 @@
 //! Only a removed one is let go, with its last id, because its removal may be waiting for that.
 
 mod context;
-mod fork_gate;
 mod list;
 mod registry;
 

@@ -4,10 +4,9 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ucma::internal::{DeviceName, FastLock, Guard, ProcessLocal};
+use ucma::internal::{DeviceName, FastLock, Guard, ProcessLocal, without_forks};
 
 use super::context::{Device, no_device};
-use super::fork_gate::without_forks;
 use crate::entry::Result;
 use crate::ibv::{self, ibv_device};
 
@@ -43,10 +42,8 @@ impl Registry {
                 list.map_or(&[][..], |list| std::slice::from_raw_parts(list.as_ptr(), count as usize))
             {
                 let index = ibv::ibv_get_device_index(device).try_into().ok();
-                self.listed.push((
-                    DeviceName { index, guid: u64::from_be(ibv::ibv_get_device_guid(device)) },
-                    device,
-                ));
+                let guid = u64::from_be(without_forks(|| ibv::ibv_get_device_guid(device)));
+                self.listed.push((DeviceName { index, guid }, device));
             }
         }
         self.listed.sort();

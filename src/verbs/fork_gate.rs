@@ -1,6 +1,7 @@
 //! Keeping a fork out of libibverbs.
 
-/// Makes `fork` wait for `call`, in which libibverbs holds a lock that a child would need.
+/// Makes `fork` wait for `call`, in which libibverbs holds a lock that a child would need. `ibv_get_device_list` and
+/// `ibv_get_device_guid` both take its `dev_list_lock`.
 pub fn without_forks<T>(call: impl FnOnce() -> T) -> T {
     static mut GATE: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
     static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
@@ -16,6 +17,8 @@ pub fn without_forks<T>(call: impl FnOnce() -> T) -> T {
         // SAFETY: the library is never unloaded.
         unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
     }
+    // A simulated thread may be suspended in `call`.
+    if_simulated!(_ => call());
     // SAFETY: only this call touches the control. Unlike a `Once`, it survives a fork.
     unsafe { libc::pthread_once(&raw mut ONCE, register) };
     close_gate();
